@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# Installers for the other scripts to source. Each does nothing once it is satisfied.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/kvferry
+
+say() { echo "${0##*/}: $*" >&2; }
+
+fail() {
+  say "$@"
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# apt_install PACKAGE...
+apt_install() {
+  local package missing=()
+  have dpkg-query || fail "this script needs Debian or Ubuntu, to install: $*"
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) =~ (^| )installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || have sudo || fail "there is no sudo: as root, run apt-get install ${missing[*]}"
+  say "installing ${missing[*]}"
+  # One unreachable source fails the update, and the install may not need that source.
+  as_root apt-get update -qq || say "apt-get update failed; trying the lists that are here"
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -o DPkg::Lock::Timeout=300 --no-install-recommends "${missing[@]}"
+}
+
+need_rust() {
+  have cargo || fail "cargo is not on PATH: install Rust with rustup"
+  have cc || apt_install build-essential
+}
+
+# Prints the first conda client on PATH, and fails if there is none.
+conda_client() {
+  type -P micromamba || type -P mamba || type -P conda
+}
+
+# installed PREFIX SPEC...: whether an install of exactly these specs ran to its end.
+installed() {
+  [[ -f $1/.installed && $(<"$1/.installed") == "${*:2}" ]]
+}
+
+# install_once INSTALLER PREFIX SPEC...: runs INSTALLER PREFIX SPEC... on an empty PREFIX.
+install_once() {
+  local installer=$1 prefix=$2
+  shift 2
+  mkdir -p "$cache"
+  (
+    # Checkouts share the cache, and may be tested at the same time.
+    flock 9
+    installed "$prefix" "$@" && exit
+    say "installing $* in $prefix"
+    rm -rf "$prefix"
+    "$installer" "$prefix" "$@"
+    echo "$*" >"$prefix/.installed"
+  ) 9>"$prefix.lock"
+}
+
+from_conda_forge() {
+  "$(conda_client)" create --yes --quiet --prefix "$1" --override-channels -c conda-forge "${@:2}"
+}
+
+from_pypi() {
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
+}
