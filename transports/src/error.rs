@@ -1,0 +1,45 @@
+//! What can go wrong below the protocol.
+
+/// A failure of memory, UCX or a socket.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum TransportError {
+    /// libucp is absent or unusable.
+    #[error("cannot load {library}: {reason}")]
+    Load {
+        /// The name or path tried.
+        library: String,
+        /// The loader's message.
+        reason: String,
+    },
+    /// A UCX call failed.
+    #[error("UCX could not {action}: {reason}")]
+    Ucx {
+        /// What was attempted.
+        action: &'static str,
+        /// The status, and what UCX logged about it.
+        reason: String,
+    },
+    /// A system call failed.
+    #[error("could not {action}: {reason}")]
+    System {
+        /// What was attempted.
+        action: &'static str,
+        /// The system's message.
+        reason: String,
+    },
+    /// A copy reaches outside its region (M2).
+    #[error("a copy reaches outside its memory region")]
+    OutOfBounds,
+    /// The peer sent something that no kvferry sends.
+    #[error("the peer sent {0}")]
+    Malformed(&'static str),
+    /// The peer's end of the socket closed.
+    #[error("the peer closed the connection")]
+    Closed,
+}
+
+impl TransportError {
+    pub(crate) fn system<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
+        move |error| Self::System { action, reason: error.to_string() }
+    }
+}

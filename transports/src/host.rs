@@ -1,0 +1,89 @@
+//! Recognising a peer process on this host, and seeing it exit.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Names one process among all that have ever run, on any host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessIdentity {
+    boot_id: String,
+    pid_namespace: u64,
+    pid: i32,
+    start_ticks: u64,
+}
+
+impl ProcessIdentity {
+    /// This process's, unless `/proc` is missing or shows another PID namespace.
+    pub fn own() -> Option<Self> {
+        let pid = rustix::process::getpid().as_raw_nonzero().get();
+        (fs::read_link("/proc/self").ok()?.to_str()? == pid.to_string()).then_some(())?;
+        Some(Self {
+            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?,
+            pid_namespace: fs::metadata("/proc/self/ns/pid").ok()?.ino(),
+            pid,
+            start_ticks: start_ticks(pid)?,
+        })
+    }
+
+    /// Watches `peer`, if its PID provably names that same process here.
+    pub fn watch(&self, peer: &Self) -> Option<ExitWatch> {
+        let neighbour = self.boot_id == peer.boot_id && self.pid_namespace == peer.pid_namespace;
+        let pid = Pid::from_raw(peer.pid.max(0)).filter(|_| neighbour)?;
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
+        // Read after opening: had the PID been reused before, the start time would differ.
+        (start_ticks(peer.pid)? == peer.start_ticks).then_some(())?;
+        // SAFETY: the `AsyncFd` owns the descriptor, so it stays open for as long.
+        unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok().map(ExitWatch)
+    }
+}
+
+/// A verified pidfd. Its process's exit proves that it will never write again (S3).
+#[derive(Debug)]
+pub struct ExitWatch(AsyncFd<OwnedFd>);
+
+impl ExitWatch {
+    /// Resolves once every thread of the process has ended, and never otherwise.
+    pub async fn exited(&self) {
+        if self.0.readable().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+fn start_ticks(pid: i32) -> Option<u64> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The command's name may hold anything, so fields are counted from its closing bracket.
+    let fields = stat.rsplit(|&byte| byte == b')').next()?;
+    str::from_utf8(fields).ok()?.split_whitespace().nth(19)?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_named_process_is_watched_and_its_exit_is_seen() {
+        let own = ProcessIdentity::own().unwrap();
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let pid = child.id() as i32;
+        let peer = ProcessIdentity { pid, start_ticks: start_ticks(pid).unwrap(), ..own.clone() };
+
+        assert!(own.watch(&ProcessIdentity { pid_namespace: 1, ..peer.clone() }).is_none());
+        assert!(own.watch(&ProcessIdentity { boot_id: "other".into(), ..peer.clone() }).is_none());
+        assert!(own.watch(&ProcessIdentity { start_ticks: 1, ..peer.clone() }).is_none());
+        assert!(own.watch(&ProcessIdentity { pid: -1, ..peer.clone() }).is_none());
+
+        let watch = own.watch(&peer).unwrap();
+        drop(child.stdin.take());
+        watch.exited().await;
+        assert!(child.try_wait().unwrap().is_some());
+    }
+}

@@ -1,0 +1,17 @@
+//! How kvferry moves bytes: memory regions, strided copies, and links over UCX or TCP.
+//!
+//! This crate knows nothing of keys or models. It is a part of `kvferry`, with no stable API of
+//! its own.
+
+mod error;
+mod host;
+mod link;
+pub mod memory;
+mod network;
+mod tcp;
+pub mod ucx;
+
+pub use error::TransportError;
+pub use host::{ExitWatch, ProcessIdentity};
+pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};
+pub use network::{Activity, Doorway, Invitation, Network};

@@ -1,0 +1,195 @@
+//! An ordered, flow-controlled channel to one peer, over either transport.
+//!
+//! A transport carries frames: a short header and a bounded body. The header's first byte says
+//! whether the frame is a part of a control message, a chunk of data, or a return of credit.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::memory::{Region, Strided, total_len};
+use crate::ucx::{Export, PeerRegion};
+use crate::{Activity, TransportError};
+
+/// The longest control message: above a request for a million keys of 32 bytes.
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+/// The longest frame header.
+pub(crate) const MAX_HEADER_BYTES: usize = 96;
+/// Chunks that may be on their way. More would only lengthen the queue in front of a small
+/// request.
+const WINDOW_CHUNKS: usize = 16;
+
+const MESSAGE: u8 = 0;
+const MESSAGE_PART: u8 = 1;
+const DATA: u8 = 2;
+const CREDIT: u8 = 3;
+
+/// Takes what arrives on a link, in the order in which it was sent.
+pub trait Receiver {
+    /// A whole control message.
+    fn message(&self, bytes: &[u8]);
+    /// A chunk of data, which lasts only for this call. No receive is ever posted into a pool, so
+    /// ignoring a chunk is all it takes to keep it out (S3).
+    fn data(&self, header: &[u8], body: &[u8]);
+    /// The link has failed or the peer has closed it. Nothing follows.
+    fn closed(&self, reason: TransportError);
+}
+
+/// A frame's body.
+pub(crate) enum Body<'a> {
+    Bytes(&'a [u8]),
+    Runs(&'a Arc<Region>, &'a [Strided<1>]),
+}
+
+/// What a transport does for a link.
+pub(crate) trait Carrier {
+    fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError>;
+    /// Whether every chunk sent so far has been read out of its region.
+    fn is_drained(&self) -> bool;
+    fn map(&self, export: &Export) -> Option<PeerRegion>;
+}
+
+/// One connection to a peer. It lives on the engine thread.
+pub struct Link {
+    /// `None` before the transport is attached and after the link has closed.
+    carrier: RefCell<Option<Rc<dyn Carrier>>>,
+    receiver: OnceCell<Box<dyn Receiver>>,
+    activity: Rc<Activity>,
+    path: OnceCell<String>,
+    chunk_bytes: Cell<usize>,
+    unacknowledged: Cell<usize>,
+    credit_due: Cell<usize>,
+    partial_message: RefCell<Vec<u8>>,
+}
+
+impl Link {
+    pub(crate) fn new(activity: Rc<Activity>) -> Rc<Self> {
+        Rc::new(Self {
+            carrier: RefCell::new(None),
+            receiver: OnceCell::new(),
+            activity,
+            path: OnceCell::new(),
+            chunk_bytes: Cell::new(0),
+            unacknowledged: Cell::new(0),
+            credit_due: Cell::new(0),
+            partial_message: RefCell::default(),
+        })
+    }
+
+    pub(crate) fn attach(&self, carrier: Rc<dyn Carrier>, path: String, chunk_bytes: usize) {
+        self.carrier.replace(Some(carrier));
+        self.path.get_or_init(|| path);
+        self.chunk_bytes.set(chunk_bytes);
+    }
+
+    /// Names who takes what arrives. Call it before yielding to the runtime.
+    pub fn deliver_to(&self, receiver: impl Receiver + 'static) {
+        self.receiver.get_or_init(|| Box::new(receiver));
+    }
+
+    /// The transport and device that carry messages, such as `sysv/memory` or `tcp/lo`.
+    pub fn path(&self) -> &str {
+        self.path.get().map_or("", String::as_str)
+    }
+
+    /// The most data that one [`send_data`](Self::send_data) takes.
+    pub fn chunk_bytes(&self) -> usize {
+        self.chunk_bytes.get()
+    }
+
+    /// Whether the link still works.
+    pub fn is_open(&self) -> bool {
+        self.carrier.borrow().is_some()
+    }
+
+    /// Whether every chunk sent so far has been read out of its region (S4).
+    pub fn is_drained(&self) -> bool {
+        self.carrier().is_some_and(|carrier| carrier.is_drained())
+    }
+
+    /// Whether there is room for another chunk.
+    pub fn has_credit(&self) -> bool {
+        self.unacknowledged.get() < WINDOW_CHUNKS * self.chunk_bytes()
+    }
+
+    /// Queues a control message. A failure closes the link.
+    pub fn send_message(&self, message: &[u8]) {
+        let mut parts = message.chunks(self.chunk_bytes()).peekable();
+        while let Some(part) = parts.next() {
+            let kind = if parts.peek().is_some() { MESSAGE_PART } else { MESSAGE };
+            self.send(&[kind], Body::Bytes(part));
+        }
+    }
+
+    /// Queues the windows of `boxes` as one chunk. They may be read until the link is drained.
+    ///
+    /// # Panics
+    /// If `header` is longer than 95 bytes.
+    pub fn send_data(&self, header: &[u8], region: &Arc<Region>, boxes: &[Strided<1>]) {
+        let mut framed = [DATA; MAX_HEADER_BYTES];
+        framed[1..=header.len()].copy_from_slice(header);
+        self.unacknowledged.update(|bytes| bytes + total_len(boxes));
+        self.send(&framed[..=header.len()], Body::Runs(region, boxes));
+    }
+
+    /// Maps a region that the peer allocated, if it is shared memory on this host.
+    pub fn map(&self, export: &Export) -> Option<PeerRegion> {
+        self.carrier()?.map(export)
+    }
+
+    /// Drops whatever is unsent, and tells the receiver why.
+    pub fn close(&self, reason: TransportError) {
+        let carrier = self.carrier.take();
+        if let (Some(_carrier), Some(receiver)) = (carrier, self.receiver.get()) {
+            self.activity.note();
+            receiver.closed(reason);
+        }
+    }
+
+    fn carrier(&self) -> Option<Rc<dyn Carrier>> {
+        self.carrier.borrow().clone()
+    }
+
+    fn send(&self, header: &[u8], body: Body<'_>) {
+        self.activity.note();
+        if let Some(Err(error)) = self.carrier().map(|carrier| carrier.send(header, body)) {
+            self.close(error);
+        }
+    }
+
+    pub(crate) fn receive(&self, header: &[u8], body: &[u8]) {
+        let Some(receiver) = self.receiver.get().filter(|_| self.is_open()) else { return };
+        self.activity.note();
+        match (header.split_first(), <[u8; 4]>::try_from(header.get(1..).unwrap_or_default())) {
+            (Some((&DATA, header)), _) => {
+                receiver.data(header, body);
+                self.return_credit(body.len());
+            }
+            (Some((&CREDIT, _)), Ok(credit)) => {
+                let credit = u32::from_le_bytes(credit) as usize;
+                self.unacknowledged.update(|bytes| bytes.saturating_sub(credit));
+            }
+            (Some((&MESSAGE, _)), _) if self.partial_message.borrow().is_empty() => {
+                receiver.message(body);
+            }
+            (Some((&kind @ (MESSAGE | MESSAGE_PART), _)), _) => {
+                if self.partial_message.borrow().len() + body.len() > MAX_MESSAGE_BYTES {
+                    return self.close(TransportError::Malformed("a message over 64 MiB"));
+                }
+                self.partial_message.borrow_mut().extend_from_slice(body);
+                if kind == MESSAGE {
+                    receiver.message(&self.partial_message.take());
+                }
+            }
+            _ => self.close(TransportError::Malformed("a frame of an unknown kind")),
+        }
+    }
+
+    fn return_credit(&self, bytes: usize) {
+        self.credit_due.update(|due| due + bytes);
+        if self.credit_due.get() >= WINDOW_CHUNKS / 2 * self.chunk_bytes() {
+            let [a, b, c, d] = (self.credit_due.take() as u32).to_le_bytes();
+            self.send(&[CREDIT, a, b, c, d], Body::Bytes(&[]));
+        }
+    }
+}

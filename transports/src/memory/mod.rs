@@ -1,0 +1,22 @@
+//! Host memory, and strided copies into and out of it.
+//!
+//! The unsafe code here rests on four rules.
+//!
+//! - M1. A [`Region`]'s spans are valid for reads and writes while it lives: it holds their owner.
+//! - M2. Every [`Strided`] is checked against its spans before a pointer is derived from it.
+//! - M3. The engine copies only slots that it has leased. A lease excludes guards and other
+//!   leases that would conflict, so no Rust reference covers bytes while a copy changes them.
+//! - M4. A [`Crew`]'s helpers reach a job only while the call that owns it is waiting for them.
+
+mod copy;
+mod crew;
+mod kernel;
+mod region;
+mod strided;
+
+pub use copy::{Stores, gather, scatter};
+pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
+pub use crew::Crew;
+pub(crate) use region::check_room;
+pub use region::{Region, Span};
+pub use strided::{AXES, Place, Strided};

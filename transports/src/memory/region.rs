@@ -1,0 +1,129 @@
+//! Memory that copies may touch.
+
+use std::any::Any;
+use std::fmt;
+use std::ptr::{self, NonNull};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::TransportError;
+use crate::ucx::Export;
+
+/// A contiguous range of addresses.
+#[derive(Debug, Clone, Copy)]
+pub struct Span {
+    /// The first byte.
+    pub start: NonNull<u8>,
+    /// The length in bytes.
+    pub len: usize,
+}
+
+// SAFETY: a span is only a pair of numbers; using it as memory takes a `Region` (M1).
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+/// One pool's memory: some spans, and whatever keeps them alive.
+pub struct Region {
+    spans: Vec<Span>,
+    export: Option<Export>,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Region {
+    /// Wraps memory that somebody else allocated.
+    ///
+    /// # Safety
+    /// The spans must be valid for reads and writes, from any thread, until `owner` is dropped
+    /// (M1), and their other users must respect the engine's leases (M3).
+    pub unsafe fn new(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
+        Self { spans, export: None, _owner: Box::new(owner) }
+    }
+
+    /// Allocates `len` zeroed bytes that only this process can reach.
+    pub fn private(len: usize) -> Result<Self, TransportError> {
+        check_room(len)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: with no address given, the kernel picks pages that nothing else uses.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }
+            .map_err(TransportError::system("map the memory"))?;
+        let start = NonNull::new(start.cast()).ok_or(TransportError::OutOfBounds)?;
+        let span = Span { start, len };
+        // SAFETY: the mapping lives until `Mapping` drops (M1), and has no other user (M3).
+        let region = unsafe { Self::new(vec![span], Mapping(span)) };
+        span.populate()?;
+        Ok(region)
+    }
+
+    pub(crate) fn exported(self, export: Export) -> Self {
+        Self { export: Some(export), ..self }
+    }
+
+    /// The region's spans, which [`Place::span`](super::Place::span) indexes.
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    /// What a peer on this host needs to map the region, if UCX allocated it.
+    pub fn export(&self) -> Option<&Export> {
+        self.export.as_ref()
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("spans", &self.spans).finish_non_exhaustive()
+    }
+}
+
+impl Span {
+    /// Backs a new allocation with pages now, so that transfers take no page faults and a lack of
+    /// memory is an error here rather than a SIGBUS later.
+    pub(crate) fn populate(self) -> Result<(), TransportError> {
+        // Huge pages are a bonus.
+        let _ = self.advise(Advice::LinuxHugepage);
+        match self.advise(Advice::LinuxPopulateWrite) {
+            // Linux before 5.14 lacks the call, and faults pages in on first use.
+            Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(()),
+            Err(error) => Err(TransportError::system("back the memory with pages")(error)),
+        }
+    }
+
+    /// Fills in this process's page tables for a part of memory that already has pages.
+    pub(crate) fn prefault(self, offset: usize, most: usize) -> bool {
+        let start = self.start.map_addr(|start| start.saturating_add(offset));
+        Self { start, len: most.min(self.len - offset) }.advise(Advice::LinuxPopulateRead).is_ok()
+    }
+
+    fn advise(self, advice: Advice) -> rustix::io::Result<()> {
+        let lead = self.start.addr().get() % rustix::param::page_size();
+        let page = self.start.as_ptr().wrapping_sub(lead);
+        // SAFETY: none of the advice given in this file changes a byte or unmaps a page, and the
+        // kernel checks the range, so it is harmless even once the span is gone.
+        unsafe { mm::madvise(page.cast(), self.len + lead, advice) }
+    }
+}
+
+/// Linux grants more memory than it has, and kills a process once the pages are touched.
+pub(crate) fn check_room(len: usize) -> Result<(), TransportError> {
+    let number = |path, label| {
+        let text = std::fs::read_to_string(path).ok()?;
+        text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
+    match available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min() {
+        Some(room) if room < len => Err(TransportError::system("find the memory")(format!(
+            "only {room} bytes are available"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+struct Mapping(Span);
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole of our own mapping, and its region is being dropped (M1).
+        let _ = unsafe { mm::munmap(self.0.start.as_ptr().cast(), self.0.len) };
+    }
+}

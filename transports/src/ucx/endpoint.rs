@@ -1,0 +1,80 @@
+//! A UCX endpoint.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::rc::Rc;
+
+use kvferry_ucx_sys as sys;
+
+use super::worker::on_endpoint_failure;
+use super::{Sealed, Worker};
+use crate::TransportError;
+
+pub(super) struct Endpoint {
+    pub(super) worker: Rc<Worker>,
+    pub(super) handle: sys::ucp_ep_h,
+}
+
+impl Endpoint {
+    pub(super) fn connect(worker: &Rc<Worker>, peer: &Sealed) -> Result<Rc<Self>, TransportError> {
+        let params = sys::ucp_ep_params_t {
+            field_mask: u64::from(
+                sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                    | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                    | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER,
+            ),
+            address: peer.open()?.as_ptr().cast(),
+            // In any other mode a lost peer can abort the process, and closing waits for the peer.
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: sys::ucp_err_handler_t {
+                cb: Some(on_endpoint_failure),
+                arg: Rc::as_ptr(worker).cast_mut().cast(),
+            },
+            ..Default::default()
+        };
+        let (library, mut handle) = (worker.library(), ptr::null_mut());
+        // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
+        let status = unsafe { library.api.ucp_ep_create(worker.handle, &params, &raw mut handle) };
+        library.check("connect to the peer", status)?;
+        Ok(Rc::new(Self { worker: Rc::clone(worker), handle }))
+    }
+
+    /// The transport and device of the active-message lane. UCX 1.13 tells this only in print.
+    pub(super) fn message_path(&self) -> String {
+        let mut text = vec![0_u8; 16 << 10];
+        // SAFETY: the stream writes within `text`, short of its last NUL, and is closed before
+        // `text` is read. The endpoint is live (U3).
+        unsafe {
+            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
+            if !stream.is_null() {
+                self.worker.library().api.ucp_ep_print_info(self.handle, stream.cast());
+                libc::fclose(stream);
+            }
+        }
+        let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+        find_message_lane(&text).unwrap_or("unknown").to_owned()
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.worker.close_later(self.handle);
+    }
+}
+
+fn find_message_lane(report: &str) -> Option<&str> {
+    let carries_messages = |line: &&str| line.split_whitespace().any(|word| word == "am");
+    let lane = report.lines().filter(|line| line.contains("lane[")).find(carries_messages)?;
+    let resource = lane.split_once("]:")?.1.split_whitespace().next()?;
+    Some(resource.split_once(':')?.1.rsplit_once('.')?.0)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_message_lane_is_found_among_others() {
+        let report = "# lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] am_bw#1\n\
+                      # lane[1]: 12:rc_verbs/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[0] rma#0 am\n";
+        assert_eq!(super::find_message_lane(report), Some("rc_verbs/mlx5_0:1"));
+    }
+}

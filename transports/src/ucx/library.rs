@@ -1,0 +1,100 @@
+//! Loads libucp without disturbing the host program.
+
+use std::ffi::{CStr, OsString};
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+use std::{env, ptr, thread};
+
+use kvferry_ucx_sys::libloading::os::unix::{Library as Handle, RTLD_NOW};
+use kvferry_ucx_sys::{UCS_OK, Ucp, ucs_status_t};
+
+use super::logging;
+use crate::TransportError;
+
+const OLDEST_VERSION: (u32, u32) = (1, 13);
+
+/// Signals that libucs takes over as it loads, by the variable with which a user asks for that.
+const CLAIMED_SIGNALS: [(&str, &[libc::c_int]); 2] = [
+    ("UCX_HANDLE_ERRORS", &[libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE]),
+    ("UCX_DEBUG_SIGNO", &[libc::SIGHUP]),
+];
+
+pub(super) struct Library {
+    pub(super) api: Ucp,
+    pub(super) version: (u32, u32, u32),
+}
+
+impl Library {
+    /// The process's one libucp: `KVFERRY_UCX_LIB`, or else the system's.
+    pub(super) fn get() -> Result<&'static Self, TransportError> {
+        static LOADED: OnceLock<Result<Library, TransportError>> = OnceLock::new();
+        let load = || {
+            let name = env::var_os("KVFERRY_UCX_LIB").filter(|name| !name.is_empty());
+            let name = name.unwrap_or_else(|| "libucp.so.0".into());
+            let library = name.to_string_lossy().into_owned();
+            // libucs replaces the signal stack of the thread that loads it, so spare the caller's.
+            let loader = thread::Builder::new().spawn(move || Self::load(&name));
+            let loaded = loader.map_err(|error| error.to_string()).and_then(|loader| {
+                loader.join().unwrap_or_else(|_| Err("the loading thread panicked".into()))
+            });
+            loaded.map_err(|reason| TransportError::Load { library, reason })
+        };
+        LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    fn load(name: &OsString) -> Result<Self, String> {
+        // SAFETY: `RTLD_NOLOAD` runs no code; it only finds a library that is loaded already.
+        let shared = unsafe { Handle::open(Some(name), RTLD_NOW | libc::RTLD_NOLOAD) }.is_ok();
+        let handle = keeping_signal_handlers(|| {
+            // SAFETY: libucp's initialisers are sound to run, and it is never unloaded (U1).
+            unsafe { Handle::open(Some(name), RTLD_NOW | libc::RTLD_NODELETE) }
+        });
+        let handle = handle.map_err(|error| error.to_string())?;
+        if !shared {
+            logging::capture(&handle);
+        }
+        // SAFETY: the bindings describe the ABI that every libucp.so.0 since 1.13 keeps.
+        let api = unsafe { Ucp::from_library(handle) }.map_err(|error| error.to_string())?;
+        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        // SAFETY: the call only writes the three numbers.
+        unsafe { api.ucp_get_version(&raw mut major, &raw mut minor, &raw mut patch) };
+        if (major, minor) < OLDEST_VERSION {
+            return Err(format!("it is UCX {major}.{minor}, and kvferry needs 1.13 or later"));
+        }
+        Ok(Self { api, version: (major, minor, patch) })
+    }
+
+    pub(super) fn check(
+        &self,
+        action: &'static str,
+        status: ucs_status_t,
+    ) -> Result<(), TransportError> {
+        let logged = logging::take_complaints();
+        if status == UCS_OK {
+            return Ok(());
+        }
+        // SAFETY: UCX returns a static string for any status.
+        let name = unsafe { CStr::from_ptr(self.api.ucs_status_string(status)) }.to_string_lossy();
+        let reason = if logged.is_empty() { name.into() } else { format!("{name} ({logged})") };
+        Err(TransportError::Ucx { action, reason })
+    }
+}
+
+/// Setting UCX's variables instead would race with the host's other threads.
+fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
+    let unasked = CLAIMED_SIGNALS.iter().filter(|(variable, _)| env::var_os(variable).is_none());
+    let saved: Vec<_> = (unasked.flat_map(|(_, signals)| *signals))
+        .filter_map(|&signal| {
+            let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+            // SAFETY: with no new action, the call only writes the current one.
+            let status = unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
+            (status == 0).then_some((signal, action))
+        })
+        .collect();
+    let loaded = load();
+    for (signal, action) in saved {
+        // SAFETY: this is the action that the host had installed a moment ago.
+        unsafe { libc::sigaction(signal, action.as_ptr(), ptr::null_mut()) };
+    }
+    loaded
+}

@@ -1,0 +1,28 @@
+//! The UCX transport: frames as eager active messages, and pools mapped through `ucp_rkey_ptr`.
+//!
+//! The unsafe code here rests on five rules.
+//!
+//! - U1. libucp is never unloaded, and every parameter struct starts zeroed, with a mask naming
+//!   the fields that are set.
+//! - U2. Only the engine thread touches a worker, its endpoints and their keys: the types that
+//!   wrap them are not `Send`. The context is created for use from any thread.
+//! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
+//! - U4. A posted send owns everything that UCX may read, until UCX completes it.
+//! - U5. Bytes from a peer reach UCX only through [`Sealed`], since UCX reads them unchecked.
+
+mod context;
+mod doorway;
+mod endpoint;
+mod library;
+mod logging;
+mod mapping;
+mod sealed;
+mod send;
+mod settings;
+mod worker;
+
+pub use context::Context;
+pub(crate) use doorway::{Doorway, Invitation};
+pub use mapping::{Export, PeerRegion};
+use sealed::Sealed;
+pub(crate) use worker::Worker;

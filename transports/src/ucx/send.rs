@@ -1,0 +1,224 @@
+//! The sending half of a UCX link.
+//!
+//! Every frame is one eager message, so the receiver sees it in its handler and may decline it.
+//! Rendezvous would expose the target's slots to a write that cannot be recalled (S3).
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kvferry_ucx_sys as sys;
+use tokio::task::JoinHandle;
+
+use super::doorway::Label;
+use super::endpoint::Endpoint;
+use super::library::Library;
+use super::worker::FRAME_ID;
+use super::{Export, PeerRegion};
+use crate::TransportError;
+use crate::link::{Body, Carrier, MAX_HEADER_BYTES};
+use crate::memory::{Region, Strided, check_bounds, gather_raw, list_runs, total_len};
+
+/// UCX sends at most 16 buffers in one piece, and the headers take some of them.
+const MAX_VECTORED_RUNS: usize = 14;
+/// `ucp_dt_make_contig(1)`.
+const BYTES: sys::ucp_datatype_t = 1 << sys::UCP_DATATYPE_SHIFT;
+
+pub(super) struct Sender {
+    endpoint: Rc<Endpoint>,
+    next_label: Cell<Label>,
+    /// Whether long runs go straight from the pool. Only TCP gains by that: shared memory copies
+    /// anyway, and RDMA would register each run.
+    vectored: bool,
+    chunks_unread: Rc<Cell<usize>>,
+    watching: JoinHandle<()>,
+}
+
+/// Everything that UCX may read until it completes a send (U4).
+struct Posted {
+    library: &'static Library,
+    header: [u8; Label::BYTES + MAX_HEADER_BYTES],
+    bytes: Vec<u8>,
+    vector: Vec<sys::ucp_dt_iov_t>,
+    chunk: Option<Chunk>,
+}
+
+struct Chunk {
+    region: Arc<Region>,
+    boxes: Vec<Strided<1>>,
+    unread: Rc<Cell<usize>>,
+}
+
+impl Sender {
+    pub(super) fn new(
+        endpoint: Rc<Endpoint>,
+        token: u64,
+        vectored: bool,
+        watching: JoinHandle<()>,
+    ) -> Self {
+        let next_label = Cell::new(Label { token, sequence: 0 });
+        Self { endpoint, next_label, vectored, chunks_unread: Rc::default(), watching }
+    }
+
+    /// Moves `body` into `posted`, and returns UCX's datatype, buffer and count for it.
+    fn describe(
+        &self,
+        body: Body<'_>,
+        posted: &mut Posted,
+    ) -> Result<(sys::ucp_datatype_t, Option<*const c_void>, usize), TransportError> {
+        let (region, boxes) = match body {
+            Body::Runs(region, boxes) if total_len(boxes) > 0 => (region, boxes),
+            Body::Runs(..) => return self.describe(Body::Bytes(&[]), posted),
+            Body::Bytes(bytes) => {
+                posted.bytes = bytes.to_vec();
+                return Ok((BYTES, Some(posted.bytes.as_ptr().cast()), bytes.len()));
+            }
+        };
+        check_bounds(region, boxes)?;
+        self.chunks_unread.update(|chunks| chunks + 1);
+        let unread = Rc::clone(&self.chunks_unread);
+        let chunk = Chunk { region: Arc::clone(region), boxes: Vec::new(), unread };
+        let chunk = posted.chunk.insert(chunk);
+        if self.vectored
+            && let Some(runs) = list_runs(region, boxes, MAX_VECTORED_RUNS)?
+        {
+            let entry =
+                |(at, length): (*mut u8, _)| sys::ucp_dt_iov_t { buffer: at.cast(), length };
+            posted.vector = runs.into_iter().map(entry).collect();
+            let datatype = sys::UCP_DATATYPE_IOV.into();
+            return Ok((datatype, Some(posted.vector.as_ptr().cast()), posted.vector.len()));
+        }
+        chunk.boxes = boxes.to_vec();
+        let strided = self.endpoint.worker.strided_datatype.get();
+        Ok((*strided.ok_or(TransportError::Closed)?, None, 1))
+    }
+}
+
+impl Carrier for Sender {
+    fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError> {
+        let library = self.endpoint.worker.library();
+        let mut posted = Box::new(Posted {
+            library,
+            header: [0; _],
+            bytes: Vec::new(),
+            vector: Vec::new(),
+            chunk: None,
+        });
+        let (label, header_len) = (self.next_label.get(), Label::BYTES + header.len());
+        self.next_label.set(Label { sequence: label.sequence + 1, ..label });
+        posted.header[..Label::BYTES].copy_from_slice(&label.to_bytes());
+        posted.header[Label::BYTES..header_len].copy_from_slice(header);
+        let (datatype, buffer, count) = self.describe(body, &mut posted)?;
+
+        let posted = Box::into_raw(posted);
+        let mut params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
+                | sys::UCP_OP_ATTR_FIELD_USER_DATA
+                | sys::UCP_OP_ATTR_FIELD_DATATYPE
+                | sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_AM_SEND_FLAG_EAGER,
+            datatype,
+            user_data: posted.cast(),
+            ..Default::default()
+        };
+        params.cb.send = Some(on_sent);
+        // SAFETY: `posted` owns the header and the buffer, and is freed here only if UCX is
+        // already done with it; otherwise `on_sent` frees it (U4). We are the engine thread (U2).
+        unsafe {
+            let (endpoint, header) = (self.endpoint.handle, (&raw const (*posted).header).cast());
+            let buffer = buffer.unwrap_or(posted.cast());
+            let request = (library.api)
+                .ucp_am_send_nbx(endpoint, FRAME_ID, header, header_len, buffer, count, &params);
+            match status_of(request) {
+                sys::UCS_INPROGRESS => Ok(()),
+                status => {
+                    drop(Box::from_raw(posted));
+                    library.check("send", status)
+                }
+            }
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        self.chunks_unread.get() == 0
+    }
+
+    fn map(&self, export: &Export) -> Option<PeerRegion> {
+        let mapped = PeerRegion::map(&self.endpoint, export);
+        mapped.inspect_err(|error| tracing::debug!(%error, "a peer's pool cannot be mapped")).ok()
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.watching.abort();
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        self.unread.update(|chunks| chunks - 1);
+    }
+}
+
+/// Reads a `ucs_status_ptr_t`: null, an error code, or a request in progress.
+pub(super) fn status_of(request: sys::ucs_status_ptr_t) -> sys::ucs_status_t {
+    match sys::ucs_status_t::try_from(request.addr().cast_signed()) {
+        Ok(status @ sys::UCS_ERR_LAST..=sys::UCS_OK) => status,
+        _ => sys::UCS_INPROGRESS,
+    }
+}
+
+/// A failed send also reaches the endpoint's error handler, which closes the link.
+unsafe extern "C" fn on_sent(request: *mut c_void, _: sys::ucs_status_t, posted: *mut c_void) {
+    // SAFETY: UCX calls this once, when it is done with `posted` (U4) and with the request (U3).
+    unsafe { Box::from_raw(posted.cast::<Posted>()).library.api.ucp_request_free(request) };
+}
+
+/// A datatype whose buffer is a [`Posted`] chunk, so runs are gathered straight into UCX's segment.
+pub(super) fn create_strided_datatype(
+    library: &Library,
+) -> Result<sys::ucp_datatype_t, TransportError> {
+    unsafe extern "C" fn start(_: *mut c_void, posted: *const c_void, _: usize) -> *mut c_void {
+        posted.cast_mut()
+    }
+    unsafe extern "C" fn size(posted: *mut c_void) -> usize {
+        // SAFETY: the send that owns `posted` has not completed (U4).
+        let chunk = unsafe { &(*posted.cast::<Posted>()).chunk };
+        chunk.as_ref().map_or(0, |chunk| total_len(&chunk.boxes))
+    }
+    unsafe extern "C" fn pack(
+        posted: *mut c_void,
+        at: usize,
+        to: *mut c_void,
+        most: usize,
+    ) -> usize {
+        // SAFETY: the send has not completed (U4), and UCX offers `most` bytes at `to`.
+        unsafe {
+            let Some(Chunk { region, boxes, .. }) = &(*posted.cast::<Posted>()).chunk else {
+                return 0;
+            };
+            let wanted = at..total_len(boxes).min(at.saturating_add(most));
+            // `describe` has checked the bounds, which is the only way to fail.
+            gather_raw(region, boxes, wanted.clone(), to.cast()).map_or(0, |()| wanted.len())
+        }
+    }
+    unsafe extern "C" fn finish(_: *mut c_void) {}
+
+    let operations = sys::ucp_generic_dt_ops_t {
+        start_pack: Some(start),
+        packed_size: Some(size),
+        pack: Some(pack),
+        finish: Some(finish),
+        start_unpack: None,
+        unpack: None,
+    };
+    let mut datatype = 0;
+    // SAFETY: UCX copies the table. The datatype is only sent, so nothing unpacks it.
+    let status = unsafe {
+        library.api.ucp_dt_create_generic(&operations, ptr::null_mut(), &raw mut datatype)
+    };
+    library.check("create a datatype", status).map(|()| datatype)
+}

@@ -1,0 +1,120 @@
+//! The UCX settings that kvferry changes, unless the user has.
+
+use std::env;
+
+/// Room in a segment for UCX's headers and ours.
+const HEADER_ROOM: usize = 512;
+const TCP_SEGMENT: usize = (256 << 10) + HEADER_ROOM;
+const SHARED_SEGMENT: usize = (64 << 10) + HEADER_ROOM;
+const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
+
+const TCP_SIZES: &[&str] = &["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "TX_SEG_SIZE", "RX_SEG_SIZE"];
+const SHARED_SIZES: &[&str] = &["MM_SEG_SIZE", "POSIX_SEG_SIZE", "SYSV_SEG_SIZE", "SEG_SIZE"];
+
+/// Keys for `ucp_config_modify`, and the chunk sizes that fit the resulting segments.
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub(super) overrides: Vec<(String, String)>,
+    pub(super) tcp_chunk: usize,
+    pub(super) shared_chunk: usize,
+}
+
+impl Settings {
+    pub(super) fn from_environment(version: (u32, u32, u32), loopback: bool) -> Self {
+        Self::new(version, loopback, &|name| env::var(format!("UCX_{name}")).ok())
+    }
+
+    fn new(
+        version: (u32, u32, u32),
+        loopback: bool,
+        user: &dyn Fn(&str) -> Option<String>,
+    ) -> Self {
+        let untouched = |names: &[&str]| names.iter().all(|name| user(name).is_none());
+        let mut overrides = Vec::new();
+        let mut set = |key: &str, value: &dyn ToString| {
+            overrides.push((key.to_owned(), value.to_string()));
+        };
+        if loopback && untouched(&["NET_DEVICES"]) {
+            set("NET_DEVICES", &"lo");
+        }
+        // The default 8 KiB segments cost a system call each. UCX needs RX to be at least TX, so
+        // setting either leaves both to the user. Older versions match a transport's keys without
+        // its prefix and newer ones with it, and each ignores the other spelling.
+        if untouched(TCP_SIZES) {
+            let keys = if version < (1, 14, 0) { &TCP_SIZES[2..] } else { TCP_SIZES };
+            keys.iter().for_each(|key| set(key, &TCP_SEGMENT));
+        }
+        let mut set_shared = |key: &str, value: &dyn ToString| {
+            if ["MM_", "POSIX_", "SYSV_", ""].iter().all(|p| user(&format!("{p}{key}")).is_none()) {
+                set(&format!("MM_{key}"), value);
+            }
+        };
+        // Without this, endpoints that report a lost peer do not use shared memory.
+        set_shared("ERROR_HANDLING", &"y");
+        // Larger segments, and fewer of them, so that they take about as much memory as before.
+        if untouched(SHARED_SIZES) {
+            set_shared("SEG_SIZE", &SHARED_SEGMENT);
+            set_shared("FIFO_SIZE", &64);
+            set_shared("RX_BUFS_GROW", &80);
+        }
+        let chunk = |names: &[&str], ours: usize| {
+            let sizes = names.iter().filter_map(|name| user(name));
+            let smallest = sizes.map(|size| parse_size(&size).unwrap_or(UCX_DEFAULT_SEGMENT)).min();
+            smallest.unwrap_or(ours).saturating_sub(HEADER_ROOM).max(HEADER_ROOM)
+        };
+        let tcp_chunk = chunk(TCP_SIZES, TCP_SEGMENT);
+        Self { overrides, tcp_chunk, shared_chunk: chunk(SHARED_SIZES, SHARED_SEGMENT) }
+    }
+}
+
+/// Reads UCX's memory units, such as `8256`, `256k` or `1MB`.
+fn parse_size(text: &str) -> Option<usize> {
+    let text = text.trim().to_ascii_lowercase();
+    let text = text.trim_end_matches('b');
+    let (digits, shift) = match (text.strip_suffix('k'), text.strip_suffix('m')) {
+        (Some(digits), _) => (digits, 10),
+        (_, Some(digits)) => (digits, 20),
+        _ => (text, 0),
+    };
+    digits.parse::<usize>().ok()?.checked_mul(1 << shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_user(loopback: bool, pairs: &[(&str, &str)]) -> Settings {
+        let user = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
+        Settings::new((1, 22, 0), loopback, &user)
+    }
+
+    fn sets(settings: &Settings, fragment: &str) -> bool {
+        settings.overrides.iter().any(|(key, _)| key.contains(fragment))
+    }
+
+    #[test]
+    fn only_a_loopback_engine_is_kept_on_loopback() {
+        assert!(with_user(true, &[]).overrides.contains(&("NET_DEVICES".into(), "lo".into())));
+        assert!(!sets(&with_user(false, &[]), "NET_DEVICES"));
+    }
+
+    #[test]
+    fn the_users_settings_win_under_any_spelling() {
+        let ours = with_user(true, &[]);
+        for (variable, value, fragment) in [
+            ("NET_DEVICES", "mlx5_0:1", "NET_DEVICES"),
+            ("TCP_RX_SEG_SIZE", "64k", "TX_SEG_SIZE"),
+            ("POSIX_ERROR_HANDLING", "n", "ERROR_HANDLING"),
+            ("SYSV_SEG_SIZE", "16k", "MM_SEG_SIZE"),
+        ] {
+            assert!(sets(&ours, fragment));
+            assert!(!sets(&with_user(true, &[(variable, value)]), fragment), "{variable}");
+        }
+    }
+
+    #[test]
+    fn chunks_fit_the_users_segments() {
+        let settings = with_user(true, &[("TCP_RX_SEG_SIZE", "64KB"), ("MM_SEG_SIZE", "1m")]);
+        assert_eq!((settings.tcp_chunk, settings.shared_chunk), (65_024, 1_048_064));
+    }
+}

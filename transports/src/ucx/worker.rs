@@ -1,0 +1,227 @@
+//! The UCX worker: polling, sleeping, and handing arrivals to their links.
+
+use std::cell::{OnceCell, RefCell};
+use std::ffi::c_void;
+use std::os::fd::RawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use foldhash::HashMap;
+use kvferry_ucx_sys as sys;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::doorway::{Inbox, Label};
+use super::library::Library;
+use super::{Context, Sealed, send};
+use crate::TransportError;
+
+/// The one active-message id that all frames use.
+pub(super) const FRAME_ID: u32 = 0;
+/// Refusals to arm, with no progress between, after which we nap rather than spin.
+const ARM_ATTEMPTS: usize = 64;
+/// Other peers may keep the worker busy for ever, so draining is bounded.
+const DRAIN_POLLS: usize = 1024;
+const BUSY_NAP: Duration = Duration::from_millis(1);
+
+pub(crate) struct Worker {
+    pub(super) context: Arc<Context>,
+    pub(super) handle: sys::ucp_worker_h,
+    pub(super) strided_datatype: OnceCell<sys::ucp_datatype_t>,
+    pub(super) inboxes: RefCell<HashMap<u64, Weak<Inbox>>>,
+    /// Endpoints that UCX has reported. Their links close after `progress`, not inside it.
+    failed: RefCell<Vec<(sys::ucp_ep_h, sys::ucs_status_t)>>,
+    /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
+    unwanted: RefCell<Vec<sys::ucp_ep_h>>,
+    events: OnceCell<AsyncFd<RawFd>>,
+}
+
+impl Worker {
+    pub(crate) fn new(context: Arc<Context>) -> Result<Rc<Self>, TransportError> {
+        let library = context.library;
+        let params = sys::ucp_worker_params_t {
+            field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
+            thread_mode: sys::UCS_THREAD_MODE_SINGLE,
+            ..Default::default()
+        };
+        let mut handle = ptr::null_mut();
+        // SAFETY: the context is live (U3), and `params` follows U1.
+        let status =
+            unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
+        library.check("create a worker", status)?;
+        let (strided_datatype, inboxes, failed, unwanted, events) = Default::default();
+        let worker =
+            Rc::new(Self { context, handle, strided_datatype, inboxes, failed, unwanted, events });
+        worker.listen()?;
+        let datatype = send::create_strided_datatype(library)?;
+        worker.strided_datatype.get_or_init(|| datatype);
+        Ok(worker)
+    }
+
+    fn listen(self: &Rc<Self>) -> Result<(), TransportError> {
+        let library = self.library();
+        let handler = sys::ucp_am_handler_param_t {
+            field_mask: u64::from(
+                sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+                    | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+                    | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            ),
+            id: FRAME_ID,
+            cb: Some(on_frame),
+            arg: Rc::as_ptr(self).cast_mut().cast(),
+            ..Default::default()
+        };
+        let mut descriptor = -1;
+        // SAFETY: the worker is live (U3). Handlers run only inside calls on it, so `arg` is too.
+        unsafe {
+            let status = library.api.ucp_worker_set_am_recv_handler(self.handle, &handler);
+            library.check("take a message handler", status)?;
+            let status = library.api.ucp_worker_get_efd(self.handle, &raw mut descriptor);
+            library.check("give its event descriptor", status)?;
+        }
+        // SAFETY: the descriptor is open until the worker is destroyed, which `drop` does last (U3).
+        let events = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
+            .map_err(TransportError::system("watch UCX's events"))?;
+        self.events.get_or_init(|| events);
+        Ok(())
+    }
+
+    pub(super) fn library(&self) -> &'static Library {
+        self.context.library
+    }
+
+    pub(super) fn address(&self) -> Result<Sealed, TransportError> {
+        let library = self.library();
+        let (mut address, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the worker is live, and the address is copied before its one release (U3).
+        unsafe {
+            let status =
+                library.api.ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
+            library.check("give its address", status)?;
+            let sealed = Sealed::new(slice::from_raw_parts(address.cast(), len));
+            library.api.ucp_worker_release_address(self.handle, address);
+            Ok(sealed)
+        }
+    }
+
+    pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h) {
+        self.unwanted.borrow_mut().push(endpoint);
+    }
+
+    fn close_unwanted(&self) {
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+            ..Default::default()
+        };
+        for endpoint in self.unwanted.take() {
+            // SAFETY: the wrapper and its keys are gone (U3). UCX finishes a freed request alone.
+            unsafe {
+                let request = self.library().api.ucp_ep_close_nbx(endpoint, &params);
+                if send::status_of(request) == sys::UCS_INPROGRESS {
+                    self.library().api.ucp_request_free(request);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn progress(&self) -> bool {
+        self.close_unwanted();
+        // SAFETY: we are the engine thread (U2), and no handler calls this.
+        let events = unsafe { self.library().api.ucp_worker_progress(self.handle) };
+        for (endpoint, status) in self.failed.take() {
+            let inboxes =
+                self.inboxes.borrow().values().filter_map(Weak::upgrade).collect::<Vec<_>>();
+            if let Err(error) = self.library().check("reach the peer", status) {
+                inboxes.iter().for_each(|inbox| inbox.endpoint_failed(endpoint, &error));
+            }
+        }
+        events > 0
+    }
+
+    /// Takes in what a peer sent before it left, which still counts.
+    pub(crate) fn drain(&self) {
+        (0..DRAIN_POLLS).find(|_| !self.progress());
+    }
+
+    /// Returns once `progress` has been called or may have something to do.
+    pub(crate) async fn wait_for_event(&self) {
+        let Some(events) = self.events.get() else { return };
+        // Readiness is cleared before arming, so that an event right after arming is not lost.
+        let _ = events
+            .try_io(Interest::READABLE, |_| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
+        for _ in 0..ARM_ATTEMPTS {
+            // SAFETY: we are the engine thread (U2).
+            if unsafe { self.library().api.ucp_worker_arm(self.handle) } == sys::UCS_OK {
+                let _ = events.readable().await;
+                return;
+            }
+            if self.progress() {
+                return;
+            }
+        }
+        // Shared memory refuses for as long as a stalled receiver has our sends backed up.
+        tokio::time::sleep(BUSY_NAP).await;
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // The descriptor must leave the reactor before UCX closes it.
+        self.events.take();
+        self.close_unwanted();
+        let api = &self.library().api;
+        // SAFETY: endpoints hold an `Rc` of this, so they are closed (U3). Progress lets UCX
+        // finish those closes and cancel their sends, which use the datatype until then.
+        unsafe {
+            while api.ucp_worker_progress(self.handle) > 0 {}
+            api.ucp_worker_destroy(self.handle);
+            if let Some(&datatype) = self.strided_datatype.get() {
+                api.ucp_dt_destroy(datatype);
+            }
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn on_endpoint_failure(
+    worker: *mut c_void,
+    endpoint: sys::ucp_ep_h,
+    status: sys::ucs_status_t,
+) {
+    // SAFETY: the argument is the worker, inside whose `progress` we run (U2, U3).
+    let worker = unsafe { &*worker.cast::<Worker>() };
+    worker.failed.borrow_mut().push((endpoint, status));
+}
+
+unsafe extern "C" fn on_frame(
+    worker: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    body: *mut c_void,
+    body_len: usize,
+    param: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    let bytes = |at: *const c_void, len| match len {
+        0 => &[][..],
+        // SAFETY: UCX keeps an eager message's header and body valid during this call.
+        _ => unsafe { slice::from_raw_parts(at.cast::<u8>(), len) },
+    };
+    // SAFETY: the argument is the worker, inside whose `progress` we run (U2, U3).
+    let (worker, attributes) = unsafe { (&*worker.cast::<Worker>(), (*param).recv_attr) };
+    if attributes & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 {
+        return sys::UCS_ERR_UNSUPPORTED;
+    }
+    let Some((label, header)) = Label::split(bytes(header, header_len)) else { return sys::UCS_OK };
+    let inbox = worker.inboxes.borrow().get(&label.token).and_then(Weak::upgrade);
+    if let Some(inbox) = inbox {
+        // Unwinding into C would abort the host.
+        let arrive = || inbox.arrive(label.sequence, header, bytes(body, body_len));
+        if catch_unwind(AssertUnwindSafe(arrive)).is_err() {
+            inbox.fail(TransportError::Malformed("a frame that could not be handled"));
+        }
+    }
+    sys::UCS_OK
+}
