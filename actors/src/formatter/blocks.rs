@@ -1,0 +1,223 @@
+//! Which tokens a request is about, where they lie, and how many of them a source has.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::layout::PoolLayout;
+use super::{Keys, Model, Retention, Share};
+use crate::errors::check_limit;
+use crate::{Error, limits};
+
+/// Slots for each of the model's components, or `None` where the request leaves one out.
+pub type SlotTable = Vec<Option<Vec<u32>>>;
+
+/// A request's tokens, and the block sizes at its two ends.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) tokens: Range<u32>,
+    pub(crate) source_block: u32,
+    pub(crate) target_block: u32,
+}
+
+impl Extent {
+    /// Target blocks in the request.
+    pub(crate) fn blocks(&self) -> u32 {
+        blocks_touched(&self.tokens, self.target_block) as u32
+    }
+
+    /// The valid tokens of some target blocks, counted from the request's first.
+    pub(crate) fn tokens_of(&self, blocks: Range<u32>) -> Range<u32> {
+        let edge = |block: u32| {
+            let token = self.tokens.start.saturating_add(block.saturating_mul(self.target_block));
+            token.min(self.tokens.end)
+        };
+        edge(blocks.start)..edge(blocks.end)
+    }
+
+    /// The tokens, or rows, that a component has for this request.
+    pub(crate) fn live(&self, retention: Retention) -> Range<u32> {
+        live(&self.tokens, retention)
+    }
+}
+
+/// The blocks of an offer or a delivery.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockTable {
+    /// One key for each `key_tokens` tokens.
+    pub keys: Keys,
+    /// The source's block size.
+    pub key_tokens: u32,
+    /// Positions in the prompt.
+    pub tokens: Range<u32>,
+    /// Where the tokens lie in the pool.
+    pub slots: SlotTable,
+}
+
+/// Where a source has the keys of one request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Found {
+    /// For each requested key up to the first that is missing, its index in the offer.
+    indices: Vec<u32>,
+    /// The source's slots, in the request's order.
+    pub(crate) slots: SlotTable,
+    /// Whether the source has the windows and state that belong to the request's last token.
+    pub(crate) state: bool,
+}
+
+impl BlockTable {
+    pub(crate) fn extent(&self, target_block: u32) -> Extent {
+        Extent { tokens: self.tokens.clone(), source_block: self.key_tokens, target_block }
+    }
+
+    /// Whether the table asks for a window or recurrent state of which `share` has a part.
+    pub(crate) fn wants_state(&self, model: &Model, share: &Share) -> bool {
+        let mut components = model.components().iter().zip(&self.slots).enumerate();
+        components.any(|(index, (component, slots))| {
+            component.retention() != Retention::Paged && slots.is_some() && share.includes(index)
+        })
+    }
+
+    /// Checks a table from a caller, or from a peer (S6), against the pool that it is about.
+    pub(crate) fn check(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
+        self.keys.check()?;
+        let (Range { start, end }, block) = (self.tokens.clone(), pool.block_tokens);
+        check_limit("tokens a prompt", end as usize, limits::TOKENS)?;
+        if !(1..=limits::TOKENS).contains(&(self.key_tokens as usize)) {
+            return Err(Error::Blocks("a key must name at least one token".into()));
+        }
+        if start > end || (start < end && start % block != 0) {
+            return Err(Error::Blocks(format!(
+                "tokens {start}..{end} must rise from a multiple of the pool's {block} a block"
+            )));
+        }
+        check_length("keys", blocks_touched(&self.tokens, self.key_tokens), self.keys.len())?;
+        check_length("slot lists", model.components().len(), self.slots.len())?;
+        for ((component, layout), slots) in
+            model.components().iter().zip(&pool.components).zip(&self.slots)
+        {
+            let (Some(slots), retention) = (slots, component.retention()) else { continue };
+            if retention != Retention::Paged && self.keys.is_empty() {
+                return Err(Error::Blocks(format!(
+                    "`{}` belongs to the prompt's last block, so name at least that block",
+                    component.name()
+                )));
+            }
+            let needed = blocks_touched(&live(&self.tokens, retention), pool.rows(retention));
+            if slots.len() != needed {
+                return check_length(&format!("`{}` slots", component.name()), needed, slots.len());
+            }
+            check_limit("slots a request", slots.len(), limits::BLOCKS)?;
+            check_slots(component.name(), slots, layout.slots)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this table only adds to `earlier`, as a streamed offer's tables must.
+    pub(crate) fn extends(&self, earlier: &Self) -> bool {
+        let keeps = |(now, before): (&Option<Vec<u32>>, &Option<Vec<u32>>)| match (now, before) {
+            (Some(now), Some(before)) => now.starts_with(before),
+            (_, before) => before.is_none(),
+        };
+        self.tokens.start == earlier.tokens.start
+            && self.tokens.end >= earlier.tokens.end
+            && self.keys.starts_with(&earlier.keys)
+            && self.slots.iter().zip(&earlier.slots).all(keeps)
+    }
+
+    pub(crate) fn holds_first_key_of(&self, request: &Self) -> bool {
+        request.keys.iter().next().is_some_and(|first| self.keys.iter().any(|key| key == first))
+    }
+
+    /// Looks up `request`'s keys in this offer, up to the first that it lacks.
+    pub(crate) fn find(&self, request: &Self, model: &Model, share: &Share) -> Found {
+        let mut indices = self.indices_of(&request.keys);
+        let whole = indices.len() == request.keys.len()
+            && indices.last().is_some_and(|&last| last as usize + 1 == self.keys.len());
+        let mut state = whole && self.tokens.end == request.tokens.end;
+        let mut slots = vec![None; self.slots.len()];
+        for (index, component) in model.components().iter().enumerate() {
+            if request.slots[index].is_none() || !share.includes(index) {
+                continue;
+            }
+            match (component.retention(), &self.slots[index]) {
+                (Retention::Paged, Some(held)) => {
+                    slots[index] = Some(indices.iter().map(|&at| held[at as usize]).collect());
+                }
+                (Retention::Paged, None) => (indices, state) = (Vec::new(), false),
+                (_, Some(held)) => slots[index] = Some(held.clone()),
+                (_, None) => state = false,
+            }
+        }
+        Found { indices, slots, state }
+    }
+
+    fn indices_of(&self, wanted: &Keys) -> Vec<u32> {
+        // Nearly always the request is a stretch of the offer, which needs no hashing.
+        let first = wanted.iter().next();
+        let held = (0..).zip(self.keys.iter());
+        let stretch = held.clone().skip_while(|&(_, key)| Some(key) != first).zip(wanted.iter());
+        let mut indices: Vec<u32> = stretch
+            .map_while(|((index, held), wanted)| (held == wanted).then_some(index))
+            .collect();
+        if (1..wanted.len()).contains(&indices.len()) {
+            let by_key: HashMap<_, _> = held.map(|(index, key)| (key, index)).collect();
+            let rest = wanted.iter().skip(indices.len());
+            indices.extend(rest.map_while(|key| by_key.get(key).copied()));
+        }
+        indices
+    }
+}
+
+impl Found {
+    /// How many whole target blocks the offer fills, once its tokens before `ready` are written.
+    pub(crate) fn blocks(&self, offer: &BlockTable, extent: &Extent, ready: u32) -> u32 {
+        let (Range { start, end }, block) = (extent.tokens.clone(), extent.source_block);
+        let mut reached = start - start % block;
+        for &index in &self.indices {
+            let first = offer.tokens.start + index * block;
+            let valid = ready.min(offer.tokens.end).saturating_sub(first).min(block);
+            reached += valid;
+            if valid < block {
+                break;
+            }
+        }
+        if reached >= end {
+            extent.blocks()
+        } else {
+            reached.saturating_sub(start) / extent.target_block
+        }
+    }
+}
+
+fn live(tokens: &Range<u32>, retention: Retention) -> Range<u32> {
+    match retention {
+        Retention::Paged => tokens.clone(),
+        Retention::Window { tokens: window } => tokens.end.saturating_sub(window)..tokens.end,
+        Retention::State { rows } => 0..rows,
+    }
+}
+
+fn blocks_touched(tokens: &Range<u32>, block: u32) -> usize {
+    if tokens.is_empty() { 0 } else { (tokens.end.div_ceil(block) - tokens.start / block) as usize }
+}
+
+fn check_length(what: &str, expected: usize, found: usize) -> Result<(), Error> {
+    if expected == found {
+        return Ok(());
+    }
+    Err(Error::LengthMismatch { what: what.into(), expected, found })
+}
+
+fn check_slots(component: &str, named: &[u32], slots: u32) -> Result<(), Error> {
+    let mut sorted = named.to_vec();
+    sorted.sort_unstable();
+    if let Some(&slot) = sorted.last().filter(|&&highest| highest >= slots) {
+        return Err(Error::SlotOutOfRange { component: component.into(), slot, slots });
+    }
+    match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
+        Some(pair) => Err(Error::DuplicateSlot { component: component.into(), slot: pair[0] }),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,135 @@
+//! Walks a plan over a request's slots, a bounded number of bytes at a time.
+//!
+//! The order is part of the wire format: by component, then by piece, then by layer and part. A
+//! piece is a stretch of tokens that lies in one block at both ends.
+
+use std::ops::Range;
+
+use kvferry_transports::memory::Strided;
+use serde::{Deserialize, Serialize};
+
+use super::plan::{ComponentPlan, PlanePlan};
+use super::{Extent, Plan, Retention, SlotTable};
+
+/// Longer boxes are cut, so that copy threads can share them.
+const MAX_BOX_BYTES: usize = 128 << 10;
+/// Bounds the list when planes are tiny.
+const MAX_BOXES: usize = 2048;
+
+/// A part of a request that a source sends in one go.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Slice {
+    /// Some layers of some target blocks, in every component that grows with the prompt.
+    Paged { layers: Range<u32>, blocks: Range<u32> },
+    /// The windows and the recurrent state.
+    State,
+}
+
+/// A position in a slice.
+#[derive(Debug)]
+pub(crate) struct Cursor {
+    slice: Slice,
+    component: usize,
+    /// Tokens done in this component, planes done in this piece, and bytes done in this plane.
+    tokens_done: u32,
+    planes_done: usize,
+    bytes_done: usize,
+}
+
+impl Cursor {
+    pub(crate) fn new(slice: Slice) -> Self {
+        Self { slice, component: 0, tokens_done: 0, planes_done: 0, bytes_done: 0 }
+    }
+
+    pub(crate) fn slice(&self) -> &Slice {
+        &self.slice
+    }
+
+    /// Replaces `boxes` with the slice's next bytes, at most `budget` of them. Returns how many,
+    /// and whether the slice is over.
+    pub(crate) fn advance<const N: usize>(
+        &mut self,
+        plan: &Plan<N>,
+        extent: &Extent,
+        slots: [&SlotTable; N],
+        budget: usize,
+        boxes: &mut Vec<Strided<N>>,
+    ) -> (usize, bool) {
+        boxes.clear();
+        let mut left = budget;
+        while let Some(component) = plan.components.get(self.component) {
+            let lists = slots.map(|table| table[self.component].as_deref());
+            if lists.iter().all(Option::is_some) {
+                let lists = lists.map(Option::unwrap_or_default);
+                if !self.walk(component, extent, lists, &mut left, boxes) {
+                    return (budget - left, false);
+                }
+            }
+            (self.component, self.tokens_done) = (self.component + 1, 0);
+        }
+        (budget - left, true)
+    }
+
+    /// Returns false if the budget or the list ran out before the component did.
+    fn walk<const N: usize>(
+        &mut self,
+        component: &ComponentPlan<N>,
+        extent: &Extent,
+        slots: [&[u32]; N],
+        left: &mut usize,
+        boxes: &mut Vec<Strided<N>>,
+    ) -> bool {
+        let live = extent.live(component.retention);
+        let (tokens, planes) = match (&self.slice, component.retention) {
+            (Slice::Paged { layers, blocks }, Retention::Paged) => {
+                let edge = |layer| component.planes.partition_point(|plane| plane.layer < layer);
+                let planes = &component.planes[edge(layers.start)..edge(layers.end)];
+                (extent.tokens_of(blocks.clone()), planes)
+            }
+            (Slice::Paged { .. }, _) | (Slice::State, Retention::Paged) => return true,
+            (Slice::State, _) => (live.clone(), &component.planes[..]),
+        };
+        let cuts = match component.retention {
+            Retention::State { rows } => [rows; 2],
+            _ => [extent.source_block, extent.target_block],
+        };
+        while !planes.is_empty() && tokens.start + self.tokens_done < tokens.end {
+            let first = tokens.start + self.tokens_done;
+            let [a, b] = cuts.map(|block| block - first % block);
+            let count = a.min(b).min(tokens.end - first);
+            let origins: [_; N] = std::array::from_fn(|side| {
+                let rows = component.rows[side];
+                (slots[side][(first / rows - live.start / rows) as usize], first % rows)
+            });
+            while let Some(plane) = planes.get(self.planes_done) {
+                let whole = plane.piece(origins, count);
+                while self.bytes_done < whole.window.end {
+                    let len = (whole.window.end - self.bytes_done).min(MAX_BOX_BYTES).min(*left);
+                    if len == 0 || boxes.len() == MAX_BOXES {
+                        return false;
+                    }
+                    boxes.push(Strided { window: self.bytes_done..self.bytes_done + len, ..whole });
+                    (self.bytes_done, *left) = (self.bytes_done + len, *left - len);
+                }
+                (self.planes_done, self.bytes_done) = (self.planes_done + 1, 0);
+            }
+            (self.tokens_done, self.planes_done) = (self.tokens_done + count, 0);
+        }
+        true
+    }
+}
+
+impl<const N: usize> PlanePlan<N> {
+    /// The box of `tokens` tokens that start at a slot and a row on each side.
+    fn piece(&self, origins: [(u32, u32); N], tokens: u32) -> Strided<N> {
+        let (mut counts, mut places) = (self.counts, self.places);
+        counts[self.token_axis] = tokens as usize;
+        for ((place, slot_stride), (slot, row)) in
+            places.iter_mut().zip(self.slot_strides).zip(origins)
+        {
+            place.offset +=
+                slot as usize * slot_stride + row as usize * place.strides[self.token_axis];
+        }
+        Strided::new(self.run, counts, places)
+    }
+}

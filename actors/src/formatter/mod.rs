@@ -1,0 +1,24 @@
+//! Models, shards and layouts in; plans out. Everything here is a pure function.
+//!
+//! Three proofs together show that a delivery writes each target byte exactly once: a pool's planes
+//! do not overlap (`layout`), a request names each slot once (`blocks`), and the sources' shares
+//! tile the target's layers and heads (`route`).
+
+mod blocks;
+mod cursor;
+mod keys;
+pub mod layout;
+mod model;
+mod plan;
+mod route;
+mod shard;
+
+pub use blocks::{BlockTable, SlotTable};
+pub(crate) use blocks::{Extent, Found};
+pub(crate) use cursor::{Cursor, Slice};
+pub use keys::Keys;
+pub(crate) use model::first_difference;
+pub use model::{Component, Dtype, Mismatch, Model, ModelError, Packing, Part, Retention};
+pub(crate) use plan::{Cost, Plan, Side};
+pub(crate) use route::{Share, counterparts, covers_exactly, turns};
+pub use shard::{Parallelism, Shard};

@@ -1,0 +1,160 @@
+//! What a model keeps in its cache.
+
+mod component;
+mod config;
+mod dtype;
+mod identity;
+mod presets;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use component::{Component, Packing, Part, Retention};
+pub use dtype::Dtype;
+pub use identity::Mismatch;
+pub(crate) use identity::first_difference;
+
+const MAX_LAYERS: u32 = 4096;
+const MAX_COMPONENTS: usize = 64;
+const MAX_NAME_BYTES: usize = 256;
+
+/// The shape of a model's cache, and the identity that peers must share.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Model {
+    name: String,
+    revision: String,
+    layers: u32,
+    components: Vec<Component>,
+}
+
+impl Model {
+    /// Describes a cache by hand. `layers` counts every layer, also those that keep nothing.
+    pub fn new(
+        name: impl Into<String>,
+        layers: u32,
+        components: impl IntoIterator<Item = Component>,
+    ) -> Result<Self, ModelError> {
+        let components = components.into_iter().collect();
+        let model = Self { name: name.into(), revision: String::new(), layers, components };
+        model.check()?;
+        Ok(model)
+    }
+
+    /// Names the weights, by a commit hash for example. Peers whose revisions differ refuse each
+    /// other, so a rolling update cannot mix caches. Empty by default.
+    #[must_use]
+    pub fn with_revision(mut self, revision: impl Into<String>) -> Self {
+        self.revision = revision.into();
+        self
+    }
+
+    /// The architecture's name: `model_type` for a model read from a `config.json`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What [`with_revision`](Self::with_revision) set.
+    pub fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    /// How many layers the model has.
+    pub fn layers(&self) -> u32 {
+        self.layers
+    }
+
+    /// The kinds of state that the model keeps.
+    pub fn components(&self) -> &[Component] {
+        &self.components
+    }
+
+    /// Bytes a token, in one whole copy of the components that grow with the prompt.
+    pub fn bytes_per_token(&self) -> u64 {
+        let paged = self.components.iter().filter(|c| c.retention() == Retention::Paged);
+        paged.map(Component::row_bytes).sum()
+    }
+
+    /// Bytes a request, in one whole copy of the full windows and the recurrent state.
+    pub fn state_bytes(&self) -> u64 {
+        let rows = |component: &Component| match component.retention() {
+            Retention::Paged => 0,
+            Retention::Window { tokens: rows } | Retention::State { rows } => u64::from(rows),
+        };
+        self.components.iter().map(|c| rows(c) * c.row_bytes()).sum()
+    }
+
+    /// Also run on every model that an engine starts with, since serde can build one.
+    pub(crate) fn check(&self) -> Result<(), ModelError> {
+        check_name("name", &self.name)?;
+        require(self.revision.len() <= MAX_NAME_BYTES, "revision", "at most 256 bytes long")?;
+        require((1..=MAX_LAYERS).contains(&self.layers), "layers", "between 1 and 4096")?;
+        let count = self.components.len();
+        require((1..=MAX_COMPONENTS).contains(&count), "components", "between 1 and 64")?;
+        for (index, component) in self.components.iter().enumerate() {
+            component.check(self.layers)?;
+            let unique = self.components[..index].iter().all(|c| c.name() != component.name());
+            require(unique, component.name(), "the name of only one component")?;
+        }
+        Ok(())
+    }
+}
+
+/// Why a model could not be described.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ModelError {
+    /// The name is neither a preset nor a path.
+    #[error("unknown model `{name}`: give the path of a config.json or its folder, or one of {}",
+        Model::presets().collect::<Vec<_>>().join(", "))]
+    #[non_exhaustive]
+    Unknown {
+        /// The name given.
+        name: String,
+    },
+    /// The config could not be read, or is not a JSON object.
+    #[error("cannot read the model config {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Unreadable {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The config lacks a field that the cache's shape depends on.
+    #[error("the model config lacks `{field}`: add it, or describe the cache with `Model::new`")]
+    #[non_exhaustive]
+    MissingField {
+        /// The field's name.
+        field: String,
+    },
+    /// A field makes the cache's shape uncertain, and kvferry does not guess.
+    #[error("cannot derive the cache from `{field}`: {reason}; describe it with `Model::new`")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The field's name.
+        field: String,
+        /// Why it stopped the derivation.
+        reason: String,
+    },
+    /// A value is out of range or of the wrong type.
+    #[error("the model's `{field}` must be {expected}")]
+    #[non_exhaustive]
+    Invalid {
+        /// The field's name.
+        field: String,
+        /// What would be accepted.
+        expected: String,
+    },
+}
+
+fn require(holds: bool, field: &str, expected: &str) -> Result<(), ModelError> {
+    if holds {
+        return Ok(());
+    }
+    Err(ModelError::Invalid { field: field.into(), expected: expected.into() })
+}
+
+fn check_name(field: &str, name: &str) -> Result<(), ModelError> {
+    require((1..=MAX_NAME_BYTES).contains(&name.len()), field, "1 to 256 bytes long")
+}

@@ -1,0 +1,171 @@
+//! A share in strided form: how to copy any stretch of tokens between two layouts.
+
+use std::cmp::Reverse;
+
+use kvferry_transports::memory::{AXES, Place};
+
+use super::layout::{PlaneLayout, PoolLayout};
+use super::{Extent, Model, Part, Retention, Shard, Share, SlotTable};
+
+/// One end of a plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Side<'a> {
+    pub(crate) shard: &'a Shard,
+    pub(crate) layout: &'a PoolLayout,
+}
+
+/// How a share lies in `N` pools: both, for a direct copy, or one, to pack or unpack it.
+///
+/// Its size depends on the model alone, never on a request's length. Within a plane the axes run
+/// in the target's memory order, which is therefore also the order of packed bytes.
+#[derive(Debug)]
+pub(crate) struct Plan<const N: usize> {
+    pub(super) components: Vec<ComponentPlan<N>>,
+}
+
+#[derive(Debug)]
+pub(super) struct ComponentPlan<const N: usize> {
+    pub(super) retention: Retention,
+    /// Tokens in a slot, on each side.
+    pub(super) rows: [u32; N],
+    /// By layer, then by part.
+    pub(super) planes: Vec<PlanePlan<N>>,
+    token_bytes: u64,
+}
+
+/// The box of one token in slot 0 of a plane.
+#[derive(Debug)]
+pub(super) struct PlanePlan<const N: usize> {
+    pub(super) layer: u32,
+    pub(super) run: usize,
+    pub(super) counts: [usize; AXES],
+    pub(super) token_axis: usize,
+    pub(super) places: [Place; N],
+    pub(super) slot_strides: [usize; N],
+}
+
+impl Plan<2> {
+    /// Copies from the first side to the second.
+    pub(crate) fn between(model: &Model, share: &Share, sides: [Side<'_>; 2]) -> Self {
+        let components = model.components().iter().enumerate().map(|(index, component)| {
+            let (retention, parts) = (component.retention(), component.parts());
+            let (mut planes, mut token_bytes) = (Vec::new(), 0);
+            let held = sides.map(|side| side.shard.layers_of(component));
+            for &layer in held[1].iter().filter(|layer| share.layers.contains(layer)) {
+                for (part_index, (part, heads)) in parts.iter().zip(&share.heads[index]).enumerate()
+                {
+                    if heads.is_empty() {
+                        continue;
+                    }
+                    let ends = [0, 1].map(|end| {
+                        let plane = held[end].partition_point(|&l| l < layer) * parts.len();
+                        let Side { shard, layout } = sides[end];
+                        let skipped_heads = heads.start - shard.heads(part).start;
+                        (layout.components[index].planes[plane + part_index], skipped_heads)
+                    });
+                    planes.push(PlanePlan::new(layer, part, heads.len(), ends));
+                    token_bytes += heads.len() as u64 * part.head_bytes();
+                }
+            }
+            let rows = sides.map(|side| side.layout.rows(retention));
+            ComponentPlan { retention, rows, planes, token_bytes }
+        });
+        Self { components: components.collect() }
+    }
+}
+
+impl Plan<1> {
+    /// Reads the first side in the order in which the second will unpack.
+    pub(crate) fn packing(model: &Model, share: &Share, sides: [Side<'_>; 2]) -> Self {
+        let one_sided = |plane: PlanePlan<2>| PlanePlan {
+            layer: plane.layer,
+            run: plane.run,
+            counts: plane.counts,
+            token_axis: plane.token_axis,
+            places: [plane.places[0]],
+            slot_strides: [plane.slot_strides[0]],
+        };
+        let components = Plan::between(model, share, sides).components.into_iter();
+        let components = components.map(|component| ComponentPlan {
+            retention: component.retention,
+            rows: [component.rows[0]],
+            planes: component.planes.into_iter().map(one_sided).collect(),
+            token_bytes: component.token_bytes,
+        });
+        Self { components: components.collect() }
+    }
+
+    /// Places packed bytes. It needs nothing of the source's layout.
+    pub(crate) fn unpacking(model: &Model, share: &Share, target: Side<'_>) -> Self {
+        Self::packing(model, share, [target; 2])
+    }
+}
+
+impl<const N: usize> Plan<N> {
+    /// What the components in `wanted` cost, each at its own item size (S7).
+    pub(crate) fn cost(&self, extent: &Extent, wanted: &SlotTable) -> Cost {
+        let mut cost = Cost::default();
+        let components = self.components.iter().zip(wanted).filter(|(_, slots)| slots.is_some());
+        for (component, _) in components {
+            match component.retention {
+                Retention::Paged => cost.token_bytes += component.token_bytes,
+                other => {
+                    cost.state_bytes += component.token_bytes * extent.live(other).len() as u64
+                }
+            }
+        }
+        cost
+    }
+}
+
+/// The bytes of one share of one request.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Cost {
+    pub(crate) token_bytes: u64,
+    pub(crate) state_bytes: u64,
+}
+
+impl Cost {
+    pub(crate) fn bytes(&self, extent: &Extent, blocks: u32, with_state: bool) -> u64 {
+        let tokens = extent.tokens_of(0..blocks).len() as u64;
+        tokens * self.token_bytes + if with_state { self.state_bytes } else { 0 }
+    }
+}
+
+impl PlanePlan<2> {
+    fn new(layer: u32, part: &Part, heads: usize, ends: [(PlaneLayout, u32); 2]) -> Self {
+        const TOKEN: usize = 1;
+        // The ends may group a head's elements differently. A run is the shorter group; one axis
+        // steps through the longer group, and another from one such group to the next.
+        let element = part.dtype().bytes() as usize;
+        let groups = ends.map(|(plane, _)| plane.strides.group_len(part) as usize);
+        let (short, long) = (groups[0].min(groups[1]), groups[0].max(groups[1]));
+        let counts = [heads, 1, part.head_dim() as usize / long, long / short];
+        let strides = [0, 1].map(|end| {
+            let strides = ends[end].0.strides;
+            let [head, token, group] =
+                [strides.head, strides.token, strides.group].map(|s| s as usize);
+            if groups[end] == long {
+                [head, token, group, short * element]
+            } else {
+                [head, token, group * (long / short), group]
+            }
+        });
+        let mut order: [usize; AXES] = std::array::from_fn(|axis| axis);
+        order.sort_by_key(|&axis| Reverse(strides[1][axis]));
+        let places = [0, 1].map(|end| {
+            let (plane, skipped_heads) = ends[end];
+            let offset = plane.offset + u64::from(skipped_heads) * plane.strides.head;
+            let strides = order.map(|axis| strides[end][axis]);
+            Place { span: plane.span as usize, offset: offset as usize, strides }
+        });
+        Self {
+            layer,
+            run: short * element,
+            counts: order.map(|axis| counts[axis]),
+            token_axis: order.iter().take_while(|&&axis| axis != TOKEN).count(),
+            places,
+            slot_strides: ends.map(|(plane, _)| plane.strides.slot as usize),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! Bounds on what callers and peers may ask for (S6, S8). `docs/protocol.md` lists them.
+
+use std::time::Duration;
+
+/// Bytes in a key.
+pub const KEY_BYTES: usize = 256;
+/// Keys or slots in a request: a million tokens in blocks of one.
+pub const BLOCKS: usize = 1 << 20;
+/// Slots in a pool, for each component.
+pub const SLOTS: u32 = 1 << 26;
+/// Bytes in all the keys of a request.
+pub const ALL_KEY_BYTES: usize = 32 << 20;
+/// The last token position.
+pub const TOKENS: usize = 1 << 30;
+/// Bytes in a request id.
+pub const REQUEST_ID_BYTES: usize = 1024;
+/// Bytes in a request's opaque payload.
+pub const PAYLOAD_BYTES: usize = 1 << 20;
+/// Ranks in a group.
+pub const RANKS: usize = 4096;
+/// Pools that one peer may announce.
+pub const POOLS: usize = 1024;
+/// Handshakes in progress that peers began.
+pub const HANDSHAKES: usize = 256;
+/// The longest timeout; longer ones are cut to this.
+pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
