@@ -1,0 +1,67 @@
+//! Phase times, blocks and bytes. One record of each session feeds its outcome and the totals (S7).
+
+mod outcome;
+mod quarantine;
+mod record;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use outcome::{Outcome, Phases, Role, Transmission};
+pub use quarantine::Quarantine;
+pub(crate) use record::{Point, Record};
+
+/// An engine's totals since it started, and what it holds now.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// What this engine wrote as a source. Each copy to each target rank counts.
+    pub source_write: Tally,
+    /// What this engine committed as a target.
+    pub remote_deliver: Tally,
+    /// Bytes that sources wrote here past the committed prefix. With `remote_deliver`'s, they add
+    /// up to the sources' `source_write`.
+    pub discarded_bytes: u64,
+    /// Offers and deliveries that have no outcome yet.
+    pub sessions: usize,
+    /// Open connections.
+    pub peers: usize,
+    /// Slots that a source may still write to.
+    pub quarantined_slots: usize,
+}
+
+/// Blocks and bytes of one scope, with the time in which they moved.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Blocks, in the target's block size.
+    pub blocks: u64,
+    /// Bytes of valid tokens.
+    pub bytes: u64,
+    /// The sum of the sessions' [`Outcome::moving_time`].
+    pub moving_time: Duration,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger(Mutex<Stats>);
+
+impl Ledger {
+    pub(crate) fn stats(&self) -> MutexGuard<'_, Stats> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The one place where blocks and bytes are added up.
+    pub(crate) fn close_session(&self, outcome: &Outcome) {
+        let mut stats = self.stats();
+        stats.sessions -= 1;
+        stats.discarded_bytes = stats.discarded_bytes.saturating_add(outcome.discarded_bytes);
+        let copies = outcome.transmissions.iter().map(|sent| u64::from(sent.blocks));
+        let (tally, blocks) = match outcome.role {
+            Role::Source => (&mut stats.source_write, copies.sum::<u64>()),
+            Role::Target => (&mut stats.remote_deliver, outcome.committed_blocks.into()),
+        };
+        tally.blocks += blocks;
+        tally.bytes += outcome.bytes;
+        tally.moving_time += outcome.moving_time;
+    }
+}

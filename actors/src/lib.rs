@@ -1,0 +1,22 @@
+//! What kvferry moves and when: the planner, the protocol, the session actors and the ledger.
+//!
+//! This crate is a part of `kvferry`, with no stable API of its own. Rules S1 to S8, which its
+//! comments cite, are stated in `docs/protocol.md`.
+
+#![forbid(unsafe_code)]
+
+mod error;
+pub mod formatter;
+mod ledger;
+pub mod limits;
+pub mod pool;
+mod protocol;
+pub mod session;
+
+pub use error::{Error, errors};
+pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
+pub use formatter::{
+    Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
+};
+pub use ledger::{Outcome, Phases, Quarantine, Role, Stats, Tally, Transmission};
+pub use protocol::{Cause, Lane, Status, Transport};

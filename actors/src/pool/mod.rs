@@ -1,0 +1,108 @@
+//! A pool's memory, its geometry, and who is using each slot.
+
+mod lease;
+
+use std::fmt;
+use std::sync::Arc;
+
+use kvferry_transports::memory::Region;
+
+use crate::Error;
+use crate::formatter::layout::PoolLayout;
+use crate::formatter::{BlockTable, Model, Retention, SlotTable};
+use lease::SlotStates;
+pub use lease::{Access, Lease, SlotUse};
+
+/// What a pool's handles, guards and sessions share.
+pub struct PoolCore {
+    /// The incarnation of the engine that made it.
+    pub(crate) owner: u64,
+    pub(crate) id: u64,
+    pub(crate) model: Arc<Model>,
+    pub(crate) layout: Arc<PoolLayout>,
+    pub(crate) region: Arc<Region>,
+    states: SlotStates,
+    on_drop: Box<dyn Fn() + Send + Sync>,
+}
+
+impl PoolCore {
+    pub(crate) fn new(
+        [owner, id]: [u64; 2],
+        model: Arc<Model>,
+        layout: PoolLayout,
+        region: Region,
+        on_drop: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let states = SlotStates::new(layout.components.iter().map(|component| component.slots));
+        let (layout, region, on_drop) = (Arc::new(layout), Arc::new(region), Box::new(on_drop));
+        Arc::new(Self { owner, id, model, layout, region, states, on_drop })
+    }
+
+    /// The model whose cache it holds.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Tokens in a block.
+    pub fn block_tokens(&self) -> u32 {
+        self.layout.block_tokens
+    }
+
+    /// The index of the component called `name`.
+    pub fn component(&self, name: &str) -> Result<usize, Error> {
+        let index = self.model.components().iter().position(|component| component.name() == name);
+        index.ok_or_else(|| Error::NotHeld(format!("component `{name}`")))
+    }
+
+    /// Takes one slot.
+    pub fn lease_slot(
+        self: &Arc<Self>,
+        component: usize,
+        slot: u32,
+        access: Access,
+    ) -> Result<Lease, Error> {
+        let mut slots: SlotTable = vec![None; self.layout.components.len()];
+        slots[component] = Some(vec![slot]);
+        Lease::take(self, slots, access)
+    }
+
+    /// Checks a caller's table, and takes all or none of the slots that `earlier` does not have.
+    pub(crate) fn lease_table(
+        self: &Arc<Self>,
+        table: &BlockTable,
+        earlier: Option<&BlockTable>,
+        access: Access,
+    ) -> Result<Lease, Error> {
+        table.check(&self.model, &self.layout)?;
+        let mut slots = table.slots.clone();
+        for pair in slots.iter_mut().zip(earlier.iter().flat_map(|earlier| &earlier.slots)) {
+            if let (Some(slots), Some(held)) = pair {
+                slots.drain(..held.len());
+            }
+        }
+        Lease::take(self, slots, access)
+    }
+
+    /// Whether a prefix delivered by `table` has every component that this rank holds. Windows and
+    /// recurrent state come only with the `whole` of a request.
+    pub(crate) fn is_usable(&self, table: &BlockTable, whole: bool) -> bool {
+        let mut components =
+            self.model.components().iter().zip(&self.layout.components).zip(&table.slots);
+        components.all(|((component, layout), slots)| {
+            let arrived = slots.is_some() && (whole || component.retention() == Retention::Paged);
+            arrived || layout.planes.is_empty()
+        })
+    }
+}
+
+impl fmt::Debug for PoolCore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolCore").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+impl Drop for PoolCore {
+    fn drop(&mut self) {
+        (self.on_drop)();
+    }
+}

@@ -1,0 +1,121 @@
+//! What engines say to each other once they have met, and its encoding.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_transports::MAX_MESSAGE_BYTES;
+use kvferry_transports::ucx::Export;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Cause, Lane};
+use crate::formatter::layout::PoolLayout;
+use crate::formatter::{BlockTable, Slice};
+
+pub(crate) const WIRE_VERSION: u32 = 1;
+
+/// Names one attempt, whatever its request id (S5). The target chooses it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct SessionId {
+    pub(crate) incarnation: u64,
+    pub(crate) counter: u64,
+}
+
+/// A link delivers these in order. The wire names a variant by its position, so new ones go last.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Message {
+    /// Target to source, once a pool: how it is laid out, and how to map it if that is allowed.
+    Pool {
+        id: u64,
+        layout: Arc<PoolLayout>,
+        export: Option<Export>,
+    },
+    /// The answer to `Pool`: the lane by which the source will write to it.
+    PoolLane {
+        id: u64,
+        lane: Result<Lane, Cause>,
+    },
+    PoolRetired {
+        id: u64,
+    },
+    RequestInfo(RequestInfo),
+    WriteDone(WriteDone),
+    /// Target to source, on the packed lane: the burst that a `WriteDone` ended has arrived.
+    Received {
+        session: SessionId,
+    },
+    /// Target to source: stop, and say so with a last `WriteDone`.
+    Probe {
+        session: SessionId,
+        cause: Cause,
+    },
+    /// The sender is shutting down, and will never write again.
+    Goodbye,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct RequestInfo {
+    pub(crate) session: SessionId,
+    pub(crate) request_id: String,
+    pub(crate) pool: u64,
+    pub(crate) table: Arc<BlockTable>,
+    /// Picks among replicas.
+    pub(crate) turn: u32,
+    pub(crate) priority: i8,
+    /// What is left of the target's timeout, so that no shared clock is needed.
+    pub(crate) timeout: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WriteDone {
+    pub(crate) session: SessionId,
+    /// Whole target blocks written so far.
+    pub(crate) completed_count: u32,
+    /// Bytes moved so far, whether or not they complete a block.
+    pub(crate) bytes: u64,
+    /// Set when the source has run out of things to send: how long it was sending for.
+    pub(crate) burst: Option<Duration>,
+    pub(crate) last: Option<Ending>,
+    #[serde(with = "serde_bytes")]
+    pub(crate) payload: Vec<u8>,
+}
+
+/// What only the last `WriteDone` says.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    /// Every write of the session has landed, and no other will start (S3).
+    pub(crate) quiesced: bool,
+    /// The windows and state were written whole.
+    pub(crate) state: bool,
+    pub(crate) cause: Option<Cause>,
+}
+
+impl WriteDone {
+    /// The answer to a request that no session is serving.
+    pub(crate) fn nothing(session: SessionId, cause: Cause) -> Self {
+        let last = Some(Ending { quiesced: true, state: false, cause: Some(cause) });
+        Self { session, completed_count: 0, bytes: 0, burst: None, last, payload: Vec::new() }
+    }
+}
+
+/// Leads each chunk of the packed lane. A slice's chunks follow one another.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ChunkHeader {
+    pub(crate) session: SessionId,
+    pub(crate) slice: Slice,
+}
+
+/// Replaces the contents of `bytes`.
+pub(crate) fn encode(value: &impl Serialize, bytes: &mut Vec<u8>) {
+    bytes.clear();
+    // Our types always serialise, and a vector takes every write.
+    let encoded = bincode::serde::encode_into_std_write(value, bytes, bincode::config::standard());
+    debug_assert!(encoded.is_ok());
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    // bincode counts decoded sizes, which for variable-length integers exceed the encoded ones.
+    let config = bincode::config::standard().with_limit::<{ 2 * MAX_MESSAGE_BYTES }>();
+    let (value, used) = bincode::serde::decode_from_slice(bytes, config).ok()?;
+    (used == bytes.len()).then_some(value)
+}

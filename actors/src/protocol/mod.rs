@@ -1,0 +1,15 @@
+//! The messages, and the state machines of a session's two ends. No I/O and no clock.
+
+mod message;
+mod source;
+mod target;
+mod vocabulary;
+mod watermarks;
+
+pub(crate) use message::{
+    ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSION, WriteDone, decode, encode,
+};
+pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};
+pub(crate) use target::{TargetAction, TargetMachine, Verdict};
+pub use vocabulary::{Cause, Lane, Status, Transport};
+pub(crate) use watermarks::Watermarks;

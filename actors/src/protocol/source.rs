@@ -1,0 +1,232 @@
+//! The source's state machine: one offer, and a leg for each target rank that asks for it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::{Cause, Ending, Lane, Watermarks};
+use crate::formatter::Slice;
+
+/// What one target rank wants of this source.
+#[derive(Debug, Clone)]
+pub(crate) struct Demand {
+    pub(crate) lane: Lane,
+    pub(crate) layers: Range<u32>,
+    pub(crate) blocks: u32,
+    pub(crate) state: bool,
+}
+
+/// What the offer can give one leg so far.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Supply {
+    /// Target blocks that are ready, for each of the demand's layers.
+    pub(crate) blocks: Vec<u32>,
+    pub(crate) state: bool,
+    /// Nothing more will come.
+    pub(crate) finished: bool,
+    /// Blocks between two `write_done`s.
+    pub(crate) blocks_per_slice: u32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum SourceAction {
+    /// Plan the leg, then call `formatted`.
+    Format(usize),
+    /// Find the leg's keys, then call `supply`.
+    Preprocess(usize),
+    /// Move some of the leg's `slice`, then call `transmitted`.
+    Transmit(usize),
+    /// Send a `write_done`.
+    Report { leg: usize, completed_count: u32, bytes: u64, ends_burst: bool, last: Option<Ending> },
+    /// The leg's oldest burst has reached the target, or never will.
+    BurstOver(usize),
+    /// Release the pins (S4). This comes exactly once, and last.
+    Postprocess,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+enum Stage {
+    Formatting,
+    Waiting,
+    Sending(Slice),
+    Ended,
+}
+
+#[derive(Debug)]
+struct Leg {
+    demand: Demand,
+    stage: Stage,
+    supply: Supply,
+    sent: Watermarks,
+    bytes: u64,
+    receipts_due: u32,
+    cause: Option<Cause>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct SourceMachine {
+    legs: Vec<Leg>,
+    /// Whether every rank that was going to ask has asked.
+    all_claimed: bool,
+    aborted: Option<Cause>,
+    ended: bool,
+    actions: VecDeque<SourceAction>,
+}
+
+impl SourceMachine {
+    pub(crate) fn next_action(&mut self) -> Option<SourceAction> {
+        self.actions.pop_front()
+    }
+
+    /// Adds the next leg. Legs are numbered from 0 in the order of these calls.
+    pub(crate) fn add_leg(&mut self, demand: Demand) {
+        debug_assert!(!self.ended);
+        self.actions.push_back(SourceAction::Format(self.legs.len()));
+        let sent = Watermarks::new(&demand.layers, demand.blocks);
+        let (stage, supply) = (Stage::Formatting, Supply::default());
+        self.legs.push(Leg { demand, stage, supply, sent, bytes: 0, receipts_due: 0, cause: None });
+    }
+
+    pub(crate) fn all_claimed(&mut self) {
+        self.all_claimed = true;
+        self.end_if_done();
+    }
+
+    pub(crate) fn formatted(&mut self, leg: usize) {
+        if self.legs[leg].stage == Stage::Formatting {
+            self.legs[leg].stage = Stage::Waiting;
+            self.actions.push_back(SourceAction::Preprocess(leg));
+        }
+    }
+
+    /// Call this again whenever a streamed offer grows.
+    pub(crate) fn supply(&mut self, leg: usize, supply: Supply) {
+        self.legs[leg].supply = supply;
+        if self.legs[leg].stage == Stage::Waiting {
+            self.proceed(leg, None);
+        }
+    }
+
+    /// What the leg should be moving. After `None`, it must not write (S3).
+    pub(crate) fn slice(&self, leg: usize) -> Option<&Slice> {
+        if let Stage::Sending(slice) = &self.legs[leg].stage { Some(slice) } else { None }
+    }
+
+    /// `slice_over` promises that the slice is out of the pool (S4), and on the mapped lane that
+    /// it is visible (S2).
+    pub(crate) fn transmitted(&mut self, leg: usize, bytes: u64, slice_over: bool) {
+        let state = &mut self.legs[leg];
+        let Stage::Sending(slice) = &state.stage else { return };
+        state.bytes += bytes;
+        if slice_over {
+            let completed_before = state.sent.completed();
+            state.sent.record(slice);
+            self.proceed(leg, Some(completed_before));
+        } else {
+            self.actions.push_back(SourceAction::Transmit(leg));
+        }
+    }
+
+    pub(crate) fn received(&mut self, leg: usize) {
+        if let Some(due) = self.legs[leg].receipts_due.checked_sub(1) {
+            self.legs[leg].receipts_due = due;
+            self.actions.push_back(SourceAction::BurstOver(leg));
+            self.end_if_done();
+        }
+    }
+
+    /// Ends one leg now, without waiting to hear from its target again.
+    pub(crate) fn stop_leg(&mut self, leg: usize, cause: Cause) {
+        if self.legs[leg].stage != Stage::Ended {
+            self.end_leg(leg, Some(cause));
+        } else if self.legs[leg].receipts_due > 0 {
+            self.legs[leg].cause.get_or_insert(cause);
+        }
+        while self.legs[leg].receipts_due > 0 {
+            self.received(leg);
+        }
+        self.end_if_done();
+    }
+
+    pub(crate) fn abort(&mut self, cause: Cause) {
+        if !self.all_claimed {
+            (self.all_claimed, self.aborted) = (true, Some(cause.clone()));
+        }
+        (0..self.legs.len()).for_each(|leg| self.stop_leg(leg, cause.clone()));
+        self.end_if_done();
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Blocks and bytes that a leg has written.
+    pub(crate) fn written(&self, leg: usize) -> (u32, u64) {
+        (self.legs[leg].sent.completed(), self.legs[leg].bytes)
+    }
+
+    pub(crate) fn cause(&self) -> Option<&Cause> {
+        self.legs.iter().find_map(|leg| leg.cause.as_ref()).or(self.aborted.as_ref())
+    }
+
+    /// `completed_before` is the count before the slice that has just ended, if one has.
+    fn proceed(&mut self, leg: usize, completed_before: Option<u32>) {
+        let Leg { demand, supply, sent, .. } = &self.legs[leg];
+        let whole = sent.completed() == demand.blocks;
+        let state_lacking = demand.state && !sent.has_state();
+        let state_next = supply.finished && whole && state_lacking && supply.state;
+        let paged = sent.next_slice(&supply.blocks, supply.blocks_per_slice);
+        match paged.or(state_next.then_some(Slice::State)) {
+            Some(slice) => {
+                if completed_before.is_some_and(|before| sent.completed() > before) {
+                    self.report(leg, false, None);
+                }
+                self.legs[leg].stage = Stage::Sending(slice);
+                self.actions.push_back(SourceAction::Transmit(leg));
+            }
+            None if supply.finished => {
+                let lacking = state_lacking.then_some(Cause::StateMissing);
+                self.end_leg(leg, if whole { lacking } else { Some(Cause::NotFound) });
+                self.end_if_done();
+            }
+            None if completed_before.is_some() => {
+                self.legs[leg].stage = Stage::Waiting;
+                self.report(leg, true, None);
+            }
+            None => {}
+        }
+    }
+
+    fn end_leg(&mut self, leg: usize, cause: Option<Cause>) {
+        let state = &mut self.legs[leg];
+        let was_sending = matches!(state.stage, Stage::Sending(_));
+        (state.stage, state.cause) = (Stage::Ended, cause.clone());
+        // Neither lane leaves a write running between two inputs.
+        let last = Ending { quiesced: true, state: state.sent.has_state(), cause };
+        self.report(leg, was_sending, Some(last));
+    }
+
+    fn report(&mut self, leg: usize, ends_burst: bool, last: Option<Ending>) {
+        let (completed_count, bytes) = self.written(leg);
+        self.actions.push_back(SourceAction::Report {
+            leg,
+            completed_count,
+            bytes,
+            ends_burst,
+            last,
+        });
+        match (ends_burst, self.legs[leg].demand.lane) {
+            (false, _) => {}
+            // Bytes in a socket's buffer have not moved yet.
+            (true, Lane::Packed) => self.legs[leg].receipts_due += 1,
+            (true, Lane::Mapped) => self.actions.push_back(SourceAction::BurstOver(leg)),
+        }
+    }
+
+    fn end_if_done(&mut self) {
+        let settled = |leg: &Leg| leg.stage == Stage::Ended && leg.receipts_due == 0;
+        if !self.ended && self.all_claimed && self.legs.iter().all(settled) {
+            self.ended = true;
+            self.actions.push_back(SourceAction::Postprocess);
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The target's state machine: one delivery, and a leg for each source rank that feeds it.
+
+use std::collections::VecDeque;
+
+use super::{Cause, Lane, Watermarks, WriteDone};
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum TargetAction {
+    /// Plan the legs, then call `formatted`.
+    Format,
+    /// Get ready to place chunks, then call `preprocessed`.
+    Preprocess,
+    /// Tell the leg's source to stop.
+    Probe(usize, Cause),
+    /// The leg's source is unreachable and may still write: watch for its exit, or reconnect.
+    SeekProof(usize),
+    /// Call `grace_over` soon, unless the delivery has ended by then.
+    StartGrace,
+    /// Stop placing chunks, then commit. This comes exactly once.
+    Postprocess(Verdict),
+    /// No write can land any more: give back the quarantined slots.
+    LiftQuarantine,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Verdict {
+    /// The prefix to commit (S1).
+    pub(crate) blocks: u32,
+    /// With a cause, the windows and state do not commit.
+    pub(crate) cause: Option<Cause>,
+    /// Whether a source may still write to the slots that are not committed (S3).
+    pub(crate) quarantine: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Stage {
+    RequestInfo,
+    Formatter,
+    Preprocess,
+    Transmission,
+    /// Stopping, and waiting a moment for sources to say that they have.
+    Draining,
+    Quarantined,
+    Ended,
+}
+
+#[derive(Debug)]
+struct Leg {
+    completed: u32,
+    owes_state: bool,
+    /// No more progress will be reported.
+    ended: bool,
+    /// The source can write to our slots without our help, and is not known to have stopped.
+    exposed: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct TargetMachine {
+    requested: u32,
+    stage: Stage,
+    /// `None` until the requests are sent.
+    legs: Option<Vec<Leg>>,
+    cause: Option<Cause>,
+    actions: VecDeque<TargetAction>,
+}
+
+impl TargetMachine {
+    pub(crate) fn new(requested: u32) -> Self {
+        Self {
+            requested,
+            stage: Stage::RequestInfo,
+            legs: None,
+            cause: None,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn next_action(&mut self) -> Option<TargetAction> {
+        self.actions.pop_front()
+    }
+
+    /// Whether requests may still be sent.
+    pub(crate) fn is_routing(&self) -> bool {
+        self.stage == Stage::RequestInfo
+    }
+
+    /// The requests are going out, each with its lane and whether it asks for windows or state.
+    pub(crate) fn requested(&mut self, legs: impl IntoIterator<Item = (Lane, bool)>) {
+        let leg = |(lane, owes_state)| Leg {
+            completed: 0,
+            owes_state,
+            ended: false,
+            exposed: lane != Lane::Packed,
+        };
+        self.legs = Some(legs.into_iter().map(leg).collect());
+        self.step(Stage::RequestInfo, Stage::Formatter, Some(TargetAction::Format));
+    }
+
+    pub(crate) fn formatted(&mut self) {
+        self.step(Stage::Formatter, Stage::Preprocess, Some(TargetAction::Preprocess));
+    }
+
+    pub(crate) fn preprocessed(&mut self) {
+        self.step(Stage::Preprocess, Stage::Transmission, None);
+        self.settle();
+    }
+
+    /// `placed` is what this end has itself placed, on the packed lane (S2). Returns whether the
+    /// message counts towards the outcome.
+    pub(crate) fn write_done(
+        &mut self,
+        leg: usize,
+        done: &WriteDone,
+        placed: Option<&Watermarks>,
+    ) -> bool {
+        let (count, requested) = (done.completed_count, self.requested);
+        let open = !matches!(self.stage, Stage::Quarantined | Stage::Ended);
+        let state = self.leg(leg);
+        let counts = open && !state.ended;
+        let with_state = done.last.as_ref().is_some_and(|last| last.state);
+        let claims_all = done.last.as_ref().is_some_and(|last| last.cause.is_none());
+        let credible = count <= requested
+            && (!claims_all || (count == requested && with_state == state.owes_state))
+            && placed
+                .is_none_or(|seen| count <= seen.completed() && (seen.has_state() || !with_state));
+        if counts && credible {
+            state.completed = state.completed.max(count);
+        }
+        state.ended |= done.last.is_some() || !credible;
+        state.exposed &= !done.last.as_ref().is_some_and(|last| last.quiesced);
+        match done.last.as_ref().and_then(|last| last.cause.clone()).filter(|_| counts) {
+            _ if counts && !credible => {
+                self.abort(Cause::Internal(
+                    "a source confirmed blocks that it had not sent".into(),
+                ));
+            }
+            Some(cause) if cause.is_shortfall() => drop(self.cause.get_or_insert(cause)),
+            Some(cause) => self.abort(cause),
+            None => {}
+        }
+        self.settle();
+        counts && credible
+    }
+
+    /// The connection to the leg's source has ended, which proves nothing about its writes (S3).
+    pub(crate) fn peer_lost(&mut self, leg: usize, cause: Cause) {
+        let state = self.leg(leg);
+        let (was_running, exposed) = (!std::mem::replace(&mut state.ended, true), state.exposed);
+        if exposed {
+            self.actions.push_back(TargetAction::SeekProof(leg));
+        }
+        if was_running {
+            self.abort(cause);
+        }
+    }
+
+    /// The leg's source has exited, or has promised never to write again.
+    pub(crate) fn source_stopped(&mut self, leg: usize, cause: Cause) {
+        self.leg(leg).exposed = false;
+        self.peer_lost(leg, cause);
+        self.settle();
+    }
+
+    pub(crate) fn abort(&mut self, cause: Cause) {
+        if matches!(self.stage, Stage::Draining | Stage::Quarantined | Stage::Ended) {
+            return;
+        }
+        self.stage = Stage::Draining;
+        for (index, leg) in self.legs.iter().flatten().enumerate() {
+            if !leg.ended || leg.exposed {
+                self.actions.push_back(TargetAction::Probe(index, cause.clone()));
+            }
+        }
+        self.cause = Some(cause);
+        if self.is_exposed() {
+            self.actions.push_back(TargetAction::StartGrace);
+        }
+        self.settle();
+    }
+
+    pub(crate) fn grace_over(&mut self) {
+        if self.stage == Stage::Draining {
+            self.conclude();
+        }
+    }
+
+    /// Whether a write could still land in the delivery's slots without this end's help.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.legs.iter().flatten().any(|leg| leg.exposed)
+    }
+
+    fn leg(&mut self, leg: usize) -> &mut Leg {
+        &mut self.legs.get_or_insert_default()[leg]
+    }
+
+    fn step(&mut self, from: Stage, to: Stage, action: Option<TargetAction>) {
+        if self.stage == from {
+            self.stage = to;
+            self.actions.extend(action);
+        }
+    }
+
+    fn settle(&mut self) {
+        let all_ended = self.legs.iter().flatten().all(|leg| leg.ended);
+        match (self.stage, self.is_exposed()) {
+            (Stage::Transmission, _) if all_ended => self.conclude(),
+            (Stage::Draining, false) => self.conclude(),
+            (Stage::Quarantined, false) => {
+                self.step(Stage::Quarantined, Stage::Ended, Some(TargetAction::LiftQuarantine));
+            }
+            _ => {}
+        }
+    }
+
+    fn conclude(&mut self) {
+        let shortest =
+            |legs: &Vec<Leg>| legs.iter().map(|leg| leg.completed).fold(self.requested, u32::min);
+        let blocks = self.legs.as_ref().map_or(0, shortest);
+        let (cause, quarantine) = (self.cause.clone(), self.is_exposed());
+        self.stage = if quarantine { Stage::Quarantined } else { Stage::Ended };
+        self.actions.push_back(TargetAction::Postprocess(Verdict { blocks, cause, quarantine }));
+    }
+}

@@ -1,0 +1,123 @@
+//! Words that the wire, the outcome and the configuration share.
+//!
+//! The wire names a variant by its position, so new ones go last.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Mismatch;
+
+/// How much of a request arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// All of it.
+    Success,
+    /// A prefix of at least one block.
+    Partial,
+    /// No block.
+    Failed,
+}
+
+impl Status {
+    pub(crate) fn of(blocks: u32, cause: Option<&Cause>) -> Self {
+        match (cause, blocks) {
+            (None, _) => Self::Success,
+            (Some(_), 0) => Self::Failed,
+            (Some(_), _) => Self::Partial,
+        }
+    }
+}
+
+/// Why a transfer ended short.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The source lacks the key after the prefix, or a component that was asked for.
+    #[error("the source lacks a key; compute the rest, or deliver it from another source")]
+    NotFound,
+    /// Every block arrived, but the source has no window or state for the request's last token.
+    #[error("the source has no window or recurrent state for the last token requested")]
+    StateMissing,
+    /// One end cancelled the transfer or dropped its handle.
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    /// One end's timeout ran out.
+    #[error("the deadline passed; check that both ends use the same request id, or allow longer")]
+    Deadline,
+    /// The pin provider refused, panicked or dropped the request.
+    #[error("the source could not pin the keys: {0}")]
+    PinFailed(String),
+    /// The peer could not be reached, or the connection to it ended.
+    #[error("the peer was lost: {0}")]
+    PeerLost(String),
+    /// The peer has another model, revision, dtype or wire version (S6).
+    #[error("the peer was refused: {0}")]
+    Mismatch(Mismatch),
+    /// The request cannot be served as made. The text says what to change.
+    #[error("the request was refused: {0}")]
+    Refused(String),
+    /// One end's engine shut down.
+    #[error("an engine shut down")]
+    Shutdown,
+    /// A peer broke the protocol, or kvferry has a bug.
+    #[error("internal error, please report it: {0}")]
+    Internal(String),
+}
+
+impl Cause {
+    /// Whether the source simply has less, so that other sources should still finish.
+    pub(crate) fn is_shortfall(&self) -> bool {
+        matches!(self, Self::NotFound | Self::StateMissing)
+    }
+}
+
+/// A way for a session's bytes to travel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Lane {
+    /// Gathered into messages at the source and placed by the target. It works everywhere.
+    Packed,
+    /// One copy straight into the target's pool. It needs UCX, one host and PID namespace, and a
+    /// target pool that the engine allocated.
+    Mapped,
+}
+
+/// What carries messages between engines.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Transport {
+    /// UCX, loaded at run time.
+    Ucx,
+    /// The built-in TCP transport, which has only the packed lane.
+    Tcp,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Success => "success",
+            Self::Partial => "partial",
+            Self::Failed => "failed",
+        })
+    }
+}
+
+impl fmt::Display for Lane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Packed => "packed",
+            Self::Mapped => "mapped",
+        })
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ucx => "ucx",
+            Self::Tcp => "tcp",
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! What callers' threads ask of the engine thread.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ticket::Ticket;
+use crate::formatter::BlockTable;
+use crate::pool::Lease;
+
+pub(super) enum Command {
+    Connect(Arc<[SocketAddr]>),
+    Deliver(Box<Delivery>),
+    Offer(Box<Offer>),
+    Grow(u64, Growth),
+    Cancel(u64),
+    InstallProvider(Box<dyn Fn(PinQuery) + Send>),
+    AnswerPin(u64, PinAnswer),
+    RetirePool(u64),
+    Shutdown(Duration),
+}
+
+pub(super) struct Delivery {
+    pub(super) sources: Arc<[SocketAddr]>,
+    pub(super) table: Arc<BlockTable>,
+    pub(super) lease: Lease,
+    pub(super) ticket: Ticket,
+}
+
+pub(super) struct Offer {
+    /// The pin query that this answers, if any. Then it serves that request alone.
+    pub(super) query: Option<u64>,
+    pub(super) table: Arc<BlockTable>,
+    pub(super) pins: Arc<Lease>,
+    /// `None` while a streamed offer is unfinished.
+    pub(super) payload: Option<Vec<u8>>,
+    pub(super) ticket: Ticket,
+}
+
+/// A step of a streamed offer.
+#[derive(Debug)]
+pub enum Growth {
+    /// A longer table, with pins on its new slots.
+    Blocks(Arc<BlockTable>, Arc<Lease>),
+    /// These layers are written up to this token.
+    Ready(Range<u32>, u32),
+    /// Everything is written. This is the payload.
+    Finished(Vec<u8>),
+}
+
+/// A request that no offer matches.
+#[derive(Debug)]
+pub struct PinQuery {
+    /// Names the query in its answer.
+    pub id: u64,
+    /// The target's request id.
+    pub request_id: String,
+    /// What the target asked for.
+    pub table: Arc<BlockTable>,
+}
+
+/// An answer to a [`PinQuery`] that pins nothing.
+#[derive(Debug)]
+pub enum PinAnswer {
+    /// Fail the request, for this reason.
+    Refuse(String),
+    /// Let it wait for an offer.
+    Defer,
+}

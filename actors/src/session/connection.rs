@@ -1,0 +1,193 @@
+//! One peer's link, and what each side knows of the other's pools and sessions.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::Addr;
+use foldhash::HashMap;
+use kvferry_transports::ucx::PeerRegion;
+use kvferry_transports::{ExitWatch, Link};
+use tokio::sync::watch;
+
+use super::landing::Landing;
+use super::mover::SourcePlan;
+use super::source::SourceSession;
+use super::target::TargetSession;
+use crate::formatter::layout::PoolLayout;
+use crate::formatter::{Plan, Share};
+use crate::pool::PoolCore;
+use crate::protocol::{Message, SessionId, encode};
+use crate::{Cause, Lane, Shard, Transmission, Transport};
+
+/// An encoding buffer larger than this is not kept between messages.
+const KEPT_BUFFER_BYTES: usize = 64 << 10;
+
+pub(super) struct PeerInfo {
+    pub(super) incarnation: u64,
+    pub(super) address: SocketAddr,
+    pub(super) shard: Shard,
+    pub(super) transport: Transport,
+    /// Present if the peer is provably a process on this host.
+    pub(super) exit: Option<Rc<ExitWatch>>,
+}
+
+pub(super) struct Connection {
+    pub(super) link: Rc<Link>,
+    pub(super) peer: PeerInfo,
+    /// Our deliveries that this peer feeds.
+    pub(super) deliveries: RefCell<HashMap<SessionId, Route>>,
+    /// The peer's requests to us.
+    pub(super) claims: RefCell<HashMap<SessionId, Serving>>,
+    /// Our pools that the peer has been told of, with its answer once it has come.
+    pub(super) announced: RefCell<HashMap<u64, watch::Sender<Option<Result<Lane, Cause>>>>>,
+    pub(super) peer_pools: RefCell<HashMap<u64, Rc<PeerPool>>>,
+    /// Shares by turn, from the peer and to it.
+    pub(super) shares_in: Cache<u32, Share>,
+    pub(super) shares_out: Cache<u32, Share>,
+    /// By our pool and turn.
+    pub(super) unpacking: Cache<(u64, u32), Plan<1>>,
+    buffer: RefCell<Vec<u8>>,
+}
+
+pub(super) struct Route {
+    pub(super) session: Addr<TargetSession>,
+    pub(super) leg: usize,
+    /// Chunks are placed only while this is here (S3).
+    pub(super) landing: Option<Landing>,
+}
+
+pub(super) enum Serving {
+    /// At the desk, under this request id.
+    Waiting(String),
+    Leg(Addr<SourceSession>, usize),
+}
+
+/// A target's pool, as its source knows it.
+pub(super) struct PeerPool {
+    pub(super) layout: Arc<PoolLayout>,
+    pub(super) mapped: Option<PeerRegion>,
+    /// By our pool and turn.
+    pub(super) plans: Cache<(u64, u32), SourcePlan>,
+}
+
+impl PeerPool {
+    pub(super) fn lane(&self) -> Lane {
+        if self.mapped.is_some() { Lane::Mapped } else { Lane::Packed }
+    }
+}
+
+pub(super) struct Cache<K, V>(RefCell<HashMap<K, Rc<V>>>);
+
+impl<K, V> Default for Cache<K, V> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<K: Eq + std::hash::Hash, V> Cache<K, V> {
+    pub(super) fn get_or(&self, key: K, make: impl FnOnce() -> V) -> Rc<V> {
+        Rc::clone(self.0.borrow_mut().entry(key).or_insert_with(|| Rc::new(make())))
+    }
+}
+
+impl<V> Cache<(u64, u32), V> {
+    fn forget_pool(&self, id: u64) {
+        self.0.borrow_mut().retain(|&(pool, _), _| pool != id);
+    }
+}
+
+impl Connection {
+    pub(super) fn new(link: Rc<Link>, peer: PeerInfo) -> Rc<Self> {
+        Rc::new(Self {
+            link,
+            peer,
+            deliveries: RefCell::default(),
+            claims: RefCell::default(),
+            announced: RefCell::default(),
+            peer_pools: RefCell::default(),
+            shares_in: Cache::default(),
+            shares_out: Cache::default(),
+            unpacking: Cache::default(),
+            buffer: RefCell::default(),
+        })
+    }
+
+    pub(super) fn send(&self, message: &Message) {
+        let mut buffer = self.buffer.take();
+        encode(message, &mut buffer);
+        self.link.send_message(&buffer);
+        if buffer.capacity() <= KEPT_BUFFER_BYTES {
+            self.buffer.replace(buffer);
+        }
+    }
+
+    pub(super) fn can_send(&self) -> bool {
+        self.link.is_drained() && self.link.has_credit()
+    }
+
+    /// Tells the peer of `pool` the first time, and resolves to the lane that it will use.
+    pub(super) fn lane_for(
+        self: &Rc<Self>,
+        pool: &PoolCore,
+        forced: Option<Lane>,
+    ) -> impl Future<Output = Result<Lane, Cause>> + use<> {
+        let announce = || {
+            // Without a way to see the source exit, a quarantine might never end (S3).
+            let may_map = forced != Some(Lane::Packed) && self.peer.exit.is_some();
+            let export = pool.region.export().filter(|_| may_map).cloned();
+            self.send(&Message::Pool { id: pool.id, layout: Arc::clone(&pool.layout), export });
+            watch::Sender::new(None)
+        };
+        let mut announced = self.announced.borrow_mut();
+        let answer = self
+            .link
+            .is_open()
+            .then(|| announced.entry(pool.id).or_insert_with(announce).subscribe());
+        let connection = Rc::clone(self);
+        async move {
+            let mut answer = answer.ok_or_else(|| connection.closed())?;
+            let answer = answer.wait_for(Option::is_some).await.ok().and_then(|lane| lane.clone());
+            check_lane(answer.ok_or_else(|| connection.closed())??, forced)
+        }
+    }
+
+    pub(super) fn retire_pool(&self, id: u64) {
+        if self.announced.borrow_mut().remove(&id).is_some() {
+            self.send(&Message::PoolRetired { id });
+        }
+        self.unpacking.forget_pool(id);
+        self.peer_pools.borrow().values().for_each(|pool| pool.plans.forget_pool(id));
+    }
+
+    pub(super) fn closed(&self) -> Cause {
+        Cause::PeerLost(format!("the connection to {} closed", self.peer.address))
+    }
+
+    /// A transmission to or from this peer that has not started.
+    pub(super) fn transmission(&self, lane: Lane) -> Transmission {
+        Transmission {
+            peer: self.peer.address,
+            peer_rank: self.peer.shard.rank(),
+            transport: self.peer.transport,
+            path: self.link.path().to_owned(),
+            lane,
+            blocks: 0,
+            bytes: 0,
+            delay: Duration::ZERO,
+            duration: Duration::ZERO,
+        }
+    }
+}
+
+pub(super) fn check_lane(possible: Lane, forced: Option<Lane>) -> Result<Lane, Cause> {
+    match forced {
+        Some(forced) if forced != possible => Err(Cause::Refused(format!(
+            "the {forced} lane was forced, but it needs UCX's shared memory, both ends on one host \
+             and neither forcing another lane, and a target pool that the engine allocated"
+        ))),
+        _ => Ok(possible),
+    }
+}

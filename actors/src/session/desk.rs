@@ -1,0 +1,288 @@
+//! Where offers and requests find each other, whichever comes first.
+//!
+//! They meet by request id. Callers may reuse an id (S5), so among several candidates one that
+//! holds the request's first key goes before the oldest.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::Addr;
+use foldhash::HashMap;
+
+use super::command::Offer;
+use super::connection::{Connection, PeerPool, Serving};
+use super::driver::Core;
+use super::source::{SourceInput, SourceSession};
+use super::{Label, PinAnswer, PinQuery};
+use crate::formatter::{BlockTable, Extent, Share};
+use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
+use crate::{Cause, Parallelism, Role};
+
+/// Targets withdraw their own requests on time, so this is only a backstop.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A checked request from one target rank.
+pub(super) struct Claim {
+    pub(super) connection: Rc<Connection>,
+    pub(super) request: RequestInfo,
+    pub(super) pool: Rc<PeerPool>,
+    pub(super) share: Rc<Share>,
+    /// How many ranks of the target's group will ask this rank.
+    pub(super) claimants: usize,
+    pub(super) arrived: Instant,
+}
+
+/// Claims on their way to a session. actix's messages must be `Send`, and a claim is not.
+pub(super) type Admitted = Rc<RefCell<Vec<Claim>>>;
+
+/// An offer that some rank has yet to claim.
+struct Open {
+    id: u64,
+    session: Addr<SourceSession>,
+    admitted: Admitted,
+    table: Arc<BlockTable>,
+    /// The group that has begun to claim it, and its positions that have.
+    claimed: Option<(Parallelism, Vec<usize>)>,
+    legs: usize,
+}
+
+struct Waiting {
+    claim: Claim,
+    /// Set while the pin provider has the request.
+    query: Option<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct Desk {
+    offers: RefCell<HashMap<String, Vec<Open>>>,
+    waiting: RefCell<HashMap<String, Vec<Waiting>>>,
+    /// Waiting requests that have a share, and those that are silent. Each kind has its own limit,
+    /// since a silent one waits in vain for its whole timeout when a provider serves the others.
+    counts: [Cell<usize>; 2],
+    queries: RefCell<HashMap<u64, String>>,
+    provider: RefCell<Option<Box<dyn Fn(PinQuery) + Send>>>,
+    sweeping: Cell<bool>,
+}
+
+impl Desk {
+    pub(super) fn install_provider(&self, provider: Box<dyn Fn(PinQuery) + Send>) {
+        self.provider.replace(Some(provider));
+    }
+
+    pub(super) fn offer(&self, core: &Rc<Core>, offer: Offer) {
+        let (id, query, table) = (offer.ticket.id, offer.query, Arc::clone(&offer.table));
+        let request_id = offer.ticket.request_id.clone();
+        let (session, admitted) = SourceSession::launch(core, offer);
+        let mut open = Open { id, session, admitted, table, claimed: None, legs: 0 };
+        if let Some(query) = query {
+            return match self.take_queried(query) {
+                Some(claim) => drop(open.admit(Claim { claimants: 1, ..claim })),
+                None => open.session.do_send(SourceInput::Abort(Cause::Cancelled)),
+            };
+        }
+        // A stage without layers has no counterparts.
+        if core.settings().shard.layers().is_empty() {
+            return open.session.do_send(SourceInput::AllClaimed);
+        }
+        for by_key in [true, false] {
+            let fits = |open: &Open, Waiting { claim, query }: &Waiting| {
+                query.is_none() && open.has_room_for(claim) && (!by_key || open.matches(claim))
+            };
+            while let Some(claim) = self.take_waiting(&request_id, |waiting| fits(&open, waiting)) {
+                if open.admit(claim) {
+                    return;
+                }
+            }
+        }
+        self.offers.borrow_mut().entry(request_id).or_default().push(open);
+    }
+
+    /// A streamed offer has more keys.
+    pub(super) fn update_offer(&self, request_id: &str, id: u64, table: &Arc<BlockTable>) {
+        let mut offers = self.offers.borrow_mut();
+        let same = offers.get_mut(request_id).into_iter().flatten().filter(|open| open.id == id);
+        same.for_each(|open| open.table = Arc::clone(table));
+    }
+
+    pub(super) fn close_offer(&self, request_id: &str, id: u64) {
+        take_from(&mut self.offers.borrow_mut(), request_id, |open| open.id == id);
+    }
+
+    pub(super) fn claim(&self, core: &Rc<Core>, claim: Claim) {
+        self.seat(core, claim, true);
+    }
+
+    pub(super) fn answer_pin(&self, core: &Rc<Core>, query: u64, answer: PinAnswer) {
+        match (self.take_queried(query), answer) {
+            (Some(claim), PinAnswer::Defer) => self.seat(core, claim, false),
+            (Some(claim), PinAnswer::Refuse(reason)) => claim.fail(core, Cause::PinFailed(reason)),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn withdraw(
+        &self,
+        core: &Core,
+        request_id: &str,
+        session: SessionId,
+        cause: &Cause,
+    ) {
+        let named = |waiting: &Waiting| waiting.claim.request.session == session;
+        if let Some(claim) = self.take_waiting(request_id, named) {
+            claim.fail(core, cause.clone());
+        }
+    }
+
+    /// Fails every waiting request for which `cause` gives one.
+    pub(super) fn turn_away(&self, core: &Core, cause: impl Fn(&Claim) -> Option<Cause>) {
+        let waiting = self.waiting.borrow();
+        let doomed = waiting.values().flatten().filter_map(|Waiting { claim, .. }| {
+            cause(claim)
+                .map(|cause| (claim.request.request_id.clone(), claim.request.session, cause))
+        });
+        let doomed: Vec<_> = doomed.collect();
+        drop(waiting);
+        for (request_id, session, cause) in doomed {
+            self.withdraw(core, &request_id, session, &cause);
+        }
+    }
+
+    fn seat(&self, core: &Rc<Core>, claim: Claim, ask_provider: bool) {
+        let mut offers = self.offers.borrow_mut();
+        let request_id = claim.request.request_id.clone();
+        let candidates = offers.get_mut(&request_id).into_iter().flatten();
+        let best = candidates
+            .filter(|open| open.has_room_for(&claim))
+            .min_by_key(|open| !open.matches(&claim));
+        if let Some(open) = best {
+            let id = open.id;
+            if open.admit(claim) {
+                take_from(&mut offers, &request_id, |open| open.id == id);
+            }
+            return;
+        }
+        let (silent, limit) = (claim.share.is_silent(), core.settings().max_sessions);
+        let count = &self.counts[usize::from(silent)];
+        if count.get() >= limit {
+            let reason = format!("{limit} requests already wait for offers; raise `max_sessions`");
+            return claim.fail(core, Cause::Refused(reason));
+        }
+        count.update(|count| count + 1);
+        let provider = self.provider.borrow();
+        let query = provider.as_ref().filter(|_| ask_provider && !silent).map(|provider| {
+            let (id, table) = (core.shared.next_id(), Arc::clone(&claim.request.table));
+            self.queries.borrow_mut().insert(id, request_id.clone());
+            provider(PinQuery { id, request_id: request_id.clone(), table });
+            id
+        });
+        claim.set_serving(Serving::Waiting(request_id.clone()));
+        self.waiting.borrow_mut().entry(request_id).or_default().push(Waiting { claim, query });
+        if !self.sweeping.replace(true) {
+            tokio::task::spawn_local(Self::sweep(Rc::clone(core)));
+        }
+    }
+
+    async fn sweep(core: Rc<Core>) {
+        while !core.desk.waiting.borrow().is_empty() {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            let late = |claim: &Claim| claim.arrived.elapsed() > claim.request.timeout;
+            core.desk.turn_away(&core, |claim| late(claim).then_some(Cause::Deadline));
+        }
+        core.desk.sweeping.set(false);
+    }
+
+    fn take_queried(&self, query: u64) -> Option<Claim> {
+        let request_id = self.queries.borrow().get(&query)?.clone();
+        self.take_waiting(&request_id, |waiting| waiting.query == Some(query))
+    }
+
+    fn take_waiting(&self, request_id: &str, wanted: impl Fn(&Waiting) -> bool) -> Option<Claim> {
+        let Waiting { claim, query } =
+            take_from(&mut self.waiting.borrow_mut(), request_id, wanted)?;
+        self.counts[usize::from(claim.share.is_silent())].update(|count| count - 1);
+        query.inspect(|query| drop(self.queries.borrow_mut().remove(query)));
+        Some(claim)
+    }
+}
+
+impl Open {
+    fn has_room_for(&self, claim: &Claim) -> bool {
+        let target = &claim.connection.peer.shard;
+        self.claimed.as_ref().is_none_or(|(group, positions)| {
+            group == target.parallelism() && !positions.contains(&target.position())
+        })
+    }
+
+    fn matches(&self, claim: &Claim) -> bool {
+        self.table.holds_first_key_of(&claim.request.table)
+    }
+
+    /// Returns whether that was the last claim that the offer will get.
+    fn admit(&mut self, claim: Claim) -> bool {
+        let target = &claim.connection.peer.shard;
+        let (_, positions) =
+            self.claimed.get_or_insert_with(|| (target.parallelism().clone(), Vec::new()));
+        positions.push(target.position());
+        let last = positions.len() >= claim.claimants;
+        if claim.share.is_silent() {
+            claim.forget();
+        } else {
+            claim.set_serving(Serving::Leg(self.session.clone(), self.legs));
+            self.legs += 1;
+            self.admitted.borrow_mut().push(claim);
+            self.session.do_send(SourceInput::RequestInfo);
+        }
+        if last {
+            self.session.do_send(SourceInput::AllClaimed);
+        }
+        last
+    }
+}
+
+impl Claim {
+    pub(super) fn extent(&self) -> Extent {
+        self.request.table.extent(self.pool.layout.block_tokens)
+    }
+
+    fn set_serving(&self, serving: Serving) {
+        self.connection.claims.borrow_mut().insert(self.request.session, serving);
+    }
+
+    pub(super) fn forget(&self) {
+        self.connection.claims.borrow_mut().remove(&self.request.session);
+    }
+
+    /// Tells the target that nothing was or will be written.
+    pub(super) fn refuse(&self, cause: Cause) {
+        self.forget();
+        self.connection.send(&Message::WriteDone(WriteDone::nothing(self.request.session, cause)));
+    }
+
+    /// Ends a request that never met an offer. It is still a session, with a record of its own.
+    fn fail(self, core: &Core, cause: Cause) {
+        if self.share.is_silent() {
+            return self.forget();
+        }
+        self.refuse(cause.clone());
+        let blocks = self.extent().blocks();
+        let label = Label { request_id: self.request.request_id, ..Label::default() };
+        let (_, mut ticket) = core.shared.open_session(Role::Source, label, self.arrived);
+        ticket.requested_blocks = blocks;
+        ticket.answer(0, Some(cause), |_| {});
+    }
+}
+
+fn take_from<T>(
+    lists: &mut HashMap<String, Vec<T>>,
+    key: &str,
+    wanted: impl Fn(&T) -> bool,
+) -> Option<T> {
+    let list = lists.get_mut(key)?;
+    let taken = list.remove(list.iter().position(wanted)?);
+    if list.is_empty() {
+        lists.remove(key);
+    }
+    Some(taken)
+}

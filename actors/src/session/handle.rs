@@ -1,0 +1,244 @@
+//! Starts the engine thread, and checks callers' requests on their own threads.
+
+use std::fmt;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use kvferry_transports::TransportError;
+use kvferry_transports::memory::Region;
+use kvferry_transports::ucx::Context;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+use super::command::{Command, Delivery, Offer};
+use super::ticket::Ticket;
+use super::{Growth, Label, PinAnswer, PinQuery, Submitted, driver};
+use crate::errors::check_limit;
+use crate::formatter::BlockTable;
+use crate::formatter::layout::PoolLayout;
+use crate::ledger::Ledger;
+use crate::pool::{Access, Lease, PoolCore};
+use crate::{Error, Lane, Model, Outcome, Role, Shard, Stats, Transport, limits};
+
+/// Sees every outcome, on the engine thread, so it must not block.
+pub type Observer = Box<dyn Fn(&Outcome) + Send + Sync>;
+
+/// An engine's settings. `kvferry::Config` documents them.
+#[allow(missing_docs)]
+pub struct Settings {
+    pub model: Arc<Model>,
+    pub shard: Shard,
+    pub listen: SocketAddr,
+    pub transport: Option<Transport>,
+    pub lane: Option<Lane>,
+    pub timeout: Duration,
+    pub max_sessions: usize,
+    pub copy_threads: usize,
+    pub observer: Option<Observer>,
+}
+
+/// What the engine thread and its callers both see.
+pub(super) struct Shared {
+    pub(super) settings: Settings,
+    pub(super) incarnation: u64,
+    pub(super) address: SocketAddr,
+    pub(super) ledger: Ledger,
+    /// Its length is bounded by the limit on sessions, but for commands that end at once.
+    commands: UnboundedSender<Command>,
+    next_id: AtomicU64,
+    stopping: AtomicBool,
+}
+
+impl Shared {
+    /// After the engine has stopped, the command is dropped, which answers any ticket in it.
+    pub(super) fn send(&self, command: Command) {
+        let _ = self.commands.send(command);
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.stopping.load(SeqCst)
+    }
+
+    pub(super) fn next_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    /// Counts a new session, and makes its two halves.
+    pub(super) fn open_session(
+        self: &Arc<Self>,
+        role: Role,
+        label: Label,
+        started: Instant,
+    ) -> (Submitted, Ticket) {
+        self.ledger.stats().sessions += 1;
+        let submitted =
+            Submitted { id: self.next_id(), engine: Arc::clone(self), outcome: Arc::default() };
+        (submitted.clone(), Ticket::new(submitted, role, label, started))
+    }
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "engine at {}", self.address)
+    }
+}
+
+/// A caller's way to a running engine.
+#[derive(Debug, Clone)]
+pub struct Handle {
+    shared: Arc<Shared>,
+    ucx: Result<Arc<Context>, Option<Arc<Error>>>,
+}
+
+impl Handle {
+    /// Starts an engine. The thread ends after [`shutdown`](Self::shutdown).
+    pub fn start(settings: Settings) -> Result<(Self, JoinHandle<()>), Error> {
+        settings.model.check()?;
+        settings.shard.check(&settings.model)?;
+        let listen_failed = |source| Error::Listen { address: settings.listen, source };
+        let listener = TcpListener::bind(settings.listen).map_err(listen_failed)?;
+        listener.set_nonblocking(true).map_err(listen_failed)?;
+        let address = listener.local_addr().map_err(listen_failed)?;
+        let incarnation =
+            getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
+        let (commands, inbox) = unbounded_channel();
+        let (ledger, next_id, stopping) = Default::default();
+        let shared = Shared { settings, incarnation, address, ledger, commands, next_id, stopping };
+        let shared = Arc::new(shared);
+
+        let (report, started) = mpsc::channel();
+        let engine = Arc::clone(&shared);
+        let thread = thread::Builder::new().name("kvferry-engine".into());
+        let thread = thread.spawn(move || driver::run(engine, listener, inbox, &report));
+        let thread = thread.map_err(Error::System)?;
+        let ucx = started.recv().map_err(|_| Error::Shutdown)??;
+        Ok((Self { shared, ucx: ucx.map_err(|reason| reason.map(Arc::new)) }, thread))
+    }
+
+    /// The settings that it started with.
+    pub fn settings(&self) -> &Settings {
+        &self.shared.settings
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.shared.address
+    }
+
+    /// UCX's version if it is in use; otherwise why not, unless TCP was asked for.
+    pub fn ucx(&self) -> Result<String, Option<&Error>> {
+        self.ucx.as_ref().map(|context| context.version()).map_err(Option::as_deref)
+    }
+
+    /// The ledger's totals.
+    pub fn stats(&self) -> Stats {
+        *self.shared.ledger.stats()
+    }
+
+    /// Allocates memory that peers on this host can map, where the transport allows.
+    pub fn allocate(&self, bytes: u64) -> Result<Region, Error> {
+        let len = bytes.max(1) as usize;
+        let region =
+            self.ucx.as_ref().map_or_else(|_| Region::private(len), |ucx| ucx.allocate(len));
+        region.map_err(|error: TransportError| Error::Memory { bytes, reason: error.to_string() })
+    }
+
+    /// Makes a pool of a region.
+    pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
+        let (id, engine) = (self.shared.next_id(), Arc::clone(&self.shared));
+        let (model, owner) = (Arc::clone(&engine.settings.model), engine.incarnation);
+        PoolCore::new([owner, id], model, layout, region, move || {
+            engine.send(Command::RetirePool(id))
+        })
+    }
+
+    /// Connects to the ranks among `sources` that this one deals with.
+    pub fn connect(&self, sources: Arc<[SocketAddr]>) {
+        self.shared.send(Command::Connect(sources));
+    }
+
+    /// Starts a delivery.
+    pub fn deliver(
+        &self,
+        label: Label,
+        sources: Arc<[SocketAddr]>,
+        pool: &Arc<PoolCore>,
+        table: BlockTable,
+    ) -> Result<Submitted, Error> {
+        let started = Instant::now();
+        self.admit(&label, pool)?;
+        let lease = pool.lease_table(&table, None, Access::Deliver)?;
+        let (submitted, mut ticket) = self.shared.open_session(Role::Target, label, started);
+        ticket.requested_blocks = table.extent(pool.block_tokens()).blocks();
+        let delivery = Delivery { sources, table: Arc::new(table), lease, ticket };
+        self.shared.send(Command::Deliver(Box::new(delivery)));
+        Ok(submitted)
+    }
+
+    /// Checks a source's table and pins its slots, apart from those of an `earlier` table.
+    pub fn pin(
+        pool: &Arc<PoolCore>,
+        table: &BlockTable,
+        earlier: Option<&BlockTable>,
+    ) -> Result<Arc<Lease>, Error> {
+        if table.key_tokens != pool.block_tokens() {
+            return Err(Error::Blocks("a source's keys name its own pool's blocks".into()));
+        }
+        if earlier.is_some_and(|earlier| !table.extends(earlier)) {
+            return Err(Error::Blocks(
+                "a stream's blocks must repeat its earlier ones first".into(),
+            ));
+        }
+        pool.lease_table(table, earlier, Access::Read).map(Arc::new)
+    }
+
+    /// Starts an offer, or answers a pin `query`. Without a `payload`, the offer is streamed.
+    pub fn offer(
+        &self,
+        label: Label,
+        query: Option<u64>,
+        (table, pins): (Arc<BlockTable>, Arc<Lease>),
+        payload: Option<Vec<u8>>,
+    ) -> Result<Submitted, Error> {
+        self.admit(&label, pins.pool())?;
+        let (submitted, ticket) = self.shared.open_session(Role::Source, label, Instant::now());
+        self.shared.send(Command::Offer(Box::new(Offer { query, table, pins, payload, ticket })));
+        Ok(submitted)
+    }
+
+    /// Adds to a streamed offer.
+    pub fn grow(offer: &Submitted, growth: Growth) {
+        offer.engine.send(Command::Grow(offer.id, growth));
+    }
+
+    /// Names who is asked about requests that no offer matches. It must not block.
+    pub fn install_provider(&self, provider: impl Fn(PinQuery) + Send + 'static) {
+        self.shared.send(Command::InstallProvider(Box::new(provider)));
+    }
+
+    /// Answers a query without pinning anything.
+    pub fn answer_pin(&self, query: u64, answer: PinAnswer) {
+        self.shared.send(Command::AnswerPin(query, answer));
+    }
+
+    /// Takes no more requests, lets sessions run for up to `drain`, then ends them and stops.
+    pub fn shutdown(&self, drain: Duration) {
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.send(Command::Shutdown(drain.min(limits::TIMEOUT)));
+    }
+
+    fn admit(&self, label: &Label, pool: &PoolCore) -> Result<(), Error> {
+        if self.shared.is_stopping() {
+            return Err(Error::Shutdown);
+        }
+        if pool.owner != self.shared.incarnation {
+            return Err(Error::Pool("it belongs to another engine".into()));
+        }
+        check_limit("bytes in a request id", label.request_id.len(), limits::REQUEST_ID_BYTES)?;
+        let limit = self.shared.settings.max_sessions;
+        check_limit("sessions at once (`Config::max_sessions`)", self.stats().sessions + 1, limit)
+    }
+}

@@ -1,0 +1,144 @@
+//! How two engines meet over TCP, check each other (S6), and swap UCX addresses.
+//!
+//! Each side sends a preamble, a `Hello` and an `Attach`, and reads the other's.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kvferry_transports::{Invitation, ProcessIdentity};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::connection::{Connection, PeerInfo};
+use super::driver::Core;
+use super::peer::Peer;
+use crate::formatter::first_difference;
+use crate::protocol::{WIRE_VERSION, decode, encode};
+use crate::{Cause, Mismatch, Model, Shard, Transport};
+
+/// With the version after it, this is the one thing that no release may change.
+const MAGIC: [u8; 8] = *b"kvferry\n";
+const MAX_STEP_BYTES: u32 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    incarnation: u64,
+    port: u16,
+    model: Arc<Model>,
+    shard: Shard,
+    process: Option<ProcessIdentity>,
+    /// The transports that it accepts, best first.
+    transports: Vec<Transport>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Attach {
+    /// Two engines may dial each other at once. The one with the lower incarnation keeps the first
+    /// connection, and sets this on any other.
+    duplicate: bool,
+    ucx: Option<Invitation>,
+}
+
+/// Returns the peer's incarnation. Its connection is in the directory, or about to be.
+pub(super) async fn meet(
+    core: &Rc<Core>,
+    mut socket: TcpStream,
+    dialed: bool,
+) -> Result<u64, Cause> {
+    socket.set_nodelay(true).map_err(lost)?;
+    let (ours, address) = (own_hello(core), socket.peer_addr().map_err(lost)?);
+    socket.write_all(&[&MAGIC[..], &WIRE_VERSION.to_be_bytes()].concat()).await.map_err(lost)?;
+    let mut magic = [0; MAGIC.len()];
+    socket.read_exact(&mut magic).await.map_err(lost)?;
+    if magic != MAGIC {
+        return Err(Cause::Refused(format!(
+            "{address} is not a kvferry engine; check the address"
+        )));
+    }
+    let version = socket.read_u32().await.map_err(lost)?;
+    Mismatch::check("wire version", WIRE_VERSION, version).map_err(Cause::Mismatch)?;
+
+    let theirs = swap(&mut socket, &ours).await?;
+    let transport = agree(&ours, &theirs)?;
+    let doorway =
+        if transport == Transport::Ucx { core.network.doorway().map_err(lost)? } else { None };
+    let decides = ours.incarnation < theirs.incarnation;
+    let reservation = decides.then(|| core.directory.reserve(theirs.incarnation));
+    let duplicate = matches!(reservation, Some(None));
+    let ucx = doorway.as_ref().map(|doorway| doorway.invitation());
+    let attach = swap(&mut socket, &Attach { duplicate, ucx }).await?;
+    if duplicate || attach.duplicate {
+        return Ok(theirs.incarnation);
+    }
+    if doorway.is_some() != attach.ucx.is_some() {
+        return Err(malformed());
+    }
+
+    let processes = ours.process.zip(theirs.process).filter(|_| transport == Transport::Ucx);
+    let peer = PeerInfo {
+        incarnation: theirs.incarnation,
+        address: SocketAddr::new(address.ip(), theirs.port),
+        shard: theirs.shard,
+        transport,
+        exit: processes.and_then(|(own, peer)| own.watch(&peer)).map(Rc::new),
+    };
+    let link = core.network.open(socket, doorway.zip(attach.ucx)).map_err(lost)?;
+    let connection = Connection::new(link, peer);
+    Peer::launch(core, &connection);
+    core.directory.insert(core, connection, dialed);
+    Ok(theirs.incarnation)
+}
+
+fn own_hello(core: &Core) -> Hello {
+    let settings = core.settings();
+    let ucx = core.has_ucx.then_some(Transport::Ucx);
+    let tcp = (settings.transport != Some(Transport::Ucx)).then_some(Transport::Tcp);
+    Hello {
+        incarnation: core.shared.incarnation,
+        port: core.shared.address.port(),
+        model: Arc::clone(&settings.model),
+        shard: settings.shard.clone(),
+        process: ProcessIdentity::own(),
+        transports: ucx.into_iter().chain(tcp).collect(),
+    }
+}
+
+fn agree(ours: &Hello, theirs: &Hello) -> Result<Transport, Cause> {
+    first_difference(&ours.model, &theirs.model).map_err(Cause::Mismatch)?;
+    theirs.shard.check(&ours.model).map_err(|error| Cause::Refused(error.to_string()))?;
+    let common = ours.transports.iter().find(|transport| theirs.transports.contains(transport));
+    common.copied().ok_or_else(|| {
+        let [ours, theirs] =
+            [ours, theirs].map(|hello| hello.transports.first().map(ToString::to_string));
+        let (ours, theirs) = (ours.unwrap_or_default(), theirs.unwrap_or_default());
+        Cause::Mismatch(Mismatch { field: "transport".into(), ours, theirs })
+    })
+}
+
+async fn swap<T: Serialize + DeserializeOwned>(
+    socket: &mut TcpStream,
+    ours: &T,
+) -> Result<T, Cause> {
+    let mut bytes = Vec::new();
+    encode(ours, &mut bytes);
+    let framed = [&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat();
+    let (mut reader, mut writer) = socket.split();
+    let read = async {
+        let len = reader.read_u32().await?.min(MAX_STEP_BYTES);
+        bytes.clear();
+        reader.take(len.into()).read_to_end(&mut bytes).await
+    };
+    tokio::try_join!(writer.write_all(&framed), read).map_err(lost)?;
+    decode(&bytes).ok_or_else(malformed)
+}
+
+fn lost(error: impl ToString) -> Cause {
+    Cause::PeerLost(format!("the handshake failed: {}", error.to_string()))
+}
+
+fn malformed() -> Cause {
+    lost("the peer's part of it was cut short or malformed")
+}

@@ -1,0 +1,60 @@
+//! Places one source's packed chunks in a delivery's slots.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kvferry_transports::memory::{Region, Stores, Strided, scatter};
+
+use crate::formatter::{BlockTable, Cursor, Extent, Plan, Slice};
+use crate::protocol::Watermarks;
+
+/// A chunk names only its slice. Where its bytes go follows from the target's own request, so no
+/// peer can make one land anywhere else (S6).
+pub(super) struct Landing {
+    pub(super) plan: Rc<Plan<1>>,
+    pub(super) extent: Extent,
+    pub(super) table: Arc<BlockTable>,
+    pub(super) region: Arc<Region>,
+    pub(super) stores: Stores,
+    pub(super) placed: Watermarks,
+    pub(super) cursor: Option<Cursor>,
+    /// When the first chunk since the source's last pause arrived.
+    pub(super) burst_began: Option<Instant>,
+}
+
+impl Landing {
+    /// Returns false if the chunk is not the one that comes next.
+    pub(super) fn place(
+        &mut self,
+        slice: Slice,
+        mut body: &[u8],
+        boxes: &mut Vec<Strided<1>>,
+    ) -> bool {
+        self.burst_began.get_or_insert_with(Instant::now);
+        let cursor = match &mut self.cursor {
+            Some(cursor) if *cursor.slice() == slice => cursor,
+            None if self.placed.admits(&slice) => self.cursor.insert(Cursor::new(slice)),
+            _ => return false,
+        };
+        loop {
+            let (len, over) =
+                cursor.advance(&self.plan, &self.extent, [&self.table.slots], body.len(), boxes);
+            let (now, later) = body.split_at(len);
+            if scatter(now, &self.region, boxes, self.stores).is_err()
+                || (over && !later.is_empty())
+            {
+                return false;
+            }
+            if over {
+                self.placed.record(cursor.slice());
+                self.cursor = None;
+                return true;
+            }
+            if later.is_empty() {
+                return true;
+            }
+            body = later;
+        }
+    }
+}

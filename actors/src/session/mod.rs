@@ -1,0 +1,27 @@
+//! The engine thread: its actors (source, target and peer), and what they share.
+//!
+//! Callers hold a [`Handle`] and send commands. Everything else here lives on the one engine
+//! thread, with the UCX worker, so it is shared through `Rc` and never locked.
+
+mod command;
+mod connection;
+mod desk;
+mod directory;
+mod driver;
+mod handle;
+mod handshake;
+mod landing;
+mod mover;
+mod peer;
+mod promise;
+mod proof;
+mod routing;
+mod source;
+mod target;
+mod ticket;
+mod turns;
+
+pub use command::{Growth, PinAnswer, PinQuery};
+pub use handle::{Handle, Observer, Settings};
+pub use promise::Promise;
+pub use ticket::{Label, Submitted};

@@ -1,0 +1,252 @@
+//! The peer actor: checks what one peer says (S6), and hands it to the sessions.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, WrapFuture};
+use kvferry_transports::memory::Strided;
+use kvferry_transports::ucx::Export;
+use kvferry_transports::{Receiver, TransportError};
+
+use super::connection::{Cache, Connection, PeerPool, Serving, check_lane};
+use super::desk::Claim;
+use super::driver::Core;
+use super::source::SourceInput;
+use super::target::TargetInput;
+use crate::formatter::layout::PoolLayout;
+use crate::formatter::{Share, counterparts, turns};
+use crate::protocol::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone, decode};
+use crate::{Cause, Lane, limits};
+
+pub(super) struct Peer {
+    core: Rc<Core>,
+    connection: Rc<Connection>,
+    said_goodbye: bool,
+}
+
+pub(super) enum PeerInput {
+    Message(Option<Message>),
+    Closed(TransportError),
+}
+
+impl actix::Message for PeerInput {
+    type Result = ();
+}
+
+/// Chunks skip the mailbox, since they last only as long as the transport's call.
+struct Arrivals {
+    peer: Addr<Peer>,
+    connection: Weak<Connection>,
+    boxes: RefCell<Vec<Strided<1>>>,
+}
+
+impl Receiver for Arrivals {
+    fn message(&self, bytes: &[u8]) {
+        self.peer.do_send(PeerInput::Message(decode(bytes)));
+    }
+
+    fn data(&self, header: &[u8], body: &[u8]) {
+        let Some(connection) = self.connection.upgrade() else { return };
+        let placed = decode(header).is_some_and(|ChunkHeader { session, slice }| {
+            let mut deliveries = connection.deliveries.borrow_mut();
+            let landing = deliveries.get_mut(&session).and_then(|route| route.landing.as_mut());
+            landing.is_none_or(|landing| landing.place(slice, body, &mut self.boxes.borrow_mut()))
+        });
+        if !placed {
+            connection
+                .link
+                .close(TransportError::Malformed("a chunk that does not fit its request"));
+        }
+    }
+
+    fn closed(&self, reason: TransportError) {
+        self.peer.do_send(PeerInput::Closed(reason));
+    }
+}
+
+impl Peer {
+    pub(super) fn launch(core: &Rc<Core>, connection: &Rc<Connection>) {
+        let peer =
+            Self { core: Rc::clone(core), connection: Rc::clone(connection), said_goodbye: false };
+        connection.link.deliver_to(Arrivals {
+            peer: peer.start(),
+            connection: Rc::downgrade(connection),
+            boxes: RefCell::default(),
+        });
+    }
+
+    fn dispatch(&mut self, message: Message) {
+        let connection = &self.connection;
+        match message {
+            Message::Pool { id, layout, export } => {
+                let lane = self.learn_pool(id, layout, export.as_ref());
+                connection.send(&Message::PoolLane { id, lane });
+            }
+            Message::PoolLane { id, lane } => {
+                // Only the first answer counts: sessions rely on it to know if they are exposed.
+                let announced = connection.announced.borrow();
+                if let Some(answer) = announced.get(&id).filter(|answer| answer.borrow().is_none())
+                {
+                    answer.send_replace(Some(lane));
+                }
+            }
+            Message::PoolRetired { id } => drop(connection.peer_pools.borrow_mut().remove(&id)),
+            Message::RequestInfo(request) => {
+                let session = request.session;
+                // An offer that was made before this request was sent must be seen first.
+                self.core.take_commands(usize::MAX);
+                match self.check_request(request) {
+                    Ok(Some(claim)) => self.core.desk.claim(&self.core, claim),
+                    Ok(None) => {}
+                    Err(cause) => {
+                        connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)))
+                    }
+                }
+            }
+            Message::WriteDone(done) => self.write_done(done),
+            Message::Received { session } => {
+                if let Some(Serving::Leg(source, leg)) = connection.claims.borrow().get(&session) {
+                    source.do_send(SourceInput::Received(*leg));
+                }
+            }
+            Message::Probe { session, cause } => self.probe(session, cause),
+            Message::Goodbye => {
+                self.said_goodbye = true;
+                connection.link.close(TransportError::Closed);
+            }
+        }
+    }
+
+    fn learn_pool(
+        &self,
+        id: u64,
+        layout: Arc<PoolLayout>,
+        export: Option<&Export>,
+    ) -> Result<Lane, Cause> {
+        let (settings, connection) = (self.core.settings(), &self.connection);
+        layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
+        let mut pools = connection.peer_pools.borrow_mut();
+        crate::errors::check_limit("pools a peer", pools.len() + 1, limits::POOLS)
+            .map_err(refused)?;
+        let export = export.filter(|_| settings.lane != Some(Lane::Packed));
+        let mapped = export.and_then(|export| connection.link.map(export));
+        let pool = PeerPool { layout, mapped, plans: Cache::default() };
+        let lane = check_lane(pool.lane(), settings.lane)?;
+        pools.insert(id, Rc::new(pool));
+        Ok(lane)
+    }
+
+    /// `None` for a request that is already being served.
+    fn check_request(&self, request: RequestInfo) -> Result<Option<Claim>, Cause> {
+        let (settings, connection) = (self.core.settings(), &self.connection);
+        let (model, own, target) = (&settings.model, &settings.shard, &connection.peer.shard);
+        if connection.claims.borrow().contains_key(&request.session) {
+            return Ok(None);
+        }
+        if self.core.closing.get() {
+            return Err(Cause::Shutdown);
+        }
+        let pool = connection.peer_pools.borrow().get(&request.pool).cloned();
+        let pool = pool.ok_or_else(|| refused("its pool was never announced"))?;
+        request.table.check(model, &pool.layout).map_err(refused)?;
+        let expected = counterparts(own, target.parallelism());
+        let in_order = request.session.incarnation == connection.peer.incarnation
+            && request.request_id.len() <= limits::REQUEST_ID_BYTES
+            && request.turn < turns(target, own.parallelism())
+            && expected.contains(&target.position());
+        if !in_order {
+            return Err(refused("it is not one that this peer can make of this rank"));
+        }
+        let share = connection
+            .shares_out
+            .get_or(request.turn, || Share::new(model, own, target, request.turn));
+        let (connection, arrived) = (Rc::clone(connection), Instant::now());
+        Ok(Some(Claim { connection, request, pool, share, claimants: expected.len(), arrived }))
+    }
+
+    fn write_done(&self, done: WriteDone) {
+        let mut deliveries = self.connection.deliveries.borrow_mut();
+        let route = deliveries.get_mut(&done.session);
+        if done.burst.is_some() && route.as_ref().is_none_or(|route| route.landing.is_some()) {
+            self.core.send_receipt(&self.connection, done.session);
+        }
+        if let Some(route) = route {
+            route.session.do_send(TargetInput::WriteDone(route.leg, done));
+        }
+    }
+
+    fn probe(&self, session: SessionId, cause: Cause) {
+        let claims = self.connection.claims.borrow();
+        match claims.get(&session) {
+            Some(Serving::Leg(source, leg)) => source.do_send(SourceInput::Stop(*leg, cause)),
+            Some(Serving::Waiting(request_id)) => {
+                let request_id = request_id.clone();
+                drop(claims);
+                self.core.desk.withdraw(&self.core, &request_id, session, &cause);
+            }
+            // Its leg has ended, or belonged to a link that is closed and so writes no more.
+            None => self.connection.send(&Message::WriteDone(WriteDone::nothing(session, cause))),
+        }
+    }
+
+    fn part(&self, reason: &TransportError) {
+        let connection = &self.connection;
+        let reason = if self.said_goodbye { "it shut down".into() } else { reason.to_string() };
+        let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
+        self.core.directory.remove(&self.core, connection);
+        for route in connection.deliveries.borrow().values() {
+            let (leg, cause, stopped) = (route.leg, cause.clone(), self.said_goodbye);
+            route.session.do_send(TargetInput::PeerLost { leg, cause, stopped });
+        }
+        for serving in connection.claims.borrow().values() {
+            if let Serving::Leg(source, leg) = serving {
+                source.do_send(SourceInput::Stop(*leg, cause.clone()));
+            }
+        }
+        let ours = |claim: &Claim| Rc::ptr_eq(&claim.connection, connection).then(|| cause.clone());
+        self.core.desk.turn_away(&self.core, ours);
+        connection.announced.take();
+        connection.peer_pools.take();
+    }
+}
+
+impl Actor for Peer {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        // A forked child can keep a dead peer's socket open, so its exit is watched too.
+        let Some(exit) = self.connection.peer.exit.clone() else { return };
+        let (core, link) = (Rc::clone(&self.core), Rc::clone(&self.connection.link));
+        let watch = async move {
+            exit.exited().await;
+            core.network.drain();
+            link.close(TransportError::Closed);
+        };
+        context.spawn(watch.into_actor(self));
+    }
+}
+
+impl Handler<PeerInput> for Peer {
+    type Result = ();
+
+    fn handle(&mut self, input: PeerInput, context: &mut Context<Self>) {
+        match input {
+            PeerInput::Message(Some(message)) => self.dispatch(message),
+            PeerInput::Message(None) => {
+                self.connection
+                    .link
+                    .close(TransportError::Malformed("a message that does not decode"));
+            }
+            PeerInput::Closed(reason) => {
+                self.part(&reason);
+                context.stop();
+            }
+        }
+    }
+}
+
+fn refused(reason: impl ToString) -> Cause {
+    Cause::Refused(reason.to_string())
+}

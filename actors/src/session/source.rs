@@ -1,0 +1,298 @@
+//! The source's actor: it feeds [`SourceMachine`], and carries out what comes back.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
+
+use super::Growth;
+use super::command::Offer;
+use super::desk::{Admitted, Claim};
+use super::driver::{Core, Session};
+use super::mover::Mover;
+use super::ticket::Ticket;
+use crate::formatter::{BlockTable, Found};
+use crate::ledger::Point;
+use crate::pool::{Lease, PoolCore};
+use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, WriteDone};
+use crate::{Cause, Status, Transmission};
+
+/// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
+const CONFIRM_BYTES: u64 = 16 << 20;
+
+pub(super) enum SourceInput {
+    RequestInfo,
+    Format(usize),
+    Preprocess(usize),
+    Transmit(usize),
+    Postprocess,
+    AllClaimed,
+    Grow(Growth),
+    Received(usize),
+    Stop(usize, Cause),
+    Abort(Cause),
+}
+
+impl actix::Message for SourceInput {
+    type Result = ();
+}
+
+pub(super) struct SourceSession {
+    core: Rc<Core>,
+    machine: SourceMachine,
+    admitted: Admitted,
+    legs: Vec<Leg>,
+    pool: Option<Arc<PoolCore>>,
+    table: Arc<BlockTable>,
+    /// For a streamed offer, the token up to which each of the model's layers is written.
+    ready: Vec<u32>,
+    /// `None` until the offer is finished.
+    payload: Option<Vec<u8>>,
+    pins: Vec<Arc<Lease>>,
+    ticket: Ticket,
+}
+
+struct Leg {
+    claim: Claim,
+    mover: Option<Mover>,
+    found: Option<Found>,
+    /// When each burst that has not reached the target yet began. The last may still be running.
+    bursts: VecDeque<Instant>,
+    bursting: bool,
+    began: Option<Instant>,
+    ended: Option<Instant>,
+}
+
+impl SourceSession {
+    pub(super) fn launch(core: &Rc<Core>, offer: Offer) -> (Addr<Self>, Admitted) {
+        let Offer { table, pins, payload, ticket, .. } = offer;
+        let (id, admitted) = (ticket.id, Admitted::default());
+        let streamed_layers = if payload.is_some() { 0 } else { core.settings().model.layers() };
+        let session = Self {
+            core: Rc::clone(core),
+            machine: SourceMachine::default(),
+            admitted: Rc::clone(&admitted),
+            legs: Vec::new(),
+            pool: Some(Arc::clone(pins.pool())),
+            table,
+            ready: vec![0; streamed_layers as usize],
+            payload,
+            pins: vec![pins],
+            ticket,
+        };
+        let address = session.start();
+        core.add_session(id, Session::Source(address.clone()));
+        (address, admitted)
+    }
+
+    fn request_info(&mut self) {
+        for claim in self.admitted.take() {
+            self.ticket.record.started_by(claim.arrived);
+            self.ticket.record.stamp(Point::RequestInfo);
+            let (wanted, leg) = (&claim.request.table, self.legs.len());
+            self.machine.add_leg(Demand {
+                lane: claim.pool.lane(),
+                layers: claim.share.layers.clone(),
+                blocks: claim.extent().blocks(),
+                state: wanted.wants_state(&self.core.settings().model, &claim.share),
+            });
+            let (ours, theirs) = (self.table.key_tokens, wanted.key_tokens);
+            if ours != theirs && !wanted.keys.is_empty() {
+                let reason = format!(
+                    "the source's keys name {ours} tokens each, not {theirs}; say so with \
+                     `Blocks::key_tokens` at the target"
+                );
+                self.machine.stop_leg(leg, Cause::Refused(reason));
+            }
+            let (mover, found, bursts, bursting, began, ended) = Default::default();
+            self.legs.push(Leg { claim, mover, found, bursts, bursting, began, ended });
+        }
+    }
+
+    fn format(&mut self, leg: usize) {
+        let Some(pool) = &self.pool else { return };
+        self.ticket.record.stamp(Point::FormatterStart);
+        self.legs[leg].mover = Some(Mover::plan(&self.core, pool, &self.legs[leg].claim));
+        self.ticket.record.stamp(Point::FormatterEnd);
+        self.machine.formatted(leg);
+    }
+
+    /// Works out how much of the leg's request is there, now or after a streamed offer has grown.
+    fn preprocess(&mut self, leg: usize) {
+        let Leg { claim, mover: Some(mover), found, .. } = &mut self.legs[leg] else { return };
+        let model = &self.core.settings().model;
+        let found =
+            found.get_or_insert_with(|| self.table.find(&claim.request.table, model, &claim.share));
+        let (finished, mut last) = (self.payload.is_some(), None);
+        let blocks = claim.share.layers.clone().map(|layer| {
+            let ready = if finished { u32::MAX } else { self.ready[layer as usize] };
+            last.take_if(|&mut (tokens, _)| tokens != ready);
+            last.get_or_insert_with(|| (ready, found.blocks(&self.table, &mover.extent, ready))).1
+        });
+        let block_bytes = mover.cost.bytes(&mover.extent, 1, false).max(1);
+        let blocks_per_slice = CONFIRM_BYTES.div_ceil(block_bytes) as u32;
+        let supply =
+            Supply { blocks: blocks.collect(), state: found.state, finished, blocks_per_slice };
+        self.machine.supply(leg, supply);
+    }
+
+    fn grow(&mut self, growth: Growth) {
+        match growth {
+            Growth::Blocks(table, pins) => {
+                self.core.desk.update_offer(&self.ticket.request_id, self.ticket.id, &table);
+                self.table = table;
+                self.pins.push(pins);
+                self.legs.iter_mut().for_each(|leg| leg.found = None);
+            }
+            Growth::Ready(layers, tokens) => {
+                let layers =
+                    self.ready.iter_mut().take(layers.end as usize).skip(layers.start as usize);
+                layers.for_each(|ready| *ready = tokens.max(*ready));
+            }
+            Growth::Finished(payload) => self.payload = Some(payload),
+        }
+        (0..self.legs.len()).for_each(|leg| self.preprocess(leg));
+    }
+
+    fn transmit(&mut self, leg: usize) {
+        let Leg { claim, mover: Some(mover), found: Some(found), .. } = &mut self.legs[leg] else {
+            return;
+        };
+        let (Some(slice), Some(pool)) = (self.machine.slice(leg), &self.pool) else { return };
+        let bench = &mut self.core.workbench.borrow_mut();
+        match mover.take_turn(bench, (pool, &found.slots), claim, slice) {
+            Ok((bytes, over)) => self.machine.transmitted(leg, bytes as u64, over),
+            Err(_) if !claim.connection.link.is_open() => {
+                self.machine.stop_leg(leg, claim.connection.closed())
+            }
+            Err(error) => self.machine.stop_leg(leg, Cause::Internal(error.to_string())),
+        }
+    }
+
+    fn postprocess(&mut self) {
+        let ready = self.ticket.record.end_transmission();
+        let transmissions = self.legs.iter().enumerate().map(|(index, leg)| {
+            let (blocks, bytes) = self.machine.written(index);
+            let between = |from: Option<Instant>, to: Option<Instant>| Some(to? - from?);
+            let delay = between(ready, leg.began).unwrap_or_default();
+            let duration = between(leg.began, leg.ended).unwrap_or_default();
+            Transmission {
+                blocks,
+                bytes,
+                delay,
+                duration,
+                ..leg.claim.connection.transmission(leg.claim.pool.lane())
+            }
+        });
+        let transmissions: Vec<_> = transmissions.collect();
+        let requested = self.legs.iter().map(|leg| leg.claim.extent().blocks());
+        self.ticket.requested_blocks = requested.max().unwrap_or(0);
+        let (shortest, longest) = {
+            let counts = transmissions.iter().map(|sent| sent.blocks);
+            (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0))
+        };
+        (self.pins, self.pool) = (Vec::new(), None);
+        self.ticket.answer(shortest, self.machine.cause().cloned(), |outcome| {
+            outcome.status = Status::of(longest, outcome.cause.as_ref());
+            outcome.bytes = transmissions.iter().map(|sent| sent.bytes).sum();
+            outcome.transmissions = transmissions;
+        });
+    }
+
+    fn abort(&mut self, cause: Cause) {
+        self.core.desk.close_offer(&self.ticket.request_id, self.ticket.id);
+        self.request_info();
+        self.machine.abort(cause);
+    }
+
+    fn act(&mut self, action: SourceAction, address: Addr<Self>) {
+        match action {
+            SourceAction::Format(leg) => address.do_send(SourceInput::Format(leg)),
+            SourceAction::Preprocess(leg) => address.do_send(SourceInput::Preprocess(leg)),
+            SourceAction::Postprocess => address.do_send(SourceInput::Postprocess),
+            SourceAction::Transmit(index) => {
+                let leg = &mut self.legs[index];
+                let starting = !std::mem::replace(&mut leg.bursting, true);
+                if starting {
+                    self.ticket.record.stamp(Point::Ready);
+                    leg.bursts.push_back(Instant::now());
+                    leg.began = leg.began.or(leg.bursts.back().copied());
+                }
+                if starting && self.core.turns.is_empty() {
+                    address.do_send(SourceInput::Transmit(index));
+                } else {
+                    let priority = leg.claim.request.priority.saturating_add(self.ticket.priority);
+                    self.core.turns.join(&leg.claim.connection, priority, (address, index));
+                    self.core.network.activity().note();
+                }
+            }
+            SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
+                let Leg { claim, bursts, bursting, .. } = &mut self.legs[leg];
+                *bursting &= !ends_burst;
+                let burst = bursts.back().filter(|_| ends_burst).map(Instant::elapsed);
+                let whole = last.as_ref().is_some_and(|last| last.cause.is_none());
+                let payload = self.payload.as_ref().filter(|_| whole).cloned().unwrap_or_default();
+                let session = claim.request.session;
+                let done = WriteDone { session, completed_count, bytes, burst, last, payload };
+                claim.connection.send(&Message::WriteDone(done));
+            }
+            SourceAction::BurstOver(leg) => {
+                let (leg, now) = (&mut self.legs[leg], Instant::now());
+                self.ticket.record.moved(leg.bursts.pop_front().unwrap_or(now)..now);
+                leg.ended = Some(now);
+            }
+        }
+    }
+}
+
+impl Actor for SourceSession {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.notify_later(SourceInput::Abort(Cause::Deadline), self.ticket.time_left());
+    }
+}
+
+impl Handler<SourceInput> for SourceSession {
+    type Result = ();
+
+    fn handle(&mut self, input: SourceInput, context: &mut Context<Self>) {
+        match input {
+            SourceInput::Postprocess => {
+                self.postprocess();
+                context.stop();
+            }
+            _ if self.machine.has_ended() => {}
+            SourceInput::RequestInfo => self.request_info(),
+            SourceInput::Format(leg) => self.format(leg),
+            SourceInput::Preprocess(leg) => self.preprocess(leg),
+            SourceInput::Transmit(leg) => self.transmit(leg),
+            SourceInput::AllClaimed => self.machine.all_claimed(),
+            SourceInput::Grow(growth) => self.grow(growth),
+            SourceInput::Received(leg) => self.machine.received(leg),
+            SourceInput::Stop(leg, cause) => self.machine.stop_leg(leg, cause),
+            SourceInput::Abort(cause) => self.abort(cause),
+        }
+        while let Some(action) = self.machine.next_action() {
+            self.act(action, context.address());
+        }
+    }
+}
+
+impl Drop for SourceSession {
+    fn drop(&mut self) {
+        self.core.remove_session(self.ticket.id);
+        if self.machine.has_ended() {
+            return self.legs.iter().for_each(|leg| leg.claim.forget());
+        }
+        // Only a panic gets here. No copy outlives a turn, so the targets can be set free.
+        self.core.desk.close_offer(&self.ticket.request_id, self.ticket.id);
+        let claims =
+            self.admitted.take().into_iter().chain(self.legs.drain(..).map(|leg| leg.claim));
+        claims.for_each(|claim| {
+            claim.refuse(Cause::Internal("the source's session panicked".into()))
+        });
+    }
+}

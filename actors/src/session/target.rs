@@ -1,0 +1,338 @@
+//! The target's actor: it feeds [`TargetMachine`], and carries out what comes back.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use kvferry_transports::memory::Stores;
+
+use super::command::Delivery;
+use super::connection::Route;
+use super::driver::{Core, Session};
+use super::landing::Landing;
+use super::proof::{self, Proof};
+use super::routing::{self, Routes, Source};
+use super::ticket::Ticket;
+use crate::formatter::{BlockTable, Cost, Extent, Plan, Side};
+use crate::ledger::Point;
+use crate::pool::Lease;
+use crate::protocol::{
+    Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
+};
+use crate::{Cause, Lane, Quarantine, Transmission};
+
+/// How long a stopping delivery waits for proof, before it reports its slots as quarantined. A
+/// healthy source answers far sooner, so an ordinary cancel leaves no quarantine.
+pub(super) const GRACE: Duration = Duration::from_millis(250);
+
+pub(super) enum TargetInput {
+    Format,
+    Preprocess,
+    WriteDone(usize, WriteDone),
+    Postprocess(Verdict),
+    LiftQuarantine,
+    /// With `stopped`, the source is known never to write again.
+    PeerLost {
+        leg: usize,
+        cause: Cause,
+        stopped: bool,
+    },
+    Abort(Cause),
+    GraceOver,
+}
+
+impl actix::Message for TargetInput {
+    type Result = ();
+}
+
+pub(super) struct TargetSession {
+    core: Rc<Core>,
+    id: SessionId,
+    machine: TargetMachine,
+    table: Arc<BlockTable>,
+    extent: Extent,
+    turn: u32,
+    legs: Vec<Leg>,
+    /// The payload of the highest source rank that sent one.
+    payload: (u32, Vec<u8>),
+    lease: Option<Lease>,
+    ticket: Ticket,
+}
+
+struct Leg {
+    source: Source,
+    plan: Option<Rc<Plan<1>>>,
+    cost: Cost,
+    /// Blocks and bytes that the source has reported, and when it last did.
+    reported: (u32, u64, Option<Instant>),
+}
+
+impl TargetSession {
+    pub(super) fn launch(core: &Rc<Core>, Delivery { sources, table, lease, ticket }: Delivery) {
+        let (id, pool) = (ticket.id, Arc::clone(lease.pool()));
+        let session = Self {
+            core: Rc::clone(core),
+            id: SessionId { incarnation: core.shared.incarnation, counter: id },
+            machine: TargetMachine::new(ticket.requested_blocks),
+            extent: table.extent(pool.block_tokens()),
+            table,
+            turn: 0,
+            legs: Vec::new(),
+            payload: (0, Vec::new()),
+            lease: Some(lease),
+            ticket,
+        };
+        let address = Self::create(|context| {
+            let routing = routing::route(Rc::clone(core), sources, pool).into_actor(&session);
+            context.spawn(routing.map(|routes, session, context| {
+                match routes {
+                    Ok(routes) => session.request_info(routes, context),
+                    Err(cause) => session.machine.abort(cause),
+                }
+                session.act(context);
+            }));
+            context.notify_later(TargetInput::Abort(Cause::Deadline), session.ticket.time_left());
+            session
+        });
+        core.add_session(id, Session::Target(address));
+    }
+
+    fn request_info(&mut self, Routes { turn, sources }: Routes, context: &Context<Self>) {
+        let Some(lease) = self.lease.as_ref().filter(|_| self.machine.is_routing()) else { return };
+        if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
+            return self.machine.abort(lost.connection.closed());
+        }
+        let request = Message::RequestInfo(RequestInfo {
+            session: self.id,
+            request_id: self.ticket.request_id.clone(),
+            pool: lease.pool().id,
+            table: Arc::clone(&self.table),
+            turn,
+            priority: self.ticket.priority,
+            timeout: self.ticket.time_left(),
+        });
+        let speaking = sources.iter().filter(|source| !source.share.is_silent());
+        let model = &self.core.settings().model;
+        self.machine.requested(speaking.map(|s| (s.lane, self.table.wants_state(model, &s.share))));
+        for source in sources {
+            source.connection.send(&request);
+            if !source.share.is_silent() {
+                let route =
+                    Route { session: context.address(), leg: self.legs.len(), landing: None };
+                source.connection.deliveries.borrow_mut().insert(self.id, route);
+                self.legs.push(Leg {
+                    source,
+                    plan: None,
+                    cost: Cost::default(),
+                    reported: (0, 0, None),
+                });
+            }
+        }
+        self.turn = turn;
+        self.ticket.record.stamp(Point::RequestInfo);
+    }
+
+    fn format(&mut self) {
+        let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
+        self.ticket.record.stamp(Point::FormatterStart);
+        let own = Side { shard: &self.core.settings().shard, layout: &pool.layout };
+        for Leg { source, plan, cost, .. } in &mut self.legs {
+            let make = || Plan::unpacking(&pool.model, &source.share, own);
+            let unpacking =
+                plan.insert(source.connection.unpacking.get_or((pool.id, self.turn), make));
+            *cost = unpacking.cost(&self.extent, &self.table.slots);
+        }
+        self.ticket.record.stamp(Point::FormatterEnd);
+        self.machine.formatted();
+    }
+
+    /// No chunk can arrive before this, since actix handles `notify` in the poll that calls it.
+    fn preprocess(&mut self) {
+        let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
+        let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
+        for leg in self.legs.iter().filter(|leg| leg.source.lane == Lane::Packed) {
+            let landing = leg.plan.clone().map(|plan| Landing {
+                plan,
+                extent: self.extent.clone(),
+                table: Arc::clone(&self.table),
+                region: Arc::clone(&pool.region),
+                stores,
+                placed: Watermarks::new(&leg.source.share.layers, self.extent.blocks()),
+                cursor: None,
+                burst_began: None,
+            });
+            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
+            deliveries.entry(self.id).and_modify(|route| route.landing = landing);
+        }
+        self.ticket.record.stamp(Point::Ready);
+        self.machine.preprocessed();
+    }
+
+    fn write_done(&mut self, index: usize, done: WriteDone) {
+        let (Leg { source, reported, .. }, now) = (&mut self.legs[index], Instant::now());
+        let mut deliveries = source.connection.deliveries.borrow_mut();
+        let landing = deliveries.get_mut(&self.id).and_then(|route| route.landing.as_mut());
+        let nothing = Watermarks::new(&(0..0), 0);
+        let placed = landing.as_ref().map_or(&nothing, |landing| &landing.placed);
+        if !self.machine.write_done(index, &done, (source.lane == Lane::Packed).then_some(placed)) {
+            return;
+        }
+        *reported = (done.completed_count.max(reported.0), done.bytes.max(reported.1), Some(now));
+        if let Some(burst) = done.burst {
+            // The source times its sending, and only this end sees how long arriving took.
+            let sent = now - burst.min(now - self.ticket.record.started());
+            let arrived = landing.and_then(|landing| landing.burst_began.take());
+            self.ticket.record.moved(sent.min(arrived.unwrap_or(now))..now);
+        }
+        let rank = source.connection.peer.shard.rank();
+        if !done.payload.is_empty() && rank >= self.payload.0 {
+            self.payload = (rank, done.payload);
+        }
+    }
+
+    fn postprocess(&mut self, Verdict { blocks, cause, quarantine }: Verdict) {
+        let Some(mut lease) = self.lease.take() else { return };
+        let ready = self.ticket.record.end_transmission();
+        for leg in &self.legs {
+            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
+            deliveries.entry(self.id).and_modify(|route| route.landing = None);
+        }
+        let whole = cause.is_none();
+        let usable = lease.pool().is_usable(&self.table, whole);
+        if quarantine {
+            lease.quarantine_after(blocks as usize);
+            self.report_quarantine(&lease);
+            self.lease = Some(lease);
+        } else {
+            drop(lease);
+        }
+        let committed = self.bytes(blocks, whole);
+        self.ticket.answer(blocks, cause, |outcome| {
+            outcome.transmissions.extend(self.legs.iter().map(|leg| {
+                let (blocks, bytes, last) = leg.reported;
+                let duration = last.zip(ready).map(|(end, start)| end - start).unwrap_or_default();
+                Transmission {
+                    blocks,
+                    bytes,
+                    duration,
+                    ..leg.source.connection.transmission(leg.source.lane)
+                }
+            }));
+            let written = self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum));
+            (outcome.bytes, outcome.discarded_bytes) =
+                (committed, written.saturating_sub(committed));
+            outcome.usable_tokens =
+                if usable { self.extent.tokens_of(0..blocks).len() as u32 } else { 0 };
+            outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
+        });
+    }
+
+    fn bytes(&self, blocks: u32, with_state: bool) -> u64 {
+        self.legs.iter().map(|leg| leg.cost.bytes(&self.extent, blocks, with_state)).sum()
+    }
+
+    fn report_quarantine(&mut self, lease: &Lease) {
+        let quarantine = Quarantine { slots: lease.named_slots().into(), lifted: Arc::default() };
+        self.core.shared.ledger.stats().quarantined_slots += quarantine.len();
+        self.ticket.quarantine = Some(quarantine);
+    }
+
+    fn lift_quarantine(&mut self) {
+        self.lease = None;
+        if let Some(quarantine) = &self.ticket.quarantine {
+            self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
+            quarantine.lifted.keep(());
+        }
+    }
+
+    fn seek_proof(&self, leg: usize, context: &mut Context<Self>) {
+        let source = &self.legs[leg].source;
+        let seeking =
+            proof::seek(Rc::clone(&self.core), source.address, Rc::clone(&source.connection));
+        context.spawn(seeking.into_actor(self).map(move |proof, session, context| {
+            let (source, id) = (&mut session.legs[leg].source, session.id);
+            match proof {
+                Proof::Exited => session.machine.source_stopped(leg, source.connection.closed()),
+                Proof::Reconnected(connection) => {
+                    let route = Route { session: context.address(), leg, landing: None };
+                    connection.deliveries.borrow_mut().insert(id, route);
+                    connection.send(&Message::Probe { session: id, cause: Cause::Cancelled });
+                    source.connection = connection;
+                }
+            }
+            session.act(context);
+        }));
+    }
+
+    fn act(&mut self, context: &mut Context<Self>) {
+        while let Some(action) = self.machine.next_action() {
+            match action {
+                TargetAction::Format => context.notify(TargetInput::Format),
+                TargetAction::Preprocess => context.notify(TargetInput::Preprocess),
+                TargetAction::Postprocess(verdict) => {
+                    context.notify(TargetInput::Postprocess(verdict))
+                }
+                TargetAction::LiftQuarantine => context.notify(TargetInput::LiftQuarantine),
+                TargetAction::Probe(leg, cause) => {
+                    self.legs[leg]
+                        .source
+                        .connection
+                        .send(&Message::Probe { session: self.id, cause });
+                }
+                TargetAction::SeekProof(leg) => self.seek_proof(leg, context),
+                TargetAction::StartGrace => {
+                    drop(context.notify_later(TargetInput::GraceOver, GRACE))
+                }
+            }
+        }
+    }
+}
+
+impl Actor for TargetSession {
+    type Context = Context<Self>;
+}
+
+impl Handler<TargetInput> for TargetSession {
+    type Result = ();
+
+    fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
+        match input {
+            TargetInput::Format => self.format(),
+            TargetInput::Preprocess => self.preprocess(),
+            TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
+            TargetInput::Postprocess(verdict) => self.postprocess(verdict),
+            TargetInput::LiftQuarantine => self.lift_quarantine(),
+            TargetInput::PeerLost { leg, cause, stopped: true } => {
+                self.machine.source_stopped(leg, cause)
+            }
+            TargetInput::PeerLost { leg, cause, stopped: false } => {
+                self.machine.peer_lost(leg, cause)
+            }
+            TargetInput::Abort(cause) => self.machine.abort(cause),
+            TargetInput::GraceOver => self.machine.grace_over(),
+        }
+        self.act(context);
+        if self.lease.is_none() {
+            context.stop();
+        }
+    }
+}
+
+impl Drop for TargetSession {
+    fn drop(&mut self) {
+        self.core.remove_session(self.ticket.id);
+        for leg in &self.legs {
+            leg.source.connection.deliveries.borrow_mut().remove(&self.id);
+        }
+        // A shutdown or a panic has cut the session short, and no proof can come any more. The
+        // slots, and with them the pool's memory, are kept for ever (S3).
+        if let Some(mut lease) = self.lease.take().filter(|_| self.machine.is_exposed()) {
+            if self.ticket.quarantine.is_none() {
+                lease.quarantine_after(0);
+                self.report_quarantine(&lease);
+            }
+            std::mem::forget(lease);
+        }
+    }
+}

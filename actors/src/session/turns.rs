@@ -1,0 +1,70 @@
+//! Shares the engine thread and the links among transfers, a short turn at a time.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use actix::Addr;
+
+use super::connection::Connection;
+use super::source::{SourceInput, SourceSession};
+
+/// Legs that have something to send. Higher priorities go first, and equals take turns. Each peer
+/// has a queue of its own, so a slow one holds up no other.
+#[derive(Default)]
+pub(super) struct Turns(RefCell<VecDeque<Queue>>);
+
+struct Queue {
+    connection: Rc<Connection>,
+    by_priority: BTreeMap<i8, VecDeque<(Addr<SourceSession>, usize)>>,
+}
+
+impl Turns {
+    /// Whether a leg that starts now would pass nobody.
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    pub(super) fn join(
+        &self,
+        connection: &Rc<Connection>,
+        priority: i8,
+        leg: (Addr<SourceSession>, usize),
+    ) {
+        let mut queues = self.0.borrow_mut();
+        let known = queues.iter().position(|queue| Rc::ptr_eq(&queue.connection, connection));
+        let index = known.unwrap_or_else(|| {
+            queues.push_back(Queue {
+                connection: Rc::clone(connection),
+                by_priority: BTreeMap::new(),
+            });
+            queues.len() - 1
+        });
+        queues[index].by_priority.entry(priority).or_default().push_back(leg);
+    }
+
+    /// Returns whether any leg could take a turn.
+    pub(super) fn grant_next(&self) -> bool {
+        let mut queues = self.0.borrow_mut();
+        queues.retain(|queue| queue.connection.link.is_open());
+        let ready = queues.iter().enumerate().filter(|(_, queue)| queue.connection.can_send());
+        let best =
+            ready.rev().max_by_key(|(_, queue)| queue.by_priority.keys().next_back().copied());
+        let Some(mut queue) = best.map(|(index, _)| index).and_then(|index| queues.remove(index))
+        else {
+            return false;
+        };
+        if let Some(mut legs) = queue.by_priority.last_entry() {
+            if let Some((session, leg)) = legs.get_mut().pop_front() {
+                session.do_send(SourceInput::Transmit(leg));
+            }
+            if legs.get().is_empty() {
+                legs.remove();
+            }
+        }
+        if !queue.by_priority.is_empty() {
+            queues.push_back(queue);
+        }
+        true
+    }
+}
