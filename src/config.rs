@@ -1,0 +1,139 @@
+//! An engine's settings.
+
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_actors::session::Settings;
+
+use crate::timing::TimingWriter;
+use crate::{Error, Lane, Model, Parallelism, Shard, Transport};
+
+/// More threads than this gain little, since a copy is bound by memory.
+const DEFAULT_MAX_COPY_THREADS: usize = 4;
+
+/// How to start an [`Engine`](crate::Engine).
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    model: Model,
+    shard: Option<Shard>,
+    listen: SocketAddr,
+    transport: Option<Transport>,
+    lane: Option<Lane>,
+    timeout: Duration,
+    max_sessions: usize,
+    copy_threads: Option<usize>,
+    time_output: Option<PathBuf>,
+    world_rank: Option<u32>,
+}
+
+impl Config {
+    /// The defaults, for one rank that holds the whole of `model`.
+    pub fn new(model: Model) -> Self {
+        Self {
+            model,
+            shard: None,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            transport: None,
+            lane: None,
+            timeout: Duration::from_secs(60),
+            max_sessions: 16_384,
+            copy_threads: None,
+            time_output: None,
+            world_rank: None,
+        }
+    }
+
+    /// The part of the model that this rank holds, from [`Parallelism::shard`].
+    pub fn shard(self, shard: Shard) -> Self {
+        Self { shard: Some(shard), ..self }
+    }
+
+    /// Where to listen for peers. Defaults to a free port on loopback, which also keeps UCX on
+    /// loopback unless `UCX_NET_DEVICES` says otherwise.
+    ///
+    /// Whoever can reach another address must be trusted with the cache: nothing is authenticated
+    /// or encrypted.
+    pub fn listen(self, address: SocketAddr) -> Self {
+        Self { listen: address, ..self }
+    }
+
+    /// Insists on one transport. By default the engine takes UCX if it starts, and otherwise the
+    /// built-in TCP, with the reason in [`Engine::fallback`](crate::Engine::fallback).
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// Insists on one lane, and refuses transfers that cannot use it. By default each pair of
+    /// pools gets the fastest that it can.
+    pub fn lane(self, lane: Lane) -> Self {
+        Self { lane: Some(lane), ..self }
+    }
+
+    /// How long an offer or a delivery may take, unless its [`Request`](crate::Request) says.
+    /// Defaults to 60 seconds. An offer that nobody claims keeps its pins this long.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The most sessions at once; also the most unused hints, and requests that wait for an offer.
+    /// Defaults to 16,384. Each takes a few kilobytes and its keys.
+    pub fn max_sessions(self, sessions: usize) -> Self {
+        Self { max_sessions: sessions, ..self }
+    }
+
+    /// Threads that share a large copy on the mapped lane, the engine's own included. Defaults to
+    /// the number of cores, up to 4. They run only during such a copy.
+    pub fn copy_threads(self, threads: usize) -> Self {
+        Self { copy_threads: Some(threads), ..self }
+    }
+
+    /// A folder for `rank_N_send.csv` and `rank_N_recv.csv`, with a row of phase times for each
+    /// session. Defaults to `KVFERRY_TIME_OUTPUT_PATH`, or else `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`.
+    pub fn time_output(self, folder: impl Into<PathBuf>) -> Self {
+        Self { time_output: Some(folder.into()), ..self }
+    }
+
+    /// The `N` in those files' names. Defaults to the shard's rank.
+    pub fn world_rank(self, rank: u32) -> Self {
+        Self { world_rank: Some(rank), ..self }
+    }
+
+    pub(crate) fn resolve(self) -> Result<(Settings, Option<TimingWriter>), Error> {
+        let Self { model, listen, transport, lane, timeout, max_sessions, .. } = self;
+        if transport == Some(Transport::Tcp) && lane.is_some_and(|lane| lane != Lane::Packed) {
+            return Err(Error::Config(
+                "the built-in TCP transport has only the packed lane".into(),
+            ));
+        }
+        let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
+        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let copy_threads =
+            self.copy_threads.unwrap_or_else(|| cores().min(DEFAULT_MAX_COPY_THREADS));
+
+        let variables = ["KVFERRY_TIME_OUTPUT_PATH", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"];
+        let from_environment =
+            || variables.into_iter().filter_map(env::var_os).find(|path| !path.is_empty());
+        let folder = self.time_output.or_else(|| from_environment().map(PathBuf::from));
+        let rank = self.world_rank.unwrap_or(shard.rank());
+        let timing = folder.map(|folder| TimingWriter::start(folder, rank)).transpose()?;
+
+        let (model, observer) = (Arc::new(model), timing.as_ref().map(TimingWriter::observer));
+        let settings = Settings {
+            model,
+            shard,
+            listen,
+            transport,
+            lane,
+            timeout,
+            max_sessions,
+            copy_threads,
+            observer,
+        };
+        Ok((settings, timing))
+    }
+}

@@ -1,0 +1,203 @@
+//! One rank's engine.
+
+use std::any::Any;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use kvferry_actors::errors::check_limit;
+use kvferry_actors::limits;
+use kvferry_actors::session::Handle;
+
+use crate::provider::Provider;
+use crate::timing::TimingWriter;
+use crate::{
+    Blocks, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request, Shard,
+    Stats, Strides, Transfer,
+};
+
+/// One rank's end of every transfer, as source, target or both.
+///
+/// Share it by reference or in an `Arc`. Hinting, offering and delivering never block: they check
+/// their input, queue it for the engine's thread and return. Dropping the engine is a
+/// [`shutdown`](Self::shutdown) that waits for no session.
+#[derive(Debug)]
+pub struct Engine {
+    handle: Handle,
+    thread: Option<JoinHandle<()>>,
+    hints: DashMap<String, Arc<[SocketAddr]>>,
+    provider: OnceLock<Provider>,
+    _timing: Option<TimingWriter>,
+}
+
+impl Engine {
+    /// Starts the engine's thread, and listens for peers.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        let (settings, timing) = config.resolve()?;
+        let (handle, thread) = Handle::start(settings)?;
+        let (hints, provider) = (DashMap::with_shard_amount(4), OnceLock::new());
+        Ok(Self { handle, thread: Some(thread), hints, provider, _timing: timing })
+    }
+
+    /// Where it listens. Targets name this in their hints.
+    pub fn address(&self) -> SocketAddr {
+        self.handle.address()
+    }
+
+    /// The model that it was started with.
+    pub fn model(&self) -> &Model {
+        &self.handle.settings().model
+    }
+
+    /// The part of the model that this rank holds.
+    pub fn shard(&self) -> &Shard {
+        &self.handle.settings().shard
+    }
+
+    /// The version of the UCX in use, such as `1.13.1`.
+    pub fn ucx_version(&self) -> Option<String> {
+        self.handle.ucx().ok()
+    }
+
+    /// Why the engine uses the built-in TCP transport, if it fell back to it, and how to get UCX.
+    pub fn fallback(&self) -> Option<&Error> {
+        self.handle.ucx().err().flatten()
+    }
+
+    /// Blocks and bytes so far, and what the engine holds now.
+    pub fn stats(&self) -> Stats {
+        self.handle.stats()
+    }
+
+    /// Allocates a zeroed pool. Sources on the same host copy straight into it, which makes this
+    /// the fastest memory for a target.
+    pub fn allocate(&self, spec: &PoolSpec) -> Result<Pool, Error> {
+        Pool::allocate(&self.handle, spec)
+    }
+
+    /// Makes a pool of host memory that the caller owns.
+    ///
+    /// `locate` gives the address and strides of each [`Plane`] of this rank. For memory in the
+    /// spec's layout those are the plane's own `strides`, and its tensor's address or else the
+    /// buffer's plus `offset`. Planes that would overlap are refused.
+    ///
+    /// The engine drops `owner` once the pool and every transfer that uses it are gone.
+    ///
+    /// # Safety
+    /// - From each address, the bytes that its strides span over all slots must be initialised,
+    ///   and valid for reads and writes from any thread, until `owner` is dropped.
+    /// - Nothing else may write to a slot while it is offered, or touch it while it is being
+    ///   delivered into, is quarantined, or is under a guard that conflicts. A streamed offer may
+    ///   write what it has not yet declared ready.
+    /// - The same memory must not be in two pools that use one slot at once.
+    pub unsafe fn register(
+        &self,
+        spec: &PoolSpec,
+        owner: impl Any + Send + Sync,
+        locate: impl FnMut(&Plane) -> (*mut u8, Strides),
+    ) -> Result<Pool, Error> {
+        // SAFETY: the caller makes the same promises to us.
+        unsafe { Pool::register(&self.handle, spec, owner, locate) }
+    }
+
+    /// Pins `blocks` for the target ranks that ask for `request`, before or after this call.
+    ///
+    /// The transfer ends, and the pins are released, once every rank of one target group that
+    /// deals with this rank has been served.
+    pub fn offer(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+        let (pinned, payload) = blocks.pin(None)?;
+        self.handle.offer(request.into().0, None, pinned, Some(payload)).map(Transfer::new)
+    }
+
+    /// Offers blocks that prefill has yet to write, so that sending overlaps computing.
+    /// Nothing moves until [`OfferStream::ready`] says so.
+    pub fn stream(
+        &self,
+        request: impl Into<Request>,
+        blocks: Blocks,
+    ) -> Result<OfferStream, Error> {
+        OfferStream::start(&self.handle, request.into(), blocks)
+    }
+
+    /// Has `provider` answer requests that match no offer, from the stack's own prefix cache.
+    ///
+    /// It runs on a thread of its own, one request at a time, and may pass the [`PinRequest`] to
+    /// another thread to answer later. An engine takes one provider.
+    pub fn set_pin_provider(
+        &self,
+        provider: impl FnMut(PinRequest) + Send + 'static,
+    ) -> Result<(), Error> {
+        let taken = |_| Error::Config("the engine already has a pin provider".into());
+        self.provider.set(Provider::start(provider)?).map_err(taken)?;
+        self.provider.get().inspect(|provider| provider.install(&self.handle));
+        Ok(())
+    }
+
+    /// Says where the keys of `request_id` live, and connects early. Nothing moves.
+    ///
+    /// `sources` are the addresses of the source group's ranks, in rank order; under attention DP,
+    /// of the one group that holds the request. The next delivery of that id uses the hint up,
+    /// and a second hint before then replaces it.
+    pub fn hint(&self, request_id: &str, sources: &[SocketAddr]) -> Result<(), Error> {
+        if sources.is_empty() {
+            return Err(Error::NoHint(request_id.into()));
+        }
+        check_limit("bytes in a request id", request_id.len(), limits::REQUEST_ID_BYTES)?;
+        check_limit("sources in a hint", sources.len(), limits::RANKS)?;
+        let limit = self.handle.settings().max_sessions;
+        check_limit("unused hints (see `Engine::drop_hint`)", self.hints.len() + 1, limit)?;
+        let sources = Arc::from(sources);
+        self.hints.insert(request_id.into(), Arc::clone(&sources));
+        self.handle.connect(sources);
+        Ok(())
+    }
+
+    /// Forgets the hint of a request that will not be delivered after all.
+    pub fn drop_hint(&self, request_id: &str) {
+        self.hints.remove(request_id);
+    }
+
+    /// Has the hinted sources write `blocks` into this rank's slots.
+    ///
+    /// Leave out the keys that this rank already holds. The slots belong to the engine until the
+    /// transfer ends; its outcome then says which prefix of them is committed.
+    pub fn deliver(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+        let Request(label) = request.into();
+        let (pool, table) = blocks.wanted()?;
+        let missing = || Error::NoHint(label.request_id.clone());
+        let (request_id, sources) = self.hints.remove(&label.request_id).ok_or_else(missing)?;
+        let submitted = self.handle.deliver(label, Arc::clone(&sources), pool.core(), table);
+        // A refused call changes nothing.
+        submitted
+            .inspect_err(|_| drop(self.hints.entry(request_id).or_insert(sources)))
+            .map(Transfer::new)
+    }
+
+    /// Refuses new work, lets sessions run for up to `drain`, ends the rest with
+    /// [`Cause::Shutdown`](crate::Cause::Shutdown), and returns the final totals. Peers that do
+    /// not answer add up to two seconds.
+    ///
+    /// If [`Stats::quarantined_slots`] is not 0, their pools' memory stays alive for good.
+    pub fn shutdown(mut self, drain: Duration) -> Stats {
+        self.stop(drain);
+        self.stats()
+    }
+
+    fn stop(&mut self, drain: Duration) {
+        let Some(thread) = self.thread.take() else { return };
+        self.handle.shutdown(drain);
+        // A registered pool's owner may hold the engine, and be dropped on the engine's thread.
+        if thread.thread().id() != std::thread::current().id() && thread.join().is_err() {
+            tracing::error!("the engine's thread panicked");
+        }
+        self.provider.get().inspect(|provider| provider.flush());
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.stop(Duration::ZERO);
+    }
+}

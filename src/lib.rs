@@ -1,0 +1,50 @@
+//! kvferry moves an LLM's KV cache from the ranks that ran prefill (sources) to the ranks that
+//! will decode (targets).
+//!
+//! Each rank starts an [`Engine`] and gives it a [`Pool`] of memory. A source
+//! [offers](Engine::offer) a request's blocks. A target [hints](Engine::hint) where they live and
+//! has them [delivered](Engine::deliver) into its own slots. Both get a [`Transfer`], whose
+//! [`Outcome`] says exactly which prefix arrived.
+//!
+//! ```
+#![doc = include_str!("../examples/embed.rs")]
+//! ```
+//!
+//! The library starts its own threads, and works inside or outside any async runtime. It installs
+//! no signal handler or global subscriber, prints nothing, and never exits the process. Warnings
+//! go to [`tracing`].
+
+mod blocks;
+mod config;
+mod engine;
+mod guard;
+mod pool;
+mod provider;
+mod request;
+mod stream;
+mod timing;
+mod transfer;
+mod transfer_set;
+
+pub use blocks::Blocks;
+pub use config::Config;
+pub use engine::Engine;
+pub use guard::{SlotMut, SlotRef};
+pub use kvferry_actors::pool::SlotUse;
+pub use kvferry_actors::{
+    Cause, Component, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError, Outcome, Packing,
+    Parallelism, Part, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard, Stats, Status,
+    Strides, Tally, Transmission, Transport,
+};
+pub use pool::Pool;
+pub use provider::PinRequest;
+pub use request::Request;
+pub use stream::OfferStream;
+pub use transfer::Transfer;
+pub use transfer_set::TransferSet;
+
+const _: () = {
+    const fn shareable<T: Send + Sync + 'static>() {}
+    shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
+    shareable::<(SlotRef, SlotMut<'static>, Outcome, Error)>();
+};

@@ -1,0 +1,49 @@
+//! A request's id and options.
+
+use std::time::Duration;
+
+use kvferry_actors::session::Label;
+
+/// The id by which an offer and a delivery find each other, with options. A string converts to one.
+///
+/// An id is only a label, of up to 1,024 bytes. It may be reused: keys decide what is sent, and
+/// nothing from an earlier attempt can touch a later one.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Request(pub(crate) Label);
+
+impl Request {
+    /// A request with the engine's default timeout and priority 0.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self(Label { request_id: id.into(), ..Label::default() })
+    }
+
+    /// How long this end may take, from the call that submits it.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self(Label { timeout: Some(timeout), ..self.0 })
+    }
+
+    /// A source sends higher priorities first, and shares its time evenly among equal ones. The
+    /// priorities of the offer and the delivery add up.
+    pub fn priority(self, priority: i8) -> Self {
+        Self(Label { priority, ..self.0 })
+    }
+}
+
+impl From<&str> for Request {
+    fn from(id: &str) -> Self {
+        Self::new(id)
+    }
+}
+
+impl From<&String> for Request {
+    fn from(id: &String) -> Self {
+        Self::new(id)
+    }
+}
+
+impl From<String> for Request {
+    fn from(id: String) -> Self {
+        Self::new(id)
+    }
+}

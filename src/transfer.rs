@@ -1,0 +1,84 @@
+//! A running offer or delivery.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use kvferry_actors::session::Submitted;
+
+use crate::Outcome;
+
+/// An offer or a delivery that has been submitted. Await it on any runtime, [`wait`](Self::wait)
+/// for it, or poll many at once in a [`TransferSet`](crate::TransferSet).
+///
+/// # Cancellation
+/// Dropping it cancels the transfer. The slots stay in use until the engine has made sure that
+/// nothing touches them, and meanwhile the pool refuses them. To learn when that is, call
+/// [`cancel`](Self::cancel) and take the outcome instead.
+#[derive(Debug)]
+#[must_use = "dropping a transfer cancels it; see `Transfer::detach`"]
+pub struct Transfer {
+    submitted: Submitted,
+    cancel_on_drop: bool,
+}
+
+impl Transfer {
+    pub(crate) fn new(submitted: Submitted) -> Self {
+        Self { submitted, cancel_on_drop: true }
+    }
+
+    /// Blocks until the transfer ends, which its timeout ensures.
+    ///
+    /// # Panics
+    /// If the outcome has already been taken by awaiting the transfer.
+    pub fn wait(mut self) -> Outcome {
+        assert!(self.cancel_on_drop, "the transfer has already given its outcome");
+        loop {
+            self.submitted.outcome.wait(None);
+            if let Some(outcome) = self.take() {
+                return outcome;
+            }
+        }
+    }
+
+    /// Blocks for at most `timeout`, which may be zero, and returns whether the transfer has ended.
+    /// If so, [`wait`](Self::wait) returns at once.
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        !self.cancel_on_drop || self.submitted.outcome.wait(Some(timeout))
+    }
+
+    /// Asks both ends to stop. The outcome keeps the prefix that was already confirmed.
+    pub fn cancel(&self) {
+        self.submitted.cancel();
+    }
+
+    /// Lets the transfer run to its end unwatched.
+    pub fn detach(mut self) {
+        self.cancel_on_drop = false;
+    }
+
+    pub(crate) fn submitted(&self) -> &Submitted {
+        &self.submitted
+    }
+
+    pub(crate) fn take(&mut self) -> Option<Outcome> {
+        self.submitted.outcome.take().inspect(|_| self.cancel_on_drop = false)
+    }
+}
+
+impl Future for Transfer {
+    type Output = Outcome;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
+        std::task::ready!(self.submitted.outcome.poll_kept(context));
+        self.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if self.cancel_on_drop && !self.submitted.outcome.is_kept() {
+            self.cancel();
+        }
+    }
+}
