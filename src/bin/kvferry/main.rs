@@ -1,1 +1,5 @@
+//! The command line.
+
+mod spec;
+
 fn main() {}
