@@ -89,14 +89,9 @@ impl Cursor {
             (Slice::Paged { .. }, _) | (Slice::State, Retention::Paged) => return true,
             (Slice::State, _) => (live.clone(), &component.planes[..]),
         };
-        let cuts = match component.retention {
-            Retention::State { rows } => [rows; 2],
-            _ => [extent.source_block, extent.target_block],
-        };
         while !planes.is_empty() && tokens.start + self.tokens_done < tokens.end {
             let first = tokens.start + self.tokens_done;
-            let [a, b] = cuts.map(|block| block - first % block);
-            let count = a.min(b).min(tokens.end - first);
+            let count = piece_len(extent, component.retention, &(first..tokens.end));
             let origins: [_; N] = std::array::from_fn(|side| {
                 let rows = component.rows[side];
                 (slots[side][(first / rows - live.start / rows) as usize], first % rows)
@@ -119,9 +114,19 @@ impl Cursor {
     }
 }
 
+/// How many tokens the first piece of `tokens` has.
+pub(super) fn piece_len(extent: &Extent, retention: Retention, tokens: &Range<u32>) -> u32 {
+    let cuts = match retention {
+        Retention::State { rows } => [rows; 2],
+        _ => [extent.source_block, extent.target_block],
+    };
+    let [a, b] = cuts.map(|block| block - tokens.start % block);
+    a.min(b).min(tokens.end - tokens.start)
+}
+
 impl<const N: usize> PlanePlan<N> {
     /// The box of `tokens` tokens that start at a slot and a row on each side.
-    fn piece(&self, origins: [(u32, u32); N], tokens: u32) -> Strided<N> {
+    pub(super) fn piece(&self, origins: [(u32, u32); N], tokens: u32) -> Strided<N> {
         let (mut counts, mut places) = (self.counts, self.places);
         counts[self.token_axis] = tokens as usize;
         for ((place, slot_stride), (slot, row)) in

@@ -9,9 +9,13 @@ mod cursor;
 mod keys;
 pub mod layout;
 mod model;
+#[cfg(test)]
+mod oracle;
 mod plan;
+mod rehearsal;
 mod route;
 mod shard;
+mod survey;
 
 pub use blocks::{BlockTable, SlotTable};
 pub(crate) use blocks::{Extent, Found};
@@ -20,5 +24,7 @@ pub use keys::Keys;
 pub(crate) use model::first_difference;
 pub use model::{Component, Dtype, Mismatch, Model, ModelError, Packing, Part, Retention};
 pub(crate) use plan::{Cost, Plan, Side};
+pub use rehearsal::Rehearsal;
 pub(crate) use route::{Share, counterparts, covers_exactly, turns};
 pub use shard::{Parallelism, Shard};
+pub use survey::{Flow, Group, survey};

@@ -169,3 +169,35 @@ impl PlanePlan<2> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::layout::{PoolSpec, one_buffer};
+    use super::super::{Component, Dtype, Packing, Parallelism};
+    use super::*;
+
+    #[test]
+    fn each_component_is_charged_its_own_item_size() {
+        let component = |name, retention, bytes| {
+            Component::new(
+                name,
+                retention,
+                [0],
+                Packing::Row,
+                [Part::new("p", 1, bytes, Dtype::Int8)],
+            )
+        };
+        let small = component("small", Retention::Paged, 10);
+        let large = component("large", Retention::State { rows: 1 }, 1000);
+        let model = Model::new("m", 1, [small, large]).unwrap();
+        let shard = Parallelism::default().shard(&model, 0).unwrap();
+        let spec = PoolSpec::new(3, 1).component_slots("large", 1);
+        let side = Side { shard: &shard, layout: &one_buffer(&model, &shard, &spec).unwrap() };
+        let plan = Plan::unpacking(&model, &Share::new(&model, &shard, &shard, 0), side);
+        let extent = Extent { tokens: 0..3, source_block: 1, target_block: 1 };
+        let charged = |slots: SlotTable| plan.cost(&extent, &slots).bytes(&extent, 3, true);
+        assert_eq!(charged(vec![Some(vec![0, 1, 2]), Some(vec![0])]), 1030);
+        assert_eq!(charged(vec![Some(vec![0, 1, 2]), None]), 30);
+        assert_eq!(charged(vec![None, Some(vec![0])]), 1000);
+    }
+}

@@ -99,6 +99,18 @@ impl PoolLayout {
     }
 }
 
+/// The layout of a pool that is one buffer, as the engine allocates it.
+pub(super) fn one_buffer(
+    model: &Model,
+    shard: &Shard,
+    spec: &PoolSpec,
+) -> Result<PoolLayout, Error> {
+    let planes = planes(model, shard, spec)?;
+    let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
+    let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
+    Ok(arrange(model, spec, &planes, &offsets, Some(0..len))?.layout)
+}
+
 fn rows(retention: Retention, block_tokens: u32) -> u32 {
     if let Retention::State { rows } = retention { rows } else { block_tokens }
 }

@@ -99,8 +99,15 @@ impl Layout {
                     'T' => (&mut strides.token, rows),
                     _ => {
                         let Some(elements) = groups[index] else { continue };
+                        if part.head_dim() % elements != 0 {
+                            let (name, bytes) = (component.name(), part.head_bytes());
+                            return Err(Error::Pool(format!(
+                                "layout `{self}` cuts K into groups of 16 bytes, but a head of \
+                                 `{name}` has {bytes}; use another layout"
+                            )));
+                        }
                         strides.group_elements = Some(elements);
-                        (&mut strides.group, part.head_dim().div_ceil(elements))
+                        (&mut strides.group, part.head_dim() / elements)
                     }
                 };
                 (*stride, *size) = (*size, size.saturating_mul(count.into()));
