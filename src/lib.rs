@@ -18,6 +18,7 @@ mod blocks;
 mod config;
 mod engine;
 mod guard;
+mod plan;
 mod pool;
 mod provider;
 mod request;
@@ -36,6 +37,7 @@ pub use kvferry_actors::{
     Parallelism, Part, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard, Stats, Status,
     Strides, Tally, Transmission, Transport,
 };
+pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
 pub use provider::PinRequest;
 pub use request::Request;
