@@ -155,6 +155,9 @@ impl BlockTable {
 
     fn indices_of(&self, wanted: &Keys) -> Vec<u32> {
         // Nearly always the request is a stretch of the offer, which needs no hashing.
+        if let Some(first) = self.keys.position_of(wanted) {
+            return (first as u32..(first + wanted.len()) as u32).collect();
+        }
         let first = wanted.iter().next();
         let held = (0..).zip(self.keys.iter());
         let stretch = held.clone().skip_while(|&(_, key)| Some(key) != first).zip(wanted.iter());
@@ -174,15 +177,11 @@ impl Found {
     /// How many whole target blocks the offer fills, once its tokens before `ready` are written.
     pub(crate) fn blocks(&self, offer: &BlockTable, extent: &Extent, ready: u32) -> u32 {
         let (Range { start, end }, block) = (extent.tokens.clone(), extent.source_block);
-        let mut reached = start - start % block;
-        for &index in &self.indices {
-            let first = offer.tokens.start + index * block;
-            let valid = ready.min(offer.tokens.end).saturating_sub(first).min(block);
-            reached += valid;
-            if valid < block {
-                break;
-            }
-        }
+        let written = ready.min(offer.tokens.end).saturating_sub(offer.tokens.start);
+        let (filled, rest) = (written / block, written % block);
+        let full = self.indices.iter().take_while(|&&index| index < filled).count();
+        let partial = if self.indices.get(full) == Some(&filled) { rest } else { 0 };
+        let reached = start - start % block + full as u32 * block + partial;
         if reached >= end {
             extent.blocks()
         } else {
@@ -211,6 +210,18 @@ fn check_length(what: &str, expected: usize, found: usize) -> Result<(), Error> 
 }
 
 fn check_slots(component: &str, named: &[u32], slots: u32) -> Result<(), Error> {
+    // A bitmap beats sorting, unless the pool dwarfs the request. Sorting then names the culprit.
+    let words = slots.div_ceil(64) as usize;
+    if words <= 4 * named.len() {
+        let mut seen = vec![0_u64; words];
+        let mut is_new = |slot: u32| {
+            let (word, bit) = (&mut seen[slot as usize / 64], 1 << (slot % 64));
+            std::mem::replace(word, *word | bit) & bit == 0
+        };
+        if named.iter().all(|&slot| slot < slots && is_new(slot)) {
+            return Ok(());
+        }
+    }
     let mut sorted = named.to_vec();
     sorted.sort_unstable();
     if let Some(&slot) = sorted.last().filter(|&&highest| highest >= slots) {
@@ -219,5 +230,29 @@ fn check_slots(component: &str, named: &[u32], slots: u32) -> Result<(), Error> 
     match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
         Some(pair) => Err(Error::DuplicateSlot { component: component.into(), slot: pair[0] }),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bad_slots_are_named_in_small_pools_and_in_large() {
+        for slots in [70, 1 << 20] {
+            let check = |named: &[u32]| check_slots("c", named, slots);
+            assert!(check(&[slots - 1, 0, 64, 1]).is_ok());
+            assert!(matches!(check(&[65, 1, 65]), Err(Error::DuplicateSlot { slot: 65, .. })));
+            assert!(matches!(check(&[1, slots]), Err(Error::SlotOutOfRange { .. })));
+        }
+    }
+
+    #[test]
+    fn keys_are_found_in_any_order_up_to_the_first_that_is_missing() {
+        let keys = |text: &str| text.as_bytes().chunks(1).collect();
+        let offer = BlockTable { keys: keys("abcde"), ..BlockTable::default() };
+        assert_eq!(offer.indices_of(&keys("bcd")), [1, 2, 3]);
+        assert_eq!(offer.indices_of(&keys("bceaxd")), [1, 2, 4, 0]);
+        assert!(offer.indices_of(&keys("xa")).is_empty());
     }
 }

@@ -1,5 +1,8 @@
 //! A request's keys, in one allocation.
 
+use std::hash::{BuildHasher, Hasher};
+
+use foldhash::fast::RandomState;
 use foldhash::{HashSet, HashSetExt};
 use serde::{Deserialize, Serialize};
 
@@ -49,9 +52,22 @@ impl Keys {
         self.lengths.starts_with(&earlier.lengths) && self.bytes.starts_with(&earlier.bytes)
     }
 
+    /// Where `stretch` starts, if its keys all follow one another here.
+    pub(crate) fn position_of(&self, stretch: &Self) -> Option<usize> {
+        let first = stretch.iter().next()?;
+        let index = self.iter().position(|key| key == first)?;
+        let (before, lengths) = self.lengths.split_at(index);
+        let bytes = self.bytes.get(before.iter().map(|&len| usize::from(len)).sum()..)?;
+        (lengths.starts_with(&stretch.lengths) && bytes.starts_with(&stretch.bytes))
+            .then_some(index)
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         check_limit("keys a request", self.len(), limits::BLOCKS)?;
         check_limit("bytes of keys a request", self.bytes.len(), limits::ALL_KEY_BYTES)?;
+        if self.plainly_valid() {
+            return Ok(());
+        }
         let mut seen = HashSet::with_capacity(self.len());
         for (index, key) in self.iter().enumerate() {
             let problem = match key.len() {
@@ -63,5 +79,50 @@ impl Keys {
             return Err(Error::Key { index, problem });
         }
         Ok(())
+    }
+
+    /// Every source checks every request, so first try a table of fingerprints, which is several
+    /// times faster than a set of keys. It passes no bad list, and rarely fails a good one.
+    fn plainly_valid(&self) -> bool {
+        let mut table = vec![0_u32; (4 * self.len()).next_power_of_two()];
+        let (state, mask) = (RandomState::default(), table.len() - 1);
+        self.iter().all(|key| {
+            let mut hasher = state.build_hasher();
+            hasher.write(key);
+            let hash = hasher.finish();
+            let (mut at, print) = (hash as usize & mask, (hash >> 32) as u32 | 1);
+            while table[at] != 0 && table[at] != print {
+                at = (at + 1) & mask;
+            }
+            let new = std::mem::replace(&mut table[at], print) == 0;
+            new && (1..=limits::KEY_BYTES).contains(&key.len())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_key_is_found_among_many() {
+        let with = |last: &[u8]| {
+            let good = (0..5000).map(|n: u32| n.to_string().into_bytes());
+            Keys::from_iter(good.chain([last.to_vec()])).check()
+        };
+        assert!(with(&[7; 256]).is_ok());
+        for bad in [&b"0"[..], b"2500", b"4999", b"", &[7; 257]] {
+            assert!(matches!(with(bad), Err(Error::Key { index: 5000, .. })), "{bad:?}");
+        }
+    }
+
+    #[test]
+    fn a_stretch_must_have_the_same_boundaries() {
+        let held = Keys::from_iter(["a", "bb", "cd", "e"]);
+        let position = |keys: &[&str]| held.position_of(&keys.iter().collect());
+        assert_eq!(position(&["bb", "cd"]), Some(1));
+        assert_eq!(position(&["bb", "c", "de"]), None);
+        assert_eq!(position(&["bb", "dc"]), None);
+        assert_eq!(position(&["e", "f"]), None);
     }
 }
