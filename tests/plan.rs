@@ -148,6 +148,7 @@ fn bad_input_exits_with_2_and_a_remedy() {
         ("--prefill tp=4294967295,dp=4294967295", "4096 ranks"),
         ("--prefill layers=10+10", "28 layers"),
         ("--decode block=4294967295", "a block must hold"),
+        ("--decode block=600000,layout=packed-nhd", "interleaved runs"),
         ("--model tiny --decode layout=candle", "use another layout"),
         ("--prefill tp=4096 --decode pp=28", "pairs of ranks"),
     ] {

@@ -163,7 +163,9 @@ impl Shard {
             ));
         }
         for component in model.components() {
-            let uneven = |part: &&Part| part.heads() % width != 0 && width % part.heads() != 0;
+            let uneven = |part: &&Part| {
+                !part.heads().is_multiple_of(width) && !width.is_multiple_of(part.heads())
+            };
             if let Some(part) = component.parts().iter().find(uneven) {
                 let (name, heads) = (component.name(), part.heads());
                 return refuse(format!(

@@ -155,7 +155,8 @@ impl Report<'_> {
             enough
                 .then(|| format!(" With {change} on both sides they would average {}.", size(then)))
         });
-        let (now, remedy) = (size(now), remedy.unwrap_or_default());
+        let none = || " Neither hnd nor larger blocks would bring them that far.".into();
+        let (now, remedy) = (size(now), remedy.unwrap_or_else(none));
         Some(format!("Slow: runs average {now}, and copies lose speed below 1 KiB.{remedy}"))
     }
 

@@ -6,6 +6,7 @@ use kvferry_transports::memory::{Place, Strided};
 
 use super::{ComponentLayout, Plane, PlaneLayout, PoolLayout, PoolSpec, Shape};
 use crate::Error;
+use crate::errors::check_limit;
 use crate::formatter::Model;
 
 /// Bounds the work of the proof for planes that interleave.
@@ -50,7 +51,7 @@ pub fn arrange(
         let placed = members.iter().map(|&plane| (addresses[plane] - range.start, &shapes[plane]));
         let first = &planes[members[0]];
         let one_component = members.iter().all(|&plane| planes[plane].component == first.component);
-        if !(one_component && interleave_cleanly(placed)) {
+        if !(one_component && interleave_cleanly(placed)?) {
             let Plane { component, layer, part, .. } = first;
             return Err(Error::Pool(format!(
                 "`{}` of `{component}` layer {layer} overlaps another plane; planes may interleave \
@@ -83,7 +84,7 @@ pub fn arrange(
 }
 
 /// Lists the runs of one slot. If they are disjoint and end before the next slot starts, so are all.
-fn interleave_cleanly<'a>(planes: impl Iterator<Item = (u64, &'a Shape)>) -> bool {
+fn interleave_cleanly<'a>(planes: impl Iterator<Item = (u64, &'a Shape)>) -> Result<bool, Error> {
     let (mut runs, mut slot_axis) = (Vec::new(), None);
     for (offset, shape) in planes {
         let mut axes = shape.axes.map(|(count, stride)| (count as usize, stride as usize));
@@ -91,14 +92,15 @@ fn interleave_cleanly<'a>(planes: impl Iterator<Item = (u64, &'a Shape)>) -> boo
         axes.sort_unstable_by_key(|&(_, stride)| std::cmp::Reverse(stride));
         let place = Place { span: 0, offset: offset as usize, strides: axes.map(|axis| axis.1) };
         let slot = Strided::new(shape.run as usize, axes.map(|axis| axis.0), [place]);
-        if *slot_axis.get_or_insert(slots) != slots
-            || runs.len() + slot.window.len() / slot.run > MAX_INTERLEAVED_RUNS
-        {
-            return false;
+        if *slot_axis.get_or_insert(slots) != slots {
+            return Ok(false);
         }
+        let count = runs.len() + slot.window.len() / slot.run;
+        check_limit("interleaved runs in a block's tokens", count, MAX_INTERLEAVED_RUNS)?;
         slot.for_each_run(|[start], len| runs.push((start, start + len)));
     }
     runs.sort_unstable();
     let (slots, stride) = slot_axis.unwrap_or_default();
-    runs.is_sorted_by(|a, b| a.1 <= b.0) && runs.last().is_none_or(|l| slots == 1 || l.1 <= stride)
+    let inside = runs.last().is_none_or(|last| slots == 1 || last.1 <= stride);
+    Ok(inside && runs.is_sorted_by(|a, b| a.1 <= b.0))
 }
