@@ -53,7 +53,9 @@ impl Context {
             let configured = settings.overrides.iter().try_for_each(|(key, value)| {
                 let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
                 let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());
-                library.check("take a setting", status)
+                // Versions differ in the keys that they know, and only the devices are essential.
+                let taken = library.check("take a setting", status);
+                taken.or_else(|error| if *key == *c"NET_DEVICES" { Err(error) } else { Ok(()) })
             });
             let (major, minor) = API_VERSION;
             let started = configured.and_then(|()| {

@@ -5,7 +5,8 @@ use std::env;
 /// Room in a segment for UCX's headers and ours.
 const HEADER_ROOM: usize = 512;
 const TCP_SEGMENT: usize = (256 << 10) + HEADER_ROOM;
-const SHARED_SEGMENT: usize = (64 << 10) + HEADER_ROOM;
+/// UCX takes larger ones, but keeps a shared-memory message's length in 16 bits.
+const SHARED_SEGMENT: usize = (60 << 10) + HEADER_ROOM;
 const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
 
 const TCP_SIZES: &[&str] = &["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "TX_SEG_SIZE", "RX_SEG_SIZE"];
@@ -63,7 +64,8 @@ impl Settings {
             smallest.unwrap_or(ours).saturating_sub(HEADER_ROOM).max(HEADER_ROOM)
         };
         let tcp_chunk = chunk(TCP_SIZES, TCP_SEGMENT);
-        Self { overrides, tcp_chunk, shared_chunk: chunk(SHARED_SIZES, SHARED_SEGMENT) }
+        let shared_chunk = chunk(SHARED_SIZES, SHARED_SEGMENT).min(SHARED_SEGMENT - HEADER_ROOM);
+        Self { overrides, tcp_chunk, shared_chunk }
     }
 }
 
@@ -115,6 +117,6 @@ mod tests {
     #[test]
     fn chunks_fit_the_users_segments() {
         let settings = with_user(true, &[("TCP_RX_SEG_SIZE", "64KB"), ("MM_SEG_SIZE", "1m")]);
-        assert_eq!((settings.tcp_chunk, settings.shared_chunk), (65_024, 1_048_064));
+        assert_eq!((settings.tcp_chunk, settings.shared_chunk), (65_024, 61_440));
     }
 }
