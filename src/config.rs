@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_actors::Admission;
 use kvferry_actors::session::Settings;
 
 use crate::timing::TimingWriter;
-use crate::{Error, Lane, Model, Parallelism, Shard, Transport};
+use crate::{Error, Group, Lane, Model, Parallelism, Shard, Transport};
 
 /// More threads than this gain little, since a copy is bound by memory.
 const DEFAULT_MAX_COPY_THREADS: usize = 4;
@@ -22,6 +23,7 @@ pub struct Config {
     model: Model,
     shard: Option<Shard>,
     listen: SocketAddr,
+    admission: Option<Admission>,
     transport: Option<Transport>,
     lane: Option<Lane>,
     timeout: Duration,
@@ -38,6 +40,7 @@ impl Config {
             model,
             shard: None,
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            admission: None,
             transport: None,
             lane: None,
             timeout: Duration::from_secs(60),
@@ -56,10 +59,23 @@ impl Config {
     /// Where to listen for peers. Defaults to a free port on loopback, which also keeps UCX on
     /// loopback unless `UCX_NET_DEVICES` says otherwise.
     ///
-    /// Whoever can reach another address must be trusted with the cache: nothing is authenticated
-    /// or encrypted.
+    /// Any other address needs a [`secret`](Self::secret), or [`insecure`](Self::insecure).
     pub fn listen(self, address: SocketAddr) -> Self {
         Self { listen: address, ..self }
+    }
+
+    /// Deals only with peers that prove the same secret, of at least 16 bytes. Defaults to
+    /// `KVFERRY_SECRET`.
+    ///
+    /// This guards the handshake alone. UCX's own ports trust the network, and nothing is encrypted.
+    pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
+        Self { admission: Some(Admission::Secret(secret.into())), ..self }
+    }
+
+    /// Admits whoever can reach the address, to read and write the cache. `KVFERRY_INSECURE=1`
+    /// does the same.
+    pub fn insecure(self) -> Self {
+        Self { admission: Some(Admission::Anyone), ..self }
     }
 
     /// Insists on one transport. By default the engine takes UCX if it starts, and otherwise the
@@ -98,9 +114,11 @@ impl Config {
         Self { time_output: Some(folder.into()), ..self }
     }
 
-    /// The `N` in those files' names. Defaults to the shard's rank.
-    pub fn world_rank(self, rank: u32) -> Self {
-        Self { world_rank: Some(rank), ..self }
+    /// Makes this a rank of `group`: it listens on a free port of [`Group::host`], stamps times by
+    /// the group's clock, and names its files by its rank there, not by the shard's.
+    pub fn group(self, group: &Group) -> Self {
+        let listen = (group.host(), 0).into();
+        Self { listen, world_rank: Some(group.rank()), ..self }
     }
 
     pub(crate) fn resolve(self) -> Result<(Settings, Option<TimingWriter>), Error> {
@@ -110,6 +128,8 @@ impl Config {
                 "the built-in TCP transport has only the packed lane".into(),
             ));
         }
+        let admission = self.admission.unwrap_or_else(Admission::from_environment);
+        admission.check(listen.ip())?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let copy_threads =
@@ -127,6 +147,7 @@ impl Config {
             model,
             shard,
             listen,
+            admission,
             transport,
             lane,
             timeout,

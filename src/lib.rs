@@ -15,8 +15,10 @@
 //! go to [`tracing`].
 
 mod blocks;
+mod clock;
 mod config;
 mod engine;
+mod group;
 mod guard;
 mod plan;
 mod pool;
@@ -28,8 +30,10 @@ mod transfer;
 mod transfer_set;
 
 pub use blocks::Blocks;
+pub use clock::Clock;
 pub use config::Config;
 pub use engine::Engine;
+pub use group::{Group, GroupError};
 pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::{

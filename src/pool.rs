@@ -60,7 +60,7 @@ impl Pool {
     pub(crate) fn allocate(engine: &Handle, spec: &PoolSpec) -> Result<Self, Error> {
         let (model, shard) = (&engine.settings().model, &engine.settings().shard);
         let planes = planes(model, shard, spec)?;
-        let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
+        let len = spec.bytes(model, shard)?;
         let region = engine.allocate(len)?;
         let base = region.spans()[0].start.expose_provenance().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();

@@ -98,6 +98,13 @@ impl OfferStream {
         Ok(())
     }
 
+    /// Gives up, and returns the transfer, whose outcome says when the pins are released. Targets
+    /// keep the prefix that was already confirmed.
+    pub fn cancel(self) -> Transfer {
+        self.transfer.cancel();
+        self.transfer
+    }
+
     /// Says that everything is written, and that no more blocks will come.
     pub fn finish(self) -> Transfer {
         Handle::grow(self.transfer.submitted(), Growth::Finished(self.payload));

@@ -19,4 +19,4 @@ pub use formatter::{
     Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
 };
 pub use ledger::{Outcome, Phases, Quarantine, Role, Stats, Tally, Transmission};
-pub use protocol::{Cause, Lane, Status, Transport};
+pub use protocol::{Admission, Cause, Lane, Prover, Status, Transport, Trial, decode};

@@ -79,9 +79,20 @@ impl BlockTable {
         })
     }
 
-    /// Checks a table from a caller, or from a peer (S6), against the pool that it is about.
+    /// Checks a caller's table against the pool that it is about.
     pub(crate) fn check(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
         self.keys.check()?;
+        self.check_bounds(model, pool)?;
+        let mut components = model.components().iter().zip(&pool.components).zip(&self.slots);
+        components.try_for_each(|((component, layout), slots)| {
+            check_distinct(component.name(), slots.as_deref().unwrap_or_default(), layout.slots)
+        })
+    }
+
+    /// Checks a peer's table (S6). Its own engine has looked for repeats, which could harm only
+    /// that peer, and a source with many targets would pay for that search many times.
+    pub(crate) fn check_bounds(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
+        self.keys.check_bounds()?;
         let (Range { start, end }, block) = (self.tokens.clone(), pool.block_tokens);
         check_limit("tokens a prompt", end as usize, limits::TOKENS)?;
         if !(1..=limits::TOKENS).contains(&(self.key_tokens as usize)) {
@@ -109,7 +120,15 @@ impl BlockTable {
                 return check_length(&format!("`{}` slots", component.name()), needed, slots.len());
             }
             check_limit("slots a request", slots.len(), limits::BLOCKS)?;
-            check_slots(component.name(), slots, layout.slots)?;
+            let highest = slots.iter().copied().fold(0, u32::max);
+            if highest >= layout.slots {
+                let component = component.name().into();
+                return Err(Error::SlotOutOfRange {
+                    component,
+                    slot: highest,
+                    slots: layout.slots,
+                });
+            }
         }
         Ok(())
     }
@@ -209,7 +228,7 @@ fn check_length(what: &str, expected: usize, found: usize) -> Result<(), Error> 
     Err(Error::LengthMismatch { what: what.into(), expected, found })
 }
 
-fn check_slots(component: &str, named: &[u32], slots: u32) -> Result<(), Error> {
+fn check_distinct(component: &str, named: &[u32], slots: u32) -> Result<(), Error> {
     // A bitmap beats sorting, unless the pool dwarfs the request. Sorting then names the culprit.
     let words = slots.div_ceil(64) as usize;
     if words <= 4 * named.len() {
@@ -218,15 +237,13 @@ fn check_slots(component: &str, named: &[u32], slots: u32) -> Result<(), Error> 
             let (word, bit) = (&mut seen[slot as usize / 64], 1 << (slot % 64));
             std::mem::replace(word, *word | bit) & bit == 0
         };
-        if named.iter().all(|&slot| slot < slots && is_new(slot)) {
+        if named.iter().all(|&slot| is_new(slot)) {
             return Ok(());
         }
     }
     let mut sorted = named.to_vec();
     sorted.sort_unstable();
-    if let Some(&slot) = sorted.last().filter(|&&highest| highest >= slots) {
-        return Err(Error::SlotOutOfRange { component: component.into(), slot, slots });
-    }
+
     match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
         Some(pair) => Err(Error::DuplicateSlot { component: component.into(), slot: pair[0] }),
         None => Ok(()),
@@ -238,12 +255,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn bad_slots_are_named_in_small_pools_and_in_large() {
+    fn repeated_slots_are_named_in_small_pools_and_in_large() {
         for slots in [70, 1 << 20] {
-            let check = |named: &[u32]| check_slots("c", named, slots);
+            let check = |named: &[u32]| check_distinct("c", named, slots);
             assert!(check(&[slots - 1, 0, 64, 1]).is_ok());
             assert!(matches!(check(&[65, 1, 65]), Err(Error::DuplicateSlot { slot: 65, .. })));
-            assert!(matches!(check(&[1, slots]), Err(Error::SlotOutOfRange { .. })));
         }
     }
 

@@ -62,28 +62,41 @@ impl Keys {
             .then_some(index)
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check_bounds(&self) -> Result<(), Error> {
         check_limit("keys a request", self.len(), limits::BLOCKS)?;
         check_limit("bytes of keys a request", self.bytes.len(), limits::ALL_KEY_BYTES)?;
-        if self.plainly_valid() {
+        // No early exit, so that the usual case runs on vector instructions.
+        let (shortest, longest, total) =
+            self.lengths.iter().fold((1, 0, 0), |(min, max, sum), &len| {
+                (len.min(min), len.max(max), u32::from(len).wrapping_add(sum))
+            });
+        let (bad, problem) = match (shortest, usize::from(longest)) {
+            (0, _) => (shortest, "empty"),
+            (_, len) if len > limits::KEY_BYTES => (longest, "too long"),
+            _ if total as usize == self.bytes.len() => return Ok(()),
+            _ => return Err(Error::Blocks("the keys' lengths do not add up".into())),
+        };
+        Err(Error::Key {
+            index: self.lengths.iter().take_while(|&&len| len != bad).count(),
+            problem,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.check_bounds()?;
+        if self.plainly_distinct() {
             return Ok(());
         }
         let mut seen = HashSet::with_capacity(self.len());
-        for (index, key) in self.iter().enumerate() {
-            let problem = match key.len() {
-                0 => "empty",
-                len if len > limits::KEY_BYTES => "too long",
-                _ if !seen.insert(key) => "the same as an earlier one",
-                _ => continue,
-            };
-            return Err(Error::Key { index, problem });
-        }
-        Ok(())
+        let repeat = self.iter().position(|key| !seen.insert(key));
+        repeat.map_or(Ok(()), |index| {
+            Err(Error::Key { index, problem: "the same as an earlier one" })
+        })
     }
 
-    /// Every source checks every request, so first try a table of fingerprints, which is several
-    /// times faster than a set of keys. It passes no bad list, and rarely fails a good one.
-    fn plainly_valid(&self) -> bool {
+    /// A table of fingerprints is several times faster than a set of keys.
+    /// It passes no bad list, and rarely fails a good one.
+    fn plainly_distinct(&self) -> bool {
         let mut table = vec![0_u32; (4 * self.len()).next_power_of_two()];
         let (state, mask) = (RandomState::default(), table.len() - 1);
         self.iter().all(|key| {
@@ -94,8 +107,7 @@ impl Keys {
             while table[at] != 0 && table[at] != print {
                 at = (at + 1) & mask;
             }
-            let new = std::mem::replace(&mut table[at], print) == 0;
-            new && (1..=limits::KEY_BYTES).contains(&key.len())
+            std::mem::replace(&mut table[at], print) == 0
         })
     }
 }

@@ -113,7 +113,8 @@ pub(crate) fn encode(value: &impl Serialize, bytes: &mut Vec<u8>) {
     debug_assert!(encoded.is_ok());
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+/// `None` unless `bytes` are exactly one `T`, of a bounded size (S6).
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
     // bincode counts decoded sizes, which for variable-length integers exceed the encoded ones.
     let config = bincode::config::standard().with_limit::<{ 2 * MAX_MESSAGE_BYTES }>();
     let (value, used) = bincode::serde::decode_from_slice(bytes, config).ok()?;

@@ -1,14 +1,17 @@
 //! The messages, and the state machines of a session's two ends. No I/O and no clock.
 
 mod message;
+mod secret;
 mod source;
 mod target;
 mod vocabulary;
 mod watermarks;
 
+pub use message::decode;
 pub(crate) use message::{
-    ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSION, WriteDone, decode, encode,
+    ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSION, WriteDone, encode,
 };
+pub use secret::{Admission, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};
 pub(crate) use target::{TargetAction, TargetMachine, Verdict};
 pub use vocabulary::{Cause, Lane, Status, Transport};

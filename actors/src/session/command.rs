@@ -9,13 +9,15 @@ use super::ticket::Ticket;
 use crate::formatter::BlockTable;
 use crate::pool::Lease;
 
+pub(super) type Provider = Box<dyn Fn(PinQuery) + Send>;
+
 pub(super) enum Command {
     Connect(Arc<[SocketAddr]>),
     Deliver(Box<Delivery>),
     Offer(Box<Offer>),
     Grow(u64, Growth),
     Cancel(u64),
-    InstallProvider(Box<dyn Fn(PinQuery) + Send>),
+    InstallProvider(Provider),
     AnswerPin(u64, PinAnswer),
     RetirePool(u64),
     Shutdown(Duration),

@@ -25,6 +25,8 @@ use crate::{Cause, Lane, Shard, Transmission, Transport};
 /// An encoding buffer larger than this is not kept between messages.
 const KEPT_BUFFER_BYTES: usize = 64 << 10;
 
+type LaneAnswer = Option<Result<Lane, Cause>>;
+
 pub(super) struct PeerInfo {
     pub(super) incarnation: u64,
     pub(super) address: SocketAddr,
@@ -42,7 +44,7 @@ pub(super) struct Connection {
     /// The peer's requests to us.
     pub(super) claims: RefCell<HashMap<SessionId, Serving>>,
     /// Our pools that the peer has been told of, with its answer once it has come.
-    pub(super) announced: RefCell<HashMap<u64, watch::Sender<Option<Result<Lane, Cause>>>>>,
+    pub(super) announced: RefCell<HashMap<u64, watch::Sender<LaneAnswer>>>,
     pub(super) peer_pools: RefCell<HashMap<u64, Rc<PeerPool>>>,
     /// Shares by turn, from the peer and to it.
     pub(super) shares_in: Cache<u32, Share>,

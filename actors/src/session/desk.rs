@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use actix::Addr;
 use foldhash::HashMap;
 
-use super::command::Offer;
+use super::command::{Offer, Provider};
 use super::connection::{Connection, PeerPool, Serving};
 use super::driver::Core;
 use super::source::{SourceInput, SourceSession};
@@ -62,12 +62,12 @@ pub(super) struct Desk {
     /// since a silent one waits in vain for its whole timeout when a provider serves the others.
     counts: [Cell<usize>; 2],
     queries: RefCell<HashMap<u64, String>>,
-    provider: RefCell<Option<Box<dyn Fn(PinQuery) + Send>>>,
+    provider: RefCell<Option<Provider>>,
     sweeping: Cell<bool>,
 }
 
 impl Desk {
-    pub(super) fn install_provider(&self, provider: Box<dyn Fn(PinQuery) + Send>) {
+    pub(super) fn install_provider(&self, provider: Provider) {
         self.provider.replace(Some(provider));
     }
 

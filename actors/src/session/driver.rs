@@ -40,7 +40,7 @@ const COMMAND_BATCH: usize = 256;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// UCX's context, or why the engine runs without one.
-pub(super) type Started = Result<Result<Arc<Context>, Option<Error>>, Error>;
+type Ucx = Result<Arc<Context>, Option<Error>>;
 
 pub(super) enum Session {
     Source(Addr<SourceSession>),
@@ -71,7 +71,7 @@ pub(super) fn run(
     shared: Arc<Shared>,
     listener: TcpListener,
     commands: UnboundedReceiver<Command>,
-    report: &mpsc::Sender<Started>,
+    report: &mpsc::Sender<Result<Ucx, Error>>,
 ) {
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
@@ -97,7 +97,7 @@ pub(super) fn run(
     });
 }
 
-fn start_network(shared: &Shared) -> Result<(Network, Result<Arc<Context>, Option<Error>>), Error> {
+fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
     let explain = |error: TransportError| match error {
         TransportError::Load { .. } => Error::UcxMissing(error.to_string()),
         _ => Error::Ucx(error.to_string()),
@@ -208,9 +208,7 @@ impl Core {
             Command::Deliver(delivery) => TargetSession::launch(self, *delivery),
             Command::Offer(offer) => self.desk.offer(self, *offer),
             Command::Connect(sources) => {
-                let core = Rc::clone(self);
-                // A failure shows when the delivery tries again.
-                spawn_local(async move { routing::connect_counterparts(&core, &sources).await });
+                spawn_local(routing::prepare(Rc::clone(self), sources));
             }
             Command::Grow(id, growth) => {
                 if let Some(Session::Source(session)) = self.sessions.borrow().get(&id) {

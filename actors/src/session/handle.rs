@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -21,7 +21,7 @@ use crate::formatter::BlockTable;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
-use crate::{Error, Lane, Model, Outcome, Role, Shard, Stats, Transport, limits};
+use crate::{Admission, Error, Lane, Model, Outcome, Role, Shard, Stats, Transport, limits};
 
 /// Sees every outcome, on the engine thread, so it must not block.
 pub type Observer = Box<dyn Fn(&Outcome) + Send + Sync>;
@@ -32,6 +32,7 @@ pub struct Settings {
     pub model: Arc<Model>,
     pub shard: Shard,
     pub listen: SocketAddr,
+    pub admission: Admission,
     pub transport: Option<Transport>,
     pub lane: Option<Lane>,
     pub timeout: Duration,
@@ -48,6 +49,8 @@ pub(super) struct Shared {
     pub(super) ledger: Ledger,
     /// Its length is bounded by the limit on sessions, but for commands that end at once.
     commands: UnboundedSender<Command>,
+    /// A hint tells its sources of these, so that mapping them is over before a delivery.
+    pools: Mutex<Vec<Weak<PoolCore>>>,
     next_id: AtomicU64,
     stopping: AtomicBool,
 }
@@ -60,6 +63,10 @@ impl Shared {
 
     pub(super) fn is_stopping(&self) -> bool {
         self.stopping.load(SeqCst)
+    }
+
+    pub(super) fn pools(&self) -> MutexGuard<'_, Vec<Weak<PoolCore>>> {
+        self.pools.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn next_id(&self) -> u64 {
@@ -105,8 +112,9 @@ impl Handle {
         let incarnation =
             getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
         let (commands, inbox) = unbounded_channel();
-        let (ledger, next_id, stopping) = Default::default();
-        let shared = Shared { settings, incarnation, address, ledger, commands, next_id, stopping };
+        let (ledger, pools, next_id, stopping) = Default::default();
+        let shared =
+            Shared { settings, incarnation, address, ledger, commands, pools, next_id, stopping };
         let shared = Arc::new(shared);
 
         let (report, started) = mpsc::channel();
@@ -150,9 +158,12 @@ impl Handle {
     pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
         let (id, engine) = (self.shared.next_id(), Arc::clone(&self.shared));
         let (model, owner) = (Arc::clone(&engine.settings.model), engine.incarnation);
-        PoolCore::new([owner, id], model, layout, region, move || {
-            engine.send(Command::RetirePool(id))
-        })
+        let retire = move || engine.send(Command::RetirePool(id));
+        let pool = PoolCore::new([owner, id], model, layout, region, retire);
+        let mut pools = self.shared.pools();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(&pool));
+        pool
     }
 
     /// Connects to the ranks among `sources` that this one deals with.

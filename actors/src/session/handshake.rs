@@ -1,6 +1,6 @@
 //! How two engines meet over TCP, check each other (S6), and swap UCX addresses.
 //!
-//! Each side sends a preamble, a `Hello` and an `Attach`, and reads the other's.
+//! Each side sends a preamble, proves the shared secret, then sends a `Hello` and an `Attach`.
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -17,7 +17,7 @@ use super::driver::Core;
 use super::peer::Peer;
 use crate::formatter::first_difference;
 use crate::protocol::{WIRE_VERSION, decode, encode};
-use crate::{Cause, Mismatch, Model, Shard, Transport};
+use crate::{Admission, Cause, Mismatch, Model, Prover, Shard, Transport, Trial};
 
 /// With the version after it, this is the one thing that no release may change.
 const MAGIC: [u8; 8] = *b"kvferry\n";
@@ -49,7 +49,7 @@ pub(super) async fn meet(
     dialed: bool,
 ) -> Result<u64, Cause> {
     socket.set_nodelay(true).map_err(lost)?;
-    let (ours, address) = (own_hello(core), socket.peer_addr().map_err(lost)?);
+    let address = socket.peer_addr().map_err(lost)?;
     socket.write_all(&[&MAGIC[..], &WIRE_VERSION.to_be_bytes()].concat()).await.map_err(lost)?;
     let mut magic = [0; MAGIC.len()];
     socket.read_exact(&mut magic).await.map_err(lost)?;
@@ -60,7 +60,9 @@ pub(super) async fn meet(
     }
     let version = socket.read_u32().await.map_err(lost)?;
     Mismatch::check("wire version", WIRE_VERSION, version).map_err(Cause::Mismatch)?;
+    prove_secret(&mut socket, &core.settings().admission, dialed).await?;
 
+    let ours = own_hello(core);
     let theirs = swap(&mut socket, &ours).await?;
     let transport = agree(&ours, &theirs)?;
     let doorway =
@@ -90,6 +92,30 @@ pub(super) async fn meet(
     Peer::launch(core, &connection);
     core.directory.insert(core, connection, dialed);
     Ok(theirs.incarnation)
+}
+
+async fn prove_secret(
+    socket: &mut TcpStream,
+    admission: &Admission,
+    dialed: bool,
+) -> Result<(), Cause> {
+    let refused = |reason: &str| Cause::Refused(reason.into());
+    let (ours, mut theirs) = (admission.challenge().map_err(lost)?, [0; _]);
+    socket.write_all(&ours).await.map_err(lost)?;
+    socket.read_exact(&mut theirs).await.map_err(lost)?;
+    let (dialer, listener) = if dialed { (&ours, &theirs) } else { (&theirs, &ours) };
+    let Some(trial) = admission.trial(dialer, listener).map_err(refused)? else { return Ok(()) };
+    let mut response = [0; _];
+    if dialed {
+        socket.write_all(&trial.response(Prover::Dialer)).await.map_err(lost)?;
+    }
+    socket.read_exact(&mut response).await.map_err(lost)?;
+    let accepted = trial.accepts(if dialed { Prover::Listener } else { Prover::Dialer }, &response);
+    if !dialed {
+        let answer = if accepted { trial.response(Prover::Listener) } else { [0; _] };
+        socket.write_all(&answer).await.map_err(lost)?;
+    }
+    if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
 }
 
 fn own_hello(core: &Core) -> Hello {

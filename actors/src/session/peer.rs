@@ -150,7 +150,7 @@ impl Peer {
         }
         let pool = connection.peer_pools.borrow().get(&request.pool).cloned();
         let pool = pool.ok_or_else(|| refused("its pool was never announced"))?;
-        request.table.check(model, &pool.layout).map_err(refused)?;
+        request.table.check_bounds(model, &pool.layout).map_err(refused)?;
         let expected = counterparts(own, target.parallelism());
         let in_order = request.session.incarnation == connection.peer.incarnation
             && request.request_id.len() <= limits::REQUEST_ID_BYTES

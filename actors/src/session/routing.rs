@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::connection::Connection;
 use super::directory::Directory;
@@ -50,8 +50,17 @@ pub(super) async fn route(
     Ok(Routes { turn, sources })
 }
 
+/// Does what can be done ahead of a delivery. A failure shows when that tries again.
+pub(super) async fn prepare(core: Rc<Core>, addresses: Arc<[SocketAddr]>) {
+    let Ok(peers) = connect_counterparts(&core, &addresses).await else { return };
+    let pools: Vec<_> = core.shared.pools().iter().filter_map(Weak::upgrade).collect();
+    for (_, peer) in peers {
+        pools.iter().for_each(|pool| drop(peer.lane_for(pool, core.settings().lane)));
+    }
+}
+
 /// Connects to the ranks that this one deals with. The first of them tells how its group is split.
-pub(super) async fn connect_counterparts(
+async fn connect_counterparts(
     core: &Rc<Core>,
     addresses: &[SocketAddr],
 ) -> Result<Vec<(SocketAddr, Rc<Connection>)>, Cause> {

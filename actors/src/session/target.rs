@@ -282,7 +282,7 @@ impl TargetSession {
                 }
                 TargetAction::SeekProof(leg) => self.seek_proof(leg, context),
                 TargetAction::StartGrace => {
-                    drop(context.notify_later(TargetInput::GraceOver, GRACE))
+                    context.notify_later(TargetInput::GraceOver, GRACE);
                 }
             }
         }

@@ -38,6 +38,13 @@ impl PoolSpec {
         self
     }
 
+    /// The size of one buffer that holds such a pool for `shard`, with each [`Plane`] at its
+    /// `offset`.
+    pub fn bytes(&self, model: &Model, shard: &Shard) -> Result<u64, Error> {
+        let planes = planes(model, shard, self)?;
+        Ok(planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0))
+    }
+
     pub(super) fn slots_of(&self, component: &Component) -> Result<u32, Error> {
         let name = component.name();
         let given = self.component_slots.iter().rfind(|(named, _)| named == name);

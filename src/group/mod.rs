@@ -1,0 +1,197 @@
+//! The ranks of one job, joined through rank 0.
+
+mod channel;
+mod environment;
+mod error;
+mod rendezvous;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::{Duration, Instant};
+
+use kvferry_actors::Admission;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+
+use crate::Clock;
+use channel::{Channel, decode, encode};
+use environment::Membership;
+pub use error::GroupError;
+use rendezvous::{Door, Venue};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Processes that were launched together. They swap addresses, share a clock, and agree on what
+/// they all hold. No cache moves through a group, and an [`Engine`](crate::Engine) needs none.
+///
+/// Every rank must make the same calls in the same order. They block until all have, so in async
+/// code make them on a blocking thread. A rank that exits fails the call on all the others, and
+/// after any failure the group is spent.
+///
+/// ```
+/// let mut group = kvferry::Group::join()?;
+/// let squares = group.all_gather(&group.rank().pow(2))?;
+/// assert_eq!(squares.len(), group.size() as usize);
+/// # Ok::<(), kvferry::GroupError>(())
+/// ```
+#[derive(Debug)]
+pub struct Group {
+    rank: u32,
+    size: u32,
+    /// At rank 0, the others in order. Elsewhere, rank 0.
+    channels: Result<Vec<Channel>, GroupError>,
+    clock: Clock,
+    /// `None` when the ranks met on one host, without a network.
+    host: Option<IpAddr>,
+    timeout: Duration,
+}
+
+impl Group {
+    /// The size of the group that a launcher started this process in, if one did. It reads the
+    /// environment and waits for nobody.
+    pub fn launched_size() -> Result<Option<u32>, GroupError> {
+        Ok(Membership::from_environment()?.map(|membership| membership.size))
+    }
+
+    /// Joins the other ranks that `kvferry launch`, `mpirun`, `srun` or `torchrun` started. A
+    /// process with no launcher is a group of one.
+    ///
+    /// This and every later call wait for up to `KVFERRY_GROUP_TIMEOUT` seconds, 600 by default.
+    pub fn join() -> Result<Self, GroupError> {
+        let timeout = environment::timeout()?.unwrap_or(DEFAULT_TIMEOUT);
+        let (channels, clock) = (Ok(Vec::new()), Clock::local());
+        let mut group = Self { rank: 0, size: 1, channels, clock, host: None, timeout };
+        let Some(membership) = Membership::from_environment()?.filter(|all| all.size > 1) else {
+            return Ok(group);
+        };
+        (group.rank, group.size) = (membership.rank, membership.size);
+        let venue = membership.venue?;
+        let door = (group.rank == 0).then(|| Door::open(&venue)).transpose()?;
+        group.meet(door, &venue, &membership.job)?;
+        group.calibrate()?;
+        group.find_host()?;
+        Ok(group)
+    }
+
+    /// This process's rank, from 0.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// The time line that all ranks share.
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
+    /// An address of this host that the other ranks can reach, for an engine to listen on.
+    pub fn host(&self) -> IpAddr {
+        self.host.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// Gives every rank's `value` to every rank, in rank order: 64 MiB at most, in all.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: &T,
+    ) -> Result<Vec<T>, GroupError> {
+        let channels = self.channels.as_mut().map_err(|error| error.clone())?;
+        let deadline = Instant::now() + self.timeout;
+        let gathered = encode(value).and_then(|own| match self.rank {
+            0 => gather_at_root(channels, own, deadline),
+            _ => {
+                // Rank 0 knows which rank is late or lost, so hear it out even if it has gone.
+                let _ = channels[0].send(&ByteBuf::from(own), deadline);
+                channels[0].receive(deadline + Duration::from_secs(2))?
+            }
+        });
+        let values = gathered.and_then(|all| all.iter().map(|bytes| decode(bytes)).collect());
+        values.inspect_err(|error| self.channels = Err(error.clone()))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&mut self) -> Result<(), GroupError> {
+        self.all_gather(&()).map(drop)
+    }
+
+    /// The prefix that every rank holds, given this rank's, such as its outcome's `usable_tokens`.
+    /// A decode group must resume from there, since its ranks' deliveries may end differently.
+    pub fn agree_on_prefix(&mut self, tokens: u32) -> Result<u32, GroupError> {
+        Ok(self.all_gather(&tokens)?.into_iter().fold(tokens, u32::min))
+    }
+
+    /// Makes a group of the ranks that give the same `color`, in their present order and with the
+    /// same clock, such as the decode ranks of a job that also has prefill ranks.
+    pub fn split(&mut self, color: u32) -> Result<Self, GroupError> {
+        let colors = self.all_gather(&color)?;
+        let alike = |colors: &[u32]| colors.iter().filter(|&&other| other == color).count() as u32;
+        let (rank, size) = (alike(&colors[..self.rank as usize]), alike(&colors));
+        let door = (rank == 0).then(|| Door::open(&Venue::fresh(self.host))).transpose();
+        let door = door.inspect_err(|error| self.channels = Err(error.clone()))?;
+        let venues = self.all_gather(&door.as_ref().map(Door::venue))?;
+        let venue = venues.into_iter().zip(colors).find(|&(_, other)| other == color);
+        let venue = venue.and_then(|(venue, _)| venue).ok_or(GroupError::OutOfStep)?;
+        let mut group = Self { rank, size, channels: Ok(Vec::new()), ..*self };
+        group.meet(door, &venue, "")?;
+        Ok(group)
+    }
+
+    fn meet(&mut self, door: Option<Door>, venue: &Venue, job: &str) -> Result<(), GroupError> {
+        let guest = rendezvous::Guest { job: job.into(), rank: self.rank, size: self.size };
+        let (admission, deadline) = (Admission::from_environment(), Instant::now() + self.timeout);
+        self.channels = Ok(match door {
+            Some(door) => door.admit_all(&guest, &admission, deadline)?,
+            None => vec![rendezvous::visit(venue, &guest, &admission, deadline)?],
+        });
+        Ok(())
+    }
+
+    /// Rank 0 reads its clock for each rank a few times, and the quickest round trip counts.
+    fn calibrate(&mut self) -> Result<(), GroupError> {
+        const ROUND_TRIPS: usize = 8;
+        let (deadline, mut readings) = (Instant::now() + self.timeout, Vec::new());
+        for channel in self.channels.iter_mut().flatten() {
+            for _ in 0..ROUND_TRIPS {
+                if self.rank == 0 {
+                    channel.receive::<()>(deadline)?;
+                    channel.send(&self.clock.at(Instant::now()), deadline)?;
+                } else {
+                    let asked = Instant::now();
+                    channel.send(&(), deadline)?;
+                    let (time, half) = (channel.receive(deadline)?, asked.elapsed() / 2);
+                    readings.push(Clock::new(asked + half, time, half));
+                }
+            }
+        }
+        self.clock = readings.into_iter().min_by_key(Clock::uncertainty).unwrap_or(self.clock);
+        Ok(())
+    }
+
+    /// A rank that reached rank 0 over loopback shares its host, and so takes the address at which
+    /// ranks elsewhere reached it.
+    fn find_host(&mut self) -> Result<(), GroupError> {
+        let own = self.channels.iter().flatten().filter_map(Channel::local_ip);
+        let own = own.min_by_key(IpAddr::is_loopback);
+        let roots = self.all_gather(&own)?.into_iter().next().flatten();
+        self.host = own.filter(|ip| !ip.is_loopback()).or(roots);
+        Ok(())
+    }
+}
+
+fn gather_at_root(
+    channels: &mut [Channel],
+    own: Vec<u8>,
+    deadline: Instant,
+) -> Result<Vec<ByteBuf>, GroupError> {
+    let gathered = channel::receive_from_all(channels, deadline).and_then(|mut all| {
+        all.insert(0, own.into());
+        channel::check_size(all.iter().map(|bytes| bytes.len()).sum()).map(|()| all)
+    });
+    // The others hear of a failure too, and all of them, even if one has gone.
+    let told = channels.iter_mut().map(|channel| channel.send(&gathered, deadline));
+    let told = told.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
+    gathered.and_then(|all| told.map(|()| all))
+}

@@ -1,0 +1,228 @@
+//! How ranks find rank 0, and how it checks them.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use kvferry_actors::{Admission, Prover, Trial};
+use rustix::event::{PollFd, PollFlags};
+use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket, Type};
+
+use super::GroupError;
+use super::channel::{Channel, wait};
+
+/// The last byte is the version of everything after it.
+const MAGIC: [u8; 8] = *b"kvgroup1";
+/// The longest that one visitor keeps the others waiting.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
+
+/// Where rank 0 listens.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Venue {
+    /// An abstract Unix socket, which needs no free port and leaves no file.
+    Local(String),
+    /// `host:port`.
+    Network(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Guest {
+    pub(super) job: String,
+    pub(super) rank: u32,
+    pub(super) size: u32,
+}
+
+pub(super) struct Door {
+    listener: Socket,
+    venue: Venue,
+}
+
+impl Venue {
+    pub(super) fn fresh(host: Option<IpAddr>) -> Self {
+        match host {
+            Some(host) => Self::Network(SocketAddr::new(host, 0).to_string()),
+            None => Self::Local(format!("{:x}", RandomState::new().hash_one(()))),
+        }
+    }
+
+    fn resolve(&self) -> Result<Vec<SockAddr>, GroupError> {
+        let resolved = match self {
+            Self::Local(name) => SockAddr::unix(format!("\0kvferry-{name}")).map(|one| vec![one]),
+            Self::Network(name) => name.to_socket_addrs().map(|all| all.map(Into::into).collect()),
+        };
+        let mut all = resolved.map_err(|error| failed(format!("{self} is no address: {error}")))?;
+        // Every rank prefers IPv4, since not every host that has both can route both.
+        all.sort_by_key(SockAddr::is_ipv6);
+        Ok(all)
+    }
+}
+
+impl fmt::Display for Venue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(name) => write!(f, "@{name}"),
+            Self::Network(name) => f.write_str(name),
+        }
+    }
+}
+
+impl Door {
+    pub(super) fn open(venue: &Venue) -> Result<Self, GroupError> {
+        let address = venue.resolve()?.into_iter().next();
+        let mut address = address.ok_or_else(|| failed(format!("{venue} is no address")))?;
+        if let (Venue::Network(name), Some(mut resolved)) = (venue, address.as_socket()) {
+            // A host often resolves its own name to loopback, which the others cannot reach.
+            if name.parse::<SocketAddr>().is_err() && !name.starts_with("localhost:") {
+                let (v4, v6) = (Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into());
+                resolved.set_ip(if resolved.is_ipv4() { v4 } else { v6 });
+            }
+            let allowed = Admission::from_environment().check(resolved.ip());
+            allowed.map_err(|error| GroupError::Environment(error.to_string()))?;
+            address = resolved.into();
+        }
+        let listen = || {
+            let listener = Socket::new(address.domain(), Type::STREAM, None)?;
+            listener.set_reuse_address(true)?;
+            listener.set_nonblocking(true)?;
+            listener.bind(&address)?;
+            listener.listen(4096)?;
+            let bound = listener.local_addr()?.as_socket();
+            let venue = bound.map_or(venue.clone(), |bound| Venue::Network(bound.to_string()));
+            io::Result::Ok(Self { listener, venue })
+        };
+        listen().map_err(|error| {
+            failed(format!("cannot listen on {venue}: {error}; choose another address or port"))
+        })
+    }
+
+    pub(super) fn venue(&self) -> Venue {
+        self.venue.clone()
+    }
+
+    pub(super) fn admit_all(
+        self,
+        host: &Guest,
+        admission: &Admission,
+        deadline: Instant,
+    ) -> Result<Vec<Channel>, GroupError> {
+        let mut seats: Vec<Option<Channel>> = (1..host.size).map(|_| None).collect();
+        let mut missing = None;
+        while let Some(empty) = seats.iter().position(Option::is_none) {
+            let knocked = wait(&mut [PollFd::new(&self.listener, PollFlags::IN)], deadline);
+            if !knocked || Instant::now() > deadline {
+                missing = Some(GroupError::Late(empty as u32 + 1));
+                break;
+            }
+            match self.listener.accept().and_then(|(socket, _)| Channel::new(socket)) {
+                Ok(channel) => {
+                    if let Err(error) = seat(channel, host, admission, &mut seats) {
+                        tracing::warn!(%error, "a process was not admitted to the group");
+                    }
+                }
+                Err(_) => thread::sleep(BACKOFF.0),
+            }
+        }
+        let verdict = missing.map_or(Ok(()), Err);
+        let mut channels: Vec<_> = seats.into_iter().flatten().collect();
+        let by = Instant::now() + GREETING_TIMEOUT;
+        let told = channels.iter_mut().try_for_each(|channel| channel.send(&verdict, by));
+        verdict.and(told).map(|()| channels)
+    }
+}
+
+fn seat(
+    mut channel: Channel,
+    host: &Guest,
+    admission: &Admission,
+    seats: &mut [Option<Channel>],
+) -> Result<(), GroupError> {
+    let by = Instant::now() + GREETING_TIMEOUT;
+    greet(&mut channel, admission, Prover::Listener, by)?;
+    let Guest { job, rank, size } = channel.receive(by)?;
+    let reason = match seats.get_mut((rank as usize).wrapping_sub(1)) {
+        _ if job != host.job => "its address belongs to another job; choose another".into(),
+        _ if size != host.size => format!(
+            "rank 0 expects {} ranks and rank {rank} expects {size}; start all with the same",
+            host.size
+        ),
+        Some(seat @ None) => {
+            channel.rank = rank;
+            *seat = Some(channel);
+            return Ok(());
+        }
+        _ => format!("rank {rank} has already joined; give each process a rank of its own"),
+    };
+    let refusal = Err(GroupError::Refused(reason));
+    channel.send(&refusal, by).and(refusal)
+}
+
+/// Tries until rank 0 is listening, and returns once every rank has arrived.
+pub(super) fn visit(
+    venue: &Venue,
+    guest: &Guest,
+    admission: &Admission,
+    deadline: Instant,
+) -> Result<Channel, GroupError> {
+    let connect = |address: &SockAddr| {
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        socket.connect_timeout(address, GREETING_TIMEOUT)?;
+        // A free port in the ephemeral range can answer its own call.
+        let itself = socket.local_addr()? == socket.peer_addr()?;
+        if itself { Err(io::ErrorKind::ConnectionRefused.into()) } else { Channel::new(socket) }
+    };
+    let (addresses, mut pause) = (venue.resolve()?, BACKOFF.0);
+    let mut channel = loop {
+        let attempts = addresses.iter().map(connect);
+        match attempts.reduce(Result::or).unwrap_or(Err(io::ErrorKind::NotFound.into())) {
+            Ok(channel) => break channel,
+            Err(error) if Instant::now() + pause > deadline => {
+                let remedy = "check that it is running, and the address";
+                return Err(failed(format!("rank 0 is not at {venue}: {error}; {remedy}")));
+            }
+            Err(_) => thread::sleep(pause),
+        }
+        pause = BACKOFF.1.min(pause + pause / 2);
+    };
+    greet(&mut channel, admission, Prover::Dialer, deadline)?;
+    channel.send(guest, deadline)?;
+    channel.receive::<Result<(), GroupError>>(deadline + GREETING_TIMEOUT)?.map(|()| channel)
+}
+
+fn greet(
+    channel: &mut Channel,
+    admission: &Admission,
+    own: Prover,
+    by: Instant,
+) -> Result<(), GroupError> {
+    let refused = |reason: &str| GroupError::Refused(reason.into());
+    let ours = admission.challenge().map_err(|error| failed(error.to_string()))?;
+    channel.write(&[&MAGIC[..], &ours].concat(), by)?;
+    if channel.is_another_users() || channel.read_array(by)? != MAGIC {
+        return Err(refused("the other end is not a rank of this job; check the address"));
+    }
+    let theirs = channel.read_array(by)?;
+    let trial = match own {
+        Prover::Dialer => admission.trial(&ours, &theirs),
+        Prover::Listener => admission.trial(&theirs, &ours),
+    };
+    let Some(trial) = trial.map_err(refused)? else { return Ok(()) };
+    let accepted = match own {
+        Prover::Dialer => {
+            channel.write(&trial.response(own), by)?;
+            trial.accepts(Prover::Listener, &channel.read_array(by)?)
+        }
+        Prover::Listener => {
+            let accepted = trial.accepts(Prover::Dialer, &channel.read_array(by)?);
+            channel.write(&if accepted { trial.response(own) } else { [0; _] }, by)?;
+            accepted
+        }
+    };
+    if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
+}
+
+fn failed(reason: String) -> GroupError {
+    GroupError::Rendezvous(reason)
+}
