@@ -1,36 +1,59 @@
-//! The command line.
+//! The command line. It uses only the library's public API.
 
+mod bench;
+mod cache;
+mod engine_options;
+mod failure;
+mod launch;
 mod plan;
+mod run;
 mod spec;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
+use failure::Failure;
+
+const EXAMPLES: &str = "\
+Examples:
+  kvferry run
+  kvferry run --model llama-3.1-8b --tokens 1000 --prefill tp=2,pp=2 --decode tp=4
+  kvferry plan --model deepseek-v3 --prefill tp=4 --decode tp=2
+  kvferry bench --workload qwen3 --path tcp
+  kvferry launch -n 4 -- ./server
+
+Exit status: 0 for success or a partial prefix, 1 for a failed transfer or check, 2 for bad input.";
+
+/// Moves an LLM's KV cache from prefill ranks to decode ranks.
 #[derive(Parser)]
+#[command(name = "kvferry", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
 enum Command {
-    /// Shows who sends what to whom, and moves nothing
+    /// Transfer a cache between a prefill and a decode group, and verify every byte
+    Run(run::Args),
+    /// Show who would send what to whom, and move nothing
     Plan(plan::Args),
-}
-
-enum Failure {
-    Input(String),
-    Transfer(String),
-}
-
-impl From<kvferry::Error> for Failure {
-    fn from(error: kvferry::Error) -> Self {
-        Self::Input(error.to_string())
-    }
+    /// Time one workload between two processes
+    Bench(bench::Args),
+    /// Run any program as a group of ranks
+    Launch(launch::Args),
+    #[command(hide = true)]
+    KeepRanks(launch::Ranks),
 }
 
 fn main() -> ExitCode {
-    let Command::Plan(args) = Command::parse();
-    let (status, message) = match plan::run(args) {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Input(message)) => (2, message),
-        Err(Failure::Transfer(message)) => (1, message),
+    let result = match Cli::parse().command {
+        Command::Run(args) => run::run(&args),
+        Command::Plan(args) => plan::run(args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Launch(args) => launch::run(args),
+        Command::KeepRanks(ranks) => launch::keep(&ranks),
     };
-    eprintln!("error: {message}");
-    ExitCode::from(status)
+    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -1,13 +1,13 @@
 //! `kvferry plan`: who sends what to whom, and what would be slow.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Write};
 use std::ops::Range;
 
 use kvferry::{Error, Layout, Model, Plan, PlanSide, PlannedPart, PlannedTransfer};
 use serde_json::{Value, json};
 
 use crate::Failure;
+use crate::failure::print;
 use crate::spec::{Shape, Spec};
 
 /// Below this, a copy spends much of its time between runs.
@@ -32,15 +32,7 @@ pub(crate) fn run(Args { shape, json }: Args) -> Result<(), Failure> {
     }
     let plan = plan_with(&model, &shape, [&shape.prefill, &shape.decode].map(pool_of))?;
     let report = Report { model: &model, shape: &shape, plan: &plan };
-    let text = if json { format!("{}\n", report.json()) } else { report.text() };
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
-        // A reader such as `head` may leave once it has enough.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Transfer(format!(
-            "cannot write the plan: {error}; send standard output somewhere else"
-        ))),
-        _ => Ok(()),
-    }
+    print(if json { report.json().to_string() } else { report.text().trim_end().into() })
 }
 
 /// A side's block size and layout, which are what an operator can change to lengthen runs.

@@ -1,0 +1,145 @@
+//! The flags that choose how ranks start their engines, and starting them together.
+
+use std::net::SocketAddr;
+
+use clap::ValueEnum;
+use kvferry::{Config, Engine, Group, Lane, Model, Pool, PoolSpec, Shard, Transport};
+use memmap2::{Advice, MmapMut};
+
+use crate::Failure;
+use crate::failure::say;
+
+#[derive(clap::Args, Debug)]
+pub(crate) struct EngineOptions {
+    /// What carries the bytes. `auto` takes UCX if it loads, and else the built-in TCP
+    #[arg(long, value_enum, default_value = "auto")]
+    transport: TransportChoice,
+    /// How the bytes travel. `auto` takes the fastest lane that both ends can use
+    #[arg(long, value_enum, default_value = "auto")]
+    lane: LaneChoice,
+    /// Who allocates the pools
+    #[arg(long, value_enum, default_value = "engine")]
+    pub(crate) memory: Memory,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy)]
+enum TransportChoice {
+    Auto,
+    Ucx,
+    Tcp,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy)]
+enum LaneChoice {
+    Auto,
+    Packed,
+    Mapped,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Memory {
+    /// The engine, so that peers on this host can map them
+    Engine,
+    /// The caller, who registers them
+    Caller,
+}
+
+impl EngineOptions {
+    pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
+        let config = Config::new(model.clone()).shard(shard).group(group);
+        let config = match self.transport {
+            TransportChoice::Auto => config,
+            TransportChoice::Ucx => config.transport(Transport::Ucx),
+            TransportChoice::Tcp => config.transport(Transport::Tcp),
+        };
+        match self.lane {
+            LaneChoice::Auto => config,
+            LaneChoice::Packed => config.lane(Lane::Packed),
+            LaneChoice::Mapped => config.lane(Lane::Mapped),
+        }
+    }
+
+    /// Starts an engine and a pool on every rank, and returns them with all the addresses. Only a
+    /// rank that `speaks` says what went wrong, wherever it did.
+    pub(crate) fn start_together(
+        &self,
+        group: &mut Group,
+        (config, spec): (Config, &PoolSpec),
+        speaks: bool,
+    ) -> Result<(Engine, Pool, Vec<SocketAddr>), Failure> {
+        let started = Engine::start(config).map_err(Failure::from);
+        let started = started.and_then(|engine| Ok((self.pool(&engine, spec)?, engine)));
+        let own = started.as_ref().map(|(_, engine)| engine.address()).map_err(Clone::clone);
+        let addresses = group.all_gather(&own)?.into_iter().collect();
+        let addresses = fail_together(group, addresses, speaks)?;
+        let (pool, engine) = started?;
+        if let Some(reason) = engine.fallback().filter(|_| speaks) {
+            say(format_args!("note: using the built-in TCP transport, which is slower: {reason}"));
+        }
+        Ok((engine, pool, addresses))
+    }
+
+    fn pool(&self, engine: &Engine, spec: &PoolSpec) -> Result<Pool, Failure> {
+        if let Memory::Engine = self.memory {
+            return Ok(engine.allocate(spec)?);
+        }
+        let bytes = spec.bytes(engine.model(), engine.shard())?;
+        let mut memory = MmapMut::map_anon(bytes.max(1) as usize).map_err(|error| {
+            Failure::Transfer(format!("cannot allocate {bytes} bytes: {error}; use fewer tokens"))
+        })?;
+        // NumPy and PyTorch ask for huge pages too.
+        let _ = memory.advise(Advice::HugePage);
+        let base = memory.as_mut_ptr();
+        let locate =
+            |plane: &kvferry::Plane| (base.wrapping_add(plane.offset as usize), plane.strides);
+        // SAFETY: the mapping has the spec's size, the engine now owns it, and from here on only
+        // guards touch it.
+        Ok(unsafe { engine.register(spec, memory, locate) }?)
+    }
+}
+
+/// Ends all ranks on a failure that all know of. None exits before it has been said, since the
+/// first exit stops the others.
+pub(crate) fn fail_together<T>(
+    group: &mut Group,
+    result: Result<T, Failure>,
+    speaks: bool,
+) -> Result<T, Failure> {
+    result.map_err(|failure| {
+        let status = failure.status();
+        if speaks {
+            failure.report();
+        }
+        let _ = group.barrier();
+        Failure::Reported(status)
+    })
+}
+
+/// Whether a launcher started this process as one of `ranks`.
+pub(crate) fn is_a_rank(ranks: u32) -> Result<bool, Failure> {
+    match Group::launched_size()? {
+        None | Some(1) => Ok(false),
+        Some(size) if size == ranks => Ok(true),
+        Some(size) => Err(Failure::Input(format!(
+            "this command has {ranks} ranks, but its launcher started {size}; start {ranks}, or \
+             run it without a launcher"
+        ))),
+    }
+}
+
+/// Refuses what would get a rank killed for want of memory.
+pub(crate) fn check_memory(bytes: u64, remedy: &str) -> Result<(), Failure> {
+    let number = |path, label| {
+        let text = std::fs::read_to_string(path).ok()?;
+        text.split_once(label)?.1.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    let free = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
+    match free.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min() {
+        Some(free) if free < bytes => {
+            let [bytes, free] = [bytes, free].map(indicatif::HumanBytes);
+            Err(Failure::Input(format!("the pools need {bytes}, and {free} is free; {remedy}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,246 @@
+//! What every rank of a run knows: the two groups, the requests, and where their blocks lie.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::time::Duration;
+
+use kvferry::{
+    Blocks, Component, Engine, Error, Group, Model, Parallelism, Pool, PoolSpec, Retention, Shard,
+};
+
+use super::Args;
+use crate::spec::Spec;
+use crate::{Failure, cache};
+
+/// Slots that no request uses, and that must stay poisoned.
+const SPARE_SLOTS: u32 = 2;
+/// The library's limit, checked here before any pool is allocated.
+const MAX_BLOCKS: u32 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) enum Side {
+    Prefill,
+    Decode,
+}
+
+pub(super) struct Job<'a> {
+    pub(super) args: &'a Args,
+    pub(super) model: Model,
+    pub(super) prefill: Parallelism,
+    pub(super) decode: Parallelism,
+}
+
+/// One process of the run.
+pub(super) struct Rank<'a> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) side: Side,
+    pub(super) dp_group: u32,
+    pub(super) engine: Engine,
+    pub(super) pool: Pool,
+    /// Of every engine, prefill's first.
+    pub(super) addresses: Vec<SocketAddr>,
+    pub(super) world: Group,
+    /// The ranks of this side that serve the same requests.
+    pub(super) peers: Group,
+}
+
+/// Where one component of one request lies in a pool.
+pub(super) struct Placement<'a> {
+    pub(super) component: &'a Component,
+    /// The tokens, or rows of state, that the component keeps.
+    pub(super) live: Range<u32>,
+    rows: u32,
+    pub(super) slots: Vec<u32>,
+}
+
+impl<'a> Job<'a> {
+    pub(super) fn new(args: &'a Args) -> Result<Self, Failure> {
+        let (shape, model) = (&args.shape, args.shape.load_model()?);
+        let (prefill, decode) = (shape.prefill.parallelism(), shape.decode.parallelism());
+        let job = Self { args, model, prefill, decode };
+        for side in [Side::Prefill, Side::Decode] {
+            job.shard(side, 0)?;
+            let blocks = shape.tokens.div_ceil(job.spec(side).block());
+            if blocks.saturating_mul(job.wave()) > MAX_BLOCKS {
+                return Err(Failure::Input(format!(
+                    "over the limit of {MAX_BLOCKS} blocks in flight; use fewer --tokens, larger \
+                     blocks or a smaller --in-flight"
+                )));
+            }
+        }
+        Ok(job)
+    }
+
+    /// What the two sides must agree on when they are started apart. Engines compare the models.
+    pub(super) fn description(&self) -> String {
+        let Args { shape, requests, in_flight, source_blocks, stage, .. } = self.args;
+        let (tokens, prefill, decode) = (shape.tokens, &shape.prefill, &shape.decode);
+        let mut flags = format!(
+            "--tokens {tokens} --prefill {prefill} --decode {decode} --requests {requests} \
+             --in-flight {in_flight}"
+        );
+        flags.extend(source_blocks.map(|blocks| format!(" --source-blocks {blocks}")));
+        flags.extend(stage.map(|fault| format!(" --stage {fault:?}")));
+        flags
+    }
+
+    pub(super) fn check_agreement(&self, descriptions: &[String]) -> Result<(), Failure> {
+        match descriptions.iter().find(|other| **other != descriptions[0]) {
+            None => Ok(()),
+            Some(other) => Err(Failure::Input(format!(
+                "the sides differ; give both the same flags\n  {}\n  {other}",
+                descriptions[0]
+            ))),
+        }
+    }
+
+    pub(super) fn place(&self, world_rank: u32) -> (Side, u32) {
+        let decode_rank = world_rank.checked_sub(self.prefill.ranks());
+        decode_rank.map_or((Side::Prefill, world_rank), |rank| (Side::Decode, rank))
+    }
+
+    pub(super) fn shard(&self, side: Side, rank: u32) -> Result<Shard, Error> {
+        self.parallelism(side).shard(&self.model, rank)
+    }
+
+    pub(super) fn dp_group(&self, side: Side, rank: u32) -> u32 {
+        let groups = self.parallelism(side).dp_groups();
+        groups.iter().position(|group| group.contains(&rank)).unwrap_or(0) as u32
+    }
+
+    pub(super) fn pool_spec(&self, side: Side) -> PoolSpec {
+        let spec = PoolSpec::new(1, self.spec(side).block()).layout(self.spec(side).layout());
+        self.model.components().iter().fold(spec, |spec, component| {
+            spec.component_slots(component.name(), self.slots(side, component))
+        })
+    }
+
+    pub(super) fn pool_bytes(&self, world_rank: u32) -> Result<u64, Error> {
+        let (side, rank) = self.place(world_rank);
+        self.pool_spec(side).bytes(&self.model, &self.shard(side, rank)?)
+    }
+
+    /// A minute, and more for a wave that would outlast that at 20 MB/s.
+    pub(super) fn timeout(&self) -> Duration {
+        let tokens = u64::from(self.args.shape.tokens);
+        let request = self.model.bytes_per_token().saturating_mul(tokens) / 20_000_000;
+        Duration::from_secs(request.saturating_mul(self.wave().into()).saturating_add(60))
+    }
+
+    /// The tokens that prefill holds.
+    pub(super) fn source_tokens(&self) -> u32 {
+        let blocks = self.args.source_blocks.unwrap_or(u32::MAX);
+        blocks.saturating_mul(self.key_tokens()).min(self.args.shape.tokens)
+    }
+
+    pub(super) fn key_tokens(&self) -> u32 {
+        self.args.shape.prefill.block()
+    }
+
+    pub(super) fn slots(&self, side: Side, component: &Component) -> u32 {
+        self.placement(side, component).1 * self.wave() + SPARE_SLOTS
+    }
+
+    /// A placement without its slots, and how many it needs.
+    fn placement<'c>(&self, side: Side, component: &'c Component) -> (Placement<'c>, u32) {
+        let (tokens, block) = (self.args.shape.tokens, self.spec(side).block());
+        let (live, rows) = match component.retention() {
+            Retention::Window { tokens: window } => (tokens.saturating_sub(window)..tokens, block),
+            Retention::State { rows } => (0..rows, rows),
+            _ => (0..tokens, block),
+        };
+        let slots = live.end.div_ceil(rows) - live.start / rows;
+        (Placement { component, live, rows, slots: Vec::new() }, slots)
+    }
+
+    fn wave(&self) -> u32 {
+        self.args.in_flight.min(self.args.requests)
+    }
+
+    fn spec(&self, side: Side) -> &Spec {
+        if side == Side::Prefill { &self.args.shape.prefill } else { &self.args.shape.decode }
+    }
+
+    fn parallelism(&self, side: Side) -> &Parallelism {
+        if side == Side::Prefill { &self.prefill } else { &self.decode }
+    }
+}
+
+impl<'a> Rank<'a> {
+    /// Deals shuffled slots to those of the wave's requests that this rank serves.
+    pub(super) fn deal(&self, wave: Range<u32>) -> Vec<(u32, Vec<Placement<'a>>)> {
+        let (job, side) = (self.job, self.side);
+        let mut random =
+            fastrand::Rng::with_seed(cache::hash([wave.start, self.world.rank()].map(u64::from)));
+        let groups = job.parallelism(side).dp_groups().len() as u32;
+        let served = wave.filter(|request| request % groups == self.dp_group);
+        let mut dealt: Vec<_> = served.map(|request| (request, Vec::new())).collect();
+        for component in job.model.components() {
+            let mut free: Vec<_> = (0..job.slots(side, component)).collect();
+            random.shuffle(&mut free);
+            for (_, placements) in &mut dealt {
+                let (placement, needed) = job.placement(side, component);
+                let slots = free.split_off(free.len() - needed as usize);
+                placements.push(Placement { slots, ..placement });
+            }
+        }
+        dealt
+    }
+
+    /// The first `tokens` of a request, in these places.
+    pub(super) fn blocks(&self, request: u32, tokens: u32, placements: &[Placement<'_>]) -> Blocks {
+        let keys = (0..tokens.div_ceil(self.job.key_tokens())).map(|block| key(request, block));
+        let blocks = Blocks::new(&self.pool, keys.map(u64::to_le_bytes), []);
+        let blocks = blocks.tokens(0..tokens).key_tokens(self.job.key_tokens());
+        placements.iter().fold(blocks, |blocks, placement| {
+            let slots = placement.slots_for(tokens, self.job);
+            match slots {
+                [] if !placement.is_paged() => blocks,
+                _ => blocks.component(placement.component.name(), slots.iter().copied()),
+            }
+        })
+    }
+}
+
+impl Placement<'_> {
+    pub(super) fn is_paged(&self) -> bool {
+        self.component.retention() == Retention::Paged
+    }
+
+    /// The slots that a prefix of `tokens` fills. Windows and state exist only at the very end.
+    pub(super) fn slots_for(&self, tokens: u32, job: &Job<'_>) -> &[u32] {
+        match self.is_paged() {
+            true => &self.slots[..tokens.div_ceil(self.rows) as usize],
+            false if tokens == job.args.shape.tokens => &self.slots,
+            false => &[],
+        }
+    }
+
+    /// What the placement's `index`th slot holds.
+    pub(super) fn contents(
+        &self,
+        job: &Job<'_>,
+        request: u32,
+        index: usize,
+    ) -> impl Fn(u32) -> Option<u64> {
+        let first = (self.live.start / self.rows + index as u32) * self.rows;
+        let key_tokens = job.key_tokens();
+        move |row| {
+            let token = Some(first + row).filter(|token| self.live.contains(token))?;
+            Some(cache::hash([key(request, token / key_tokens), token.into()]))
+        }
+    }
+}
+
+pub(super) fn request_id(request: u32) -> String {
+    (request + 1).to_string()
+}
+
+/// Stands for the first token, which prefill samples.
+pub(super) fn payload(request: u32) -> [u8; 4] {
+    (key(request, u32::MAX) as u32).to_le_bytes()
+}
+
+fn key(request: u32, block: u32) -> u64 {
+    cache::hash([u64::from(request) << 32 | u64::from(block)])
+}

@@ -1,0 +1,161 @@
+//! `kvferry run`: a prefill and a decode group, one process a rank, and every byte verified.
+
+mod decode;
+mod job;
+mod prefill;
+mod report;
+mod table;
+
+use std::time::Duration;
+
+use clap::{ValueEnum, value_parser};
+use indicatif::{ProgressBar, ProgressStyle};
+use kvferry::Group;
+
+use crate::Failure;
+use crate::engine_options::{EngineOptions, check_memory, fail_together, is_a_rank};
+use crate::failure::{print, say};
+use crate::launch::Ranks;
+use crate::spec::Shape;
+use job::{Job, Rank, Side};
+use report::Report;
+
+/// Without a terminal, progress is a line this often.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  kvferry run --model ./config.json --tokens 4096 --requests 20
+  kvferry run --model llama-3.1-8b --prefill tp=2,pp=2 --decode tp=4,block=64,layout=hnd
+  kvferry run --prefill block=64 --decode block=64 --source-blocks 3 --json
+
+On two hosts, with the same KVFERRY_SECRET and otherwise the same flags:
+  kvferry run --listen 10.0.0.1:29400
+  kvferry run --connect 10.0.0.1:29400")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    shape: Shape,
+    /// How many requests to transfer
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    requests: u32,
+    /// How many requests run at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=4096))]
+    in_flight: u32,
+    /// Let prefill hold only the first N of its own blocks
+    #[arg(long, value_name = "N")]
+    source_blocks: Option<u32>,
+    /// Make each request go wrong, to see what that looks like
+    #[arg(long, value_enum, value_name = "FAULT")]
+    stage: Option<Fault>,
+    #[command(flatten)]
+    engine: EngineOptions,
+    /// Run only the prefill side, and wait for the decode side here
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
+    listen: Option<String>,
+    /// Run only the decode side, and find the prefill side here
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Option<String>,
+    /// Print only JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq)]
+enum Fault {
+    /// Prefill flips one bit, which verification must find
+    Corrupt,
+    /// Prefill's pin provider refuses
+    FailedPin,
+    /// Prefill stalls half way, until decode's deadline passes
+    Deadline,
+    /// Prefill stalls half way, and decode cancels
+    Cancel,
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    let job = Job::new(args)?;
+    let (sources, size) = (job.prefill.ranks(), job.prefill.ranks() + job.decode.ranks());
+    if is_a_rank(size)? {
+        return take_part(&job);
+    }
+    let (local, address) = match (&args.listen, &args.connect) {
+        (Some(address), _) => (0..sources, Some(address)),
+        (_, Some(address)) => (sources..size, Some(address)),
+        _ => (0..size, None),
+    };
+    let bytes = local.clone().map(|rank| job.pool_bytes(rank)).sum::<Result<u64, _>>()?;
+    check_memory(bytes, "use fewer --tokens, or a smaller --in-flight")?;
+    let ranks = Ranks::of_this_command(size)?;
+    let Some(address) = address else { return ranks.launch(&[]) };
+    if address.rsplit_once(':').is_none_or(|(_, port)| !matches!(port.parse::<u16>(), Ok(1..))) {
+        return Err(Failure::Input(format!("`{address}` needs a port, as in 10.0.0.1:29400")));
+    }
+    say(format_args!("waiting for the other side at {address}"));
+    ranks.only(local, address).launch(&[])
+}
+
+fn take_part(job: &Job<'_>) -> Result<(), Failure> {
+    let (args, mut world) = (job.args, Group::join()?);
+    let (side, rank) = job.place(world.rank());
+    let speaks = rank == 0 && (side == Side::Decode || args.listen.is_some());
+    let agreed = job.check_agreement(&world.all_gather(&job.description())?);
+    fail_together(&mut world, agreed, speaks)?;
+
+    let config = args.engine.config(&job.model, job.shard(side, rank)?, &world);
+    let setup = (config.timeout(job.timeout()), &job.pool_spec(side));
+    let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, speaks)?;
+    let dp_group = job.dp_group(side, rank);
+    let peers = world.split(2 * dp_group + side as u32)?;
+    let mut own = Rank { job, side, dp_group, engine, pool, addresses, world, peers };
+    if side == Side::Prefill {
+        prefill::prepare(&own)?;
+    }
+
+    let (mut report, mut progress) = (Report::default(), Progress::new(args.requests, speaks));
+    for first in (0..args.requests).step_by(args.in_flight as usize) {
+        let wave = first..first.saturating_add(args.in_flight).min(args.requests);
+        let sessions = match side {
+            Side::Prefill => prefill::serve(&mut own, wave.clone())?,
+            Side::Decode => decode::receive(&mut own, wave.clone())?,
+        };
+        report.add_wave(own.world.all_gather(&sessions)?.concat());
+        progress.reach(wave.end);
+    }
+    progress.bar.finish_and_clear();
+
+    let Rank { engine, mut world, .. } = own;
+    let totals = report::Totals::of(&engine);
+    engine.shutdown(Duration::ZERO);
+    report.finish(job, &world.all_gather(&totals)?);
+    if speaks {
+        print(if args.json { report.json().to_string() } else { table::render(job, &report) })?;
+    }
+    fail_together(&mut world, report.verdict(), speaks)
+}
+
+struct Progress {
+    bar: ProgressBar,
+    /// When the next line is due, for the rank that speaks.
+    next_line: Option<Duration>,
+}
+
+impl Progress {
+    fn new(requests: u32, speaks: bool) -> Self {
+        let bar = if speaks { ProgressBar::new(requests.into()) } else { ProgressBar::hidden() };
+        let template = "{spinner} {pos} of {len} requests {bar:30} {elapsed}";
+        bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style()));
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
+        Self { next_line: (speaks && bar.is_hidden()).then_some(PROGRESS_INTERVAL), bar }
+    }
+
+    fn reach(&mut self, done: u32) {
+        self.bar.set_position(done.into());
+        if let Some(due) = self.next_line.as_mut().filter(|due| **due < self.bar.elapsed()) {
+            *due = self.bar.elapsed() + PROGRESS_INTERVAL;
+            say(format_args!("{done} of {} requests", self.bar.length().unwrap_or(0)));
+        }
+    }
+}
