@@ -1,0 +1,93 @@
+//! Groups under other launchers, and across hosts.
+
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::command::{Finished, finish, wrapped};
+use crate::hosts::{ADDRESSES, Hosts, SECRET};
+
+const RUN: &str = "run --json --transport ucx --tokens 100 --prefill tp=2 --decode pp=2";
+const MPIRUN: [&str; 8] = [
+    "mpirun",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--mca",
+    "oob_tcp_if_include",
+    "lo",
+    "-n",
+    "4",
+];
+
+fn assert_verified(finished: &Finished) -> serde_json::Value {
+    finished.assert_json(0, &json!({ "target_bytes": 11_468_800, "verified": true }))
+}
+
+fn together<const N: usize>(commands: [Command; N]) -> [Finished; N] {
+    let start =
+        |mut command: Command| command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+    commands.map(start).map(|child| child.unwrap().wait_with_output().unwrap().into())
+}
+
+fn side(hosts: &Hosts, host: usize, flags: &str, secret: &str) -> Command {
+    let flag = ["--listen", "--connect"][host];
+    let mut side = wrapped(&hosts.wrapper(host), &format!("{flags} {flag} {}:29400", ADDRESSES[0]));
+    side.env("KVFERRY_SECRET", secret);
+    side
+}
+
+#[test]
+fn a_group_runs_under_open_mpi() {
+    assert_verified(&finish(&mut wrapped(&MPIRUN, RUN)));
+    finish(&mut wrapped(&MPIRUN, "run")).assert_error(2, "has 2 ranks, but its launcher started 4");
+}
+
+#[test]
+fn a_group_runs_on_the_variables_of_torchrun_and_srun() {
+    let job = std::process::id();
+    let torchrun = |rank| format!("RANK={rank} WORLD_SIZE=4 LOCAL_WORLD_SIZE=4 MASTER_PORT={job}");
+    let srun = |rank| {
+        format!(
+            "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=4 SLURM_JOB_ID={job} SLURM_STEP_ID=0"
+        )
+    };
+    for variables in [[0, 1, 2, 3].map(torchrun), [0, 1, 2, 3].map(srun)] {
+        let rank = |set: String| {
+            wrapped(&["env"].into_iter().chain(set.split(' ')).collect::<Vec<_>>(), RUN)
+        };
+        let ranks = together(variables.map(rank));
+        assert_verified(&ranks[2]);
+        assert!(ranks.iter().all(|rank| rank.status == 0));
+    }
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named() {
+    let address = format!("KVFERRY_GROUP_ADDR=@alone-{}", std::process::id());
+    let alone =
+        ["env", "KVFERRY_RANK=0", "KVFERRY_WORLD_SIZE=2", "KVFERRY_GROUP_TIMEOUT=1", &address];
+    finish(&mut wrapped(&alone, "run")).assert_error(1, "rank 1 did not arrive");
+}
+
+#[test]
+fn the_two_sides_run_on_two_hosts() {
+    let hosts = Hosts::new();
+    for finished in together([0, 1].map(|host| side(&hosts, host, RUN, SECRET))) {
+        let found = assert_verified(&finished);
+        assert_eq!([&found["route"], &found["lane"]], ["tcp/wire", "packed"]);
+    }
+}
+
+#[test]
+fn two_hosts_need_one_secret_and_the_same_flags() {
+    let hosts = Hosts::new();
+    finish(&mut side(&hosts, 0, RUN, "")).assert_error(2, "KVFERRY_SECRET");
+
+    let mut prefill = side(&hosts, 0, RUN, SECRET);
+    let prefill = prefill.stderr(Stdio::piped()).spawn().unwrap();
+    finish(&mut side(&hosts, 1, RUN, &SECRET.repeat(2))).assert_error(2, "secrets differ");
+    finish(&mut side(&hosts, 1, "run", SECRET)).assert_error(2, "expects 4 ranks");
+    let other_flags = format!("{RUN} --requests 2");
+    finish(&mut side(&hosts, 1, &other_flags, SECRET)).assert_error(2, "the sides differ");
+    Finished::from(prefill.wait_with_output().unwrap()).assert_error(2, "the sides differ");
+}

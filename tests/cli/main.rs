@@ -1,0 +1,11 @@
+//! The command line, as scripts use it.
+
+mod command;
+#[path = "../engine/hosts.rs"]
+mod hosts;
+
+mod bench;
+mod group;
+mod launch;
+mod plan;
+mod run;
