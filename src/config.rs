@@ -26,6 +26,7 @@ pub struct Config {
     admission: Option<Admission>,
     transport: Option<Transport>,
     lane: Option<Lane>,
+    checksums: bool,
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
@@ -43,6 +44,7 @@ impl Config {
             admission: None,
             transport: None,
             lane: None,
+            checksums: false,
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
@@ -90,6 +92,12 @@ impl Config {
         Self { lane: Some(lane), ..self }
     }
 
+    /// Compares a CRC-32 of each chunk between the two pools, in every transfer to or from this
+    /// engine. Off by default, since each end then reads every byte once more.
+    pub fn checksums(self, checksums: bool) -> Self {
+        Self { checksums, ..self }
+    }
+
     /// How long an offer or a delivery may take, unless its [`Request`](crate::Request) says.
     /// Defaults to 60 seconds. An offer that nobody claims keeps its pins this long.
     pub fn timeout(self, timeout: Duration) -> Self {
@@ -122,7 +130,7 @@ impl Config {
     }
 
     pub(crate) fn resolve(self) -> Result<(Settings, Option<TimingWriter>), Error> {
-        let Self { model, listen, transport, lane, timeout, max_sessions, .. } = self;
+        let Self { model, listen, transport, lane, checksums, timeout, max_sessions, .. } = self;
         if transport == Some(Transport::Tcp) && lane.is_some_and(|lane| lane != Lane::Packed) {
             return Err(Error::Config(
                 "the built-in TCP transport has only the packed lane".into(),
@@ -150,6 +158,7 @@ impl Config {
             admission,
             transport,
             lane,
+            checksums,
             timeout,
             max_sessions,
             copy_threads,

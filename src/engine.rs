@@ -9,13 +9,13 @@ use std::time::Duration;
 use dashmap::DashMap;
 use kvferry_actors::errors::check_limit;
 use kvferry_actors::limits;
-use kvferry_actors::session::Handle;
+use kvferry_actors::session::{Handle, Hint};
 
 use crate::provider::Provider;
 use crate::timing::TimingWriter;
 use crate::{
     Blocks, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request, Shard,
-    Stats, Strides, Transfer,
+    SilentSource, Stats, Strides, Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -27,7 +27,7 @@ use crate::{
 pub struct Engine {
     handle: Handle,
     thread: Option<JoinHandle<()>>,
-    hints: DashMap<String, Arc<[SocketAddr]>>,
+    hints: DashMap<String, Arc<Hint>>,
     provider: OnceLock<Provider>,
     _timing: Option<TimingWriter>,
 }
@@ -44,6 +44,11 @@ impl Engine {
     /// Where it listens. Targets name this in their hints.
     pub fn address(&self) -> SocketAddr {
         self.handle.address()
+    }
+
+    /// A random id of this run of the engine. One that restarts at the same address has another.
+    pub fn incarnation(&self) -> u64 {
+        self.handle.incarnation()
     }
 
     /// The model that it was started with.
@@ -83,6 +88,7 @@ impl Engine {
     /// spec's layout those are the plane's own `strides`, and its tensor's address or else the
     /// buffer's plus `offset`. Planes that would overlap are refused.
     ///
+    /// Where UCX has RDMA this pins the memory, which takes a while and counts against `ulimit -l`.
     /// The engine drops `owner` once the pool and every transfer that uses it are gone.
     ///
     /// # Safety
@@ -148,9 +154,7 @@ impl Engine {
         check_limit("sources in a hint", sources.len(), limits::RANKS)?;
         let limit = self.handle.settings().max_sessions;
         check_limit("unused hints (see `Engine::drop_hint`)", self.hints.len() + 1, limit)?;
-        let sources = Arc::from(sources);
-        self.hints.insert(request_id.into(), Arc::clone(&sources));
-        self.handle.connect(sources);
+        self.hints.insert(request_id.into(), self.handle.hint(sources));
         Ok(())
     }
 
@@ -173,6 +177,22 @@ impl Engine {
         submitted
             .inspect_err(|_| drop(self.hints.entry(request_id).or_insert(sources)))
             .map(Transfer::new)
+    }
+
+    /// The sources that hold slots here in quarantine and cannot be reached. The engine keeps
+    /// trying each, and sees for itself when one on this host exits.
+    pub fn silent_sources(&self) -> Vec<SilentSource> {
+        self.handle.silent_sources()
+    }
+
+    /// Says that the source with this [`incarnation`](Self::incarnation) is dead, as its
+    /// orchestrator may know. The engine closes its connection, then lifts its quarantines.
+    ///
+    /// # Safety
+    /// The source's process must have ended, or its host be off. One that is only stalled or cut
+    /// off can still write to slots that have been given back.
+    pub unsafe fn confirm_dead(&self, incarnation: u64) {
+        self.handle.confirm_dead(incarnation);
     }
 
     /// Refuses new work, lets sessions run for up to `drain`, ends the rest with

@@ -38,8 +38,8 @@ pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::{
     Cause, Component, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError, Outcome, Packing,
-    Parallelism, Part, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard, Stats, Status,
-    Strides, Tally, Transmission, Transport,
+    Parallelism, Part, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard, SilentSource,
+    Stats, Status, Strides, Tally, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;

@@ -91,7 +91,7 @@ impl Pool {
         let null = || Error::Pool("a plane's address is null".into());
         let spans = spans.collect::<Option<_>>().ok_or_else(null)?;
         // SAFETY: the spans are the planes' own bytes, for which the caller promises M1 and M3.
-        let region = unsafe { Region::new(spans, owner) };
+        let region = engine.register(unsafe { Region::new(spans, owner) })?;
         Ok(Self::new(engine, region, arrangement, planes, addresses))
     }
 

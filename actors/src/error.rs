@@ -115,8 +115,8 @@ pub enum Error {
         /// The system's error.
         source: io::Error,
     },
-    /// A pool cannot be allocated.
-    #[error("cannot allocate {bytes} bytes: {reason}; use fewer slots or free some memory")]
+    /// A pool cannot be allocated, or pinned for RDMA.
+    #[error("cannot make a pool of {bytes} bytes: {reason}; use fewer slots or free some memory")]
     #[non_exhaustive]
     Memory {
         /// The size asked for.

@@ -20,7 +20,9 @@ pub const PAYLOAD_BYTES: usize = 1 << 20;
 pub const RANKS: usize = 4096;
 /// Pools that one peer may announce.
 pub const POOLS: usize = 1024;
-/// Handshakes in progress that peers began.
+/// Bytes in all the requests that wait for offers.
+pub const WAITING_BYTES: usize = 256 << 20;
+/// Handshakes in progress that peers began. The oldest makes room for a new one.
 pub const HANDSHAKES: usize = 256;
 /// The longest timeout; longer ones are cut to this.
 pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);

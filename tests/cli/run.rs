@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::command::{finish, kvferry};
 
 const QWEN: &str = "run --json --tokens 448 --prefill block=64 --decode block=64";
-const WAYS: [(&str, &str); 3] = [("ucx", "mapped"), ("ucx", "packed"), ("tcp", "packed")];
+const WAYS: [(&str, &str); 4] =
+    [("ucx", "mapped"), ("ucx", "put"), ("ucx", "packed"), ("tcp", "packed")];
 
 fn on_every_way(flags: &str, status: i32, expected: &Value) {
     for (transport, lane) in WAYS {

@@ -40,7 +40,9 @@ fn loading_ucx_leaves_signal_handlers_alone_unless_the_user_asks() {
 
 #[test]
 fn an_engine_on_loopback_listens_nowhere_else() {
-    let (rank, _) = start_as_a_host_would(&[]);
+    let [mut rank, mut source] = [(); 2].map(|()| start_as_a_host_would(&[]).0);
+    source.offer("r", 0..1);
+    rank.fetch("r", &[source.address], 0..1);
     let descriptors = fs::read_dir(format!("/proc/{}/fd", rank.pid())).unwrap();
     let sockets: Vec<_> =
         descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()).collect();

@@ -34,9 +34,13 @@ impl Hosts {
     }
 
     /// Words that run the command after them on `host`. UCX lists devices from `/sys`, which shows
-    /// the namespace of whoever mounted it.
+    /// the namespace of whoever mounted it. A boot id of its own hides that the kernel is shared.
     pub(crate) fn wrapper(&self, host: usize) -> Vec<String> {
-        let mount = "mount -t sysfs sysfs /sys && exec \"$@\"";
+        let mount = &format!(
+            "mount -t sysfs sysfs /sys && id=$(mktemp) && \
+             echo 0000000{host}-0000-4000-8000-000000000001 >$id && \
+             mount --bind $id /proc/sys/kernel/random/boot_id && rm $id && exec \"$@\""
+        );
         let devices = format!("UCX_NET_DEVICES={DEVICE}");
         let rest = ["unshare", "--mount", "sh", "-c", mount, "sh", "env", "UCX_TLS=tcp", &devices];
         enter(&self.0[host]).into_iter().chain(rest.map(Into::into)).collect()

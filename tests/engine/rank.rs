@@ -29,6 +29,11 @@ pub(crate) enum Way {
     Packed,
     PackedOverTcp,
     BuiltInTcp,
+    /// Between pools that the engine allocated, UCX makes each put one copy.
+    Put,
+    /// Into the caller's memory, and over TCP, puts are imitated with messages, which land late.
+    PutIntoCallers,
+    PutOverTcp,
 }
 
 /// Makes a test of each function for each way.
@@ -37,7 +42,7 @@ macro_rules! on_every_way {
         mod $test {
             $crate::rank::on_every_way!(@ $test:
                 mapped Mapped, packed Packed, packed_over_tcp PackedOverTcp,
-                built_in_tcp BuiltInTcp);
+                built_in_tcp BuiltInTcp, put Put, put_into_callers PutIntoCallers, put_over_tcp PutOverTcp);
         }
     )*};
     (@ $test:ident: $($name:ident $way:ident),*) => {$(
@@ -53,12 +58,17 @@ impl Way {
     pub(crate) fn lane(self) -> Lane {
         match self {
             Self::Mapped => Lane::Mapped,
+            Self::Put | Self::PutIntoCallers | Self::PutOverTcp => Lane::Put,
             Self::Packed | Self::PackedOverTcp | Self::BuiltInTcp => Lane::Packed,
         }
     }
 
     pub(crate) fn variables(self) -> &'static [(&'static str, &'static str)] {
-        if self == Self::PackedOverTcp { &[("UCX_TLS", "tcp")] } else { &[] }
+        if matches!(self, Self::PackedOverTcp | Self::PutOverTcp) {
+            &[("UCX_TLS", "tcp")]
+        } else {
+            &[]
+        }
     }
 
     /// Naming UCX makes a test fail, not fall back, where it cannot load.
@@ -193,7 +203,10 @@ impl Rank {
     /// Waits until no session, pin or quarantined slot is left.
     pub(crate) fn assert_settles(&mut self) {
         self.run(|local| {
-            local.until(|stats| stats.sessions == 0 && stats.quarantined_slots == 0);
+            local.until(|now| {
+                [now.sessions, now.pinned_slots, now.waiting_requests, now.quarantined_slots]
+                    == [0; 4]
+            });
             (0..local.slots).for_each(|slot| drop(local.pool().write(KV, slot).unwrap()));
         });
     }
@@ -270,7 +283,21 @@ pub(crate) struct Local {
 impl Local {
     pub(crate) fn start(&mut self, setup: &Setup, config: Config) -> SocketAddr {
         let engine = Engine::start(config).unwrap();
-        let pool = engine.allocate(&PoolSpec::new(setup.slots, BLOCK_TOKENS)).unwrap();
+        let spec = PoolSpec::new(setup.slots, BLOCK_TOKENS);
+        let pool = if setup.way == Way::PutIntoCallers {
+            let bytes = spec.bytes(engine.model(), engine.shard()).unwrap();
+            let mut memory = memmap2::MmapMut::map_anon(bytes as usize).unwrap();
+            let base = memory.as_mut_ptr();
+            // SAFETY: the mapping has the spec's size, and the pool now owns it.
+            unsafe {
+                engine.register(&spec, memory, |plane| {
+                    (base.add(plane.offset as usize), plane.strides)
+                })
+            }
+        } else {
+            engine.allocate(&spec)
+        };
+        let pool = pool.unwrap();
         (0..setup.slots).for_each(|slot| cache::fill(&pool, KV, slot, cache::POISONED).unwrap());
         (self.pool, self.slots) = (Some(pool), setup.slots);
         self.engine.insert(engine).address()

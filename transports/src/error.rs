@@ -27,6 +27,22 @@ pub enum TransportError {
         /// The system's message.
         reason: String,
     },
+    /// UCX failed on a host with RDMA and a limit on locked memory.
+    #[error(
+        "{error}; RDMA must lock at least {needed} more bytes, and this process may lock {limit} \
+         in all: raise that with `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container"
+    )]
+    LockedMemory {
+        /// UCX's own error.
+        error: Box<Self>,
+        /// The limit in bytes.
+        limit: u64,
+        /// What was being locked.
+        needed: usize,
+    },
+    /// The peer has stopped taking messages.
+    #[error("the peer has left more than 256 MiB of messages unread")]
+    Backlog,
     /// A copy reaches outside its region (M2).
     #[error("a copy reaches outside its memory region")]
     OutOfBounds,

@@ -31,9 +31,14 @@ impl ProcessIdentity {
         })
     }
 
+    /// Whether both run on one kernel, and so might share memory.
+    pub fn shares_host_with(&self, peer: &Self) -> bool {
+        self.boot_id == peer.boot_id
+    }
+
     /// Watches `peer`, if its PID provably names that same process here.
     pub fn watch(&self, peer: &Self) -> Option<ExitWatch> {
-        let neighbour = self.boot_id == peer.boot_id && self.pid_namespace == peer.pid_namespace;
+        let neighbour = self.shares_host_with(peer) && self.pid_namespace == peer.pid_namespace;
         let pid = Pid::from_raw(peer.pid.max(0)).filter(|_| neighbour)?;
         let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
         // Read after opening: had the PID been reused before, the start time would differ.

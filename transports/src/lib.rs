@@ -5,6 +5,7 @@
 
 mod error;
 mod host;
+mod imitation;
 mod link;
 pub mod memory;
 mod network;

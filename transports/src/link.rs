@@ -1,14 +1,18 @@
 //! An ordered, flow-controlled channel to one peer, over either transport.
 //!
 //! A transport carries frames: a short header and a bounded body. The header's first byte says
-//! whether the frame is a part of a control message, a chunk of data, or a return of credit.
+//! whether the frame is a part of a control message, a chunk of data, a return of credit, or
+//! a step of an imitated put.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::memory::{Region, Strided, total_len};
-use crate::ucx::{Export, PeerRegion};
+use tokio::sync::oneshot;
+
+use crate::imitation::Imitation;
+use crate::memory::{AXES, Place, Region, Strided, total_len};
+use crate::ucx::{OneSided, RemoteRegion};
 use crate::{Activity, TransportError};
 
 /// The longest control message: above a request for a million keys of 32 bytes.
@@ -19,10 +23,16 @@ pub(crate) const MAX_HEADER_BYTES: usize = 96;
 /// request.
 const WINDOW_CHUNKS: usize = 16;
 
+/// A peer that stalls must not cost us memory without end (S8).
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+
 const MESSAGE: u8 = 0;
 const MESSAGE_PART: u8 = 1;
 const DATA: u8 = 2;
 const CREDIT: u8 = 3;
+const PUT: u8 = 4;
+const FLUSH: u8 = 5;
+const FLUSHED: u8 = 6;
 
 /// Takes what arrives on a link, in the order in which it was sent.
 pub trait Receiver {
@@ -44,9 +54,11 @@ pub(crate) enum Body<'a> {
 /// What a transport does for a link.
 pub(crate) trait Carrier {
     fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError>;
-    /// Whether every chunk sent so far has been read out of its region.
+    /// Whether every chunk sent so far has been read out of its region, and more puts would fit.
     fn is_drained(&self) -> bool;
-    fn map(&self, export: &Export) -> Option<PeerRegion>;
+    /// The memory that unsent frames take.
+    fn backlog(&self) -> usize;
+    fn one_sided(self: Rc<Self>) -> Option<OneSided>;
 }
 
 /// One connection to a peer. It lives on the engine thread.
@@ -60,6 +72,7 @@ pub struct Link {
     unacknowledged: Cell<usize>,
     credit_due: Cell<usize>,
     partial_message: RefCell<Vec<u8>>,
+    imitation: Imitation,
 }
 
 impl Link {
@@ -73,6 +86,7 @@ impl Link {
             unacknowledged: Cell::new(0),
             credit_due: Cell::new(0),
             partial_message: RefCell::default(),
+            imitation: Imitation::default(),
         })
     }
 
@@ -132,13 +146,64 @@ impl Link {
         self.send(&framed[..=header.len()], Body::Runs(region, boxes));
     }
 
-    /// Maps a region that the peer allocated, if it is shared memory on this host.
-    pub fn map(&self, export: &Export) -> Option<PeerRegion> {
-        self.carrier()?.map(export)
+    /// `None` unless the link is open and over UCX.
+    pub fn one_sided(&self) -> Option<OneSided> {
+        self.carrier()?.one_sided()
+    }
+
+    /// Lets the peer's imitated puts reach `region`. Real ones need only its exports.
+    pub fn expose(&self, region: &Arc<Region>) {
+        self.imitation.expose(region);
+    }
+
+    /// Starts to copy each box from its first place to its second. Nothing can recall that.
+    /// A failure closes the link.
+    pub fn put(&self, (from, to): (&Arc<Region>, &RemoteRegion), boxes: &[Strided<2>]) {
+        let Some(one_sided) = self.one_sided() else { return };
+        let posted = to.runs(from, boxes).and_then(|runs| {
+            if to.is_direct() {
+                return runs.iter().try_for_each(|run| one_sided.put((from, to), run));
+            }
+            self.imitation.used.set(true);
+            for run in runs {
+                for done in (0..run.len).step_by(self.chunk_bytes()) {
+                    let place = Place {
+                        span: run.spans[0],
+                        offset: run.offsets[0] + done,
+                        strides: [0; AXES],
+                    };
+                    let part =
+                        Strided::new(self.chunk_bytes().min(run.len - done), [1; AXES], [place]);
+                    let header =
+                        [&[PUT][..], &(to.address(&run) + done as u64).to_le_bytes()].concat();
+                    self.send(&header, Body::Runs(from, &[part]));
+                }
+            }
+            Ok(())
+        });
+        posted.unwrap_or_else(|error| self.close(error));
+    }
+
+    /// Resolves to whether every put posted before this call has landed (S2). A peer that has
+    /// stalled can keep it waiting until the link closes.
+    pub fn flush(&self) -> impl Future<Output = bool> + use<> {
+        let [(done, flushed), (echo, echoed)] = [(); 2].map(|()| oneshot::channel());
+        self.activity.note();
+        match self.one_sided() {
+            Some(one_sided) => one_sided.flush(done),
+            None => done.send(self.is_open()).unwrap_or_default(),
+        }
+        let imitated = self.imitation.used.get() && self.is_open();
+        if imitated {
+            self.imitation.flushes.borrow_mut().push_back(echo);
+            self.send(&[FLUSH], Body::Bytes(&[]));
+        }
+        async move { flushed.await == Ok(true) && (!imitated || echoed.await.is_ok()) }
     }
 
     /// Drops whatever is unsent, and tells the receiver why.
     pub fn close(&self, reason: TransportError) {
+        self.imitation.flushes.take();
         let carrier = self.carrier.take();
         if let (Some(_carrier), Some(receiver)) = (carrier, self.receiver.get()) {
             self.activity.note();
@@ -152,7 +217,11 @@ impl Link {
 
     fn send(&self, header: &[u8], body: Body<'_>) {
         self.activity.note();
-        if let Some(Err(error)) = self.carrier().map(|carrier| carrier.send(header, body)) {
+        let sent = self.carrier().map(|carrier| match carrier.backlog() {
+            ..MAX_BACKLOG_BYTES => carrier.send(header, body),
+            _ => Err(TransportError::Backlog),
+        });
+        if let Some(Err(error)) = sent {
             self.close(error);
         }
     }
@@ -168,6 +237,13 @@ impl Link {
             (Some((&CREDIT, _)), Ok(credit)) => {
                 let credit = u32::from_le_bytes(credit) as usize;
                 self.unacknowledged.update(|bytes| bytes.saturating_sub(credit));
+            }
+            (Some((&PUT, address)), _) => {
+                self.imitation.land(address, body).unwrap_or_else(|error| self.close(error));
+            }
+            (Some((&FLUSH, _)), _) => self.send(&[FLUSHED], Body::Bytes(&[])),
+            (Some((&FLUSHED, _)), _) => {
+                self.imitation.flushes.borrow_mut().pop_front().map(|done| done.send(true));
             }
             (Some((&MESSAGE, _)), _) if self.partial_message.borrow().is_empty() => {
                 receiver.message(body);

@@ -1,8 +1,10 @@
 //! The engine thread's view of both transports: opening links, polling and sleeping.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -47,14 +49,21 @@ impl Doorway {
 
 /// The transports of one engine. It lives on the engine thread, inside a tokio `LocalSet`.
 pub struct Network {
-    worker: Option<Rc<Worker>>,
+    context: Option<Arc<Context>>,
+    /// Each is made for a link, so UCX has no port open until a peer has been admitted.
+    workers: RefCell<Vec<Rc<Worker>>>,
+    /// The one that all peers on other hosts share. It stays, since UCX could not make another
+    /// while any of its devices is down.
+    common: RefCell<Option<Rc<Worker>>>,
     activity: Rc<Activity>,
 }
 
 impl Network {
-    /// Starts a UCX worker if there is a context. Built-in TCP is always available.
+    /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
-        Ok(Self { worker: context.map(Worker::new).transpose()?, activity: Rc::default() })
+        context.clone().map(Worker::new).transpose()?;
+        let (workers, common, activity) = Default::default();
+        Ok(Self { context, workers, common, activity })
     }
 
     /// The flag that keeps [`sleep`](Self::sleep) from missing work.
@@ -63,8 +72,25 @@ impl Network {
     }
 
     /// Begins a UCX link, unless this engine has no UCX.
-    pub fn doorway(&self) -> Result<Option<Doorway>, TransportError> {
-        self.worker.as_ref().map(|worker| ucx::Doorway::new(worker).map(Doorway)).transpose()
+    ///
+    /// A `neighbour`, which may be on this host, gets a worker of its own. All who send to a worker
+    /// through shared memory write one queue, and one that stops or dies in the middle of a
+    /// message blocks that queue for the others.
+    pub fn doorway(&self, neighbour: bool) -> Result<Option<Doorway>, TransportError> {
+        let Some(context) = &self.context else { return Ok(None) };
+        let common = self.common.borrow().clone().filter(|_| !neighbour);
+        let worker = common.map_or_else(|| self.add_worker(context), Ok)?;
+        if !neighbour {
+            self.common.replace(Some(Rc::clone(&worker)));
+        }
+        ucx::Doorway::new(&worker).map(|doorway| Some(Doorway(doorway)))
+    }
+
+    fn add_worker(&self, context: &Arc<Context>) -> Result<Rc<Worker>, TransportError> {
+        let worker = Worker::new(Arc::clone(context))?;
+        self.workers.borrow_mut().push(Rc::clone(&worker));
+        self.activity.note();
+        Ok(worker)
     }
 
     /// Turns a socket whose handshake is over into a link: over UCX, if both ends invited it, with
@@ -85,13 +111,27 @@ impl Network {
 
     /// Polls UCX once. True if it or anything else has been active since the last call.
     pub fn progress(&self) -> bool {
-        let progressed = self.worker.as_ref().is_some_and(|worker| worker.progress());
+        let mut progressed = false;
+        self.workers.borrow_mut().retain(|worker| {
+            progressed |= worker.progress();
+            Rc::strong_count(worker) > 1 || worker.is_closing()
+        });
         self.activity.noted.take() | progressed
     }
 
     /// Takes in what has already arrived over UCX, before a link to a dead peer is closed.
     pub fn drain(&self) {
-        self.worker.iter().for_each(|worker| worker.drain());
+        self.workers.borrow().iter().for_each(|worker| worker.drain());
+    }
+
+    /// Resolves once UCX has let go of every link that has closed, and so neither sends nor takes
+    /// their puts (S3).
+    pub async fn closes_finished(&self) {
+        let closing: Vec<_> =
+            self.workers.borrow().iter().map(|one| one.closes_finished()).collect();
+        for closes in closing {
+            closes.await;
+        }
     }
 
     /// Waits for activity, or for `longest`: some UCX transports raise no events.
@@ -102,14 +142,17 @@ impl Network {
         }
         self.activity.sleeping.set(true);
         let noted = self.activity.wake.notified();
-        match &self.worker {
-            Some(worker) => tokio::select! {
-                biased;
-                () = worker.wait_for_event() => {}
-                () = noted => {}
-                () = tokio::time::sleep(longest) => {}
-            },
-            None => noted.await,
+        let workers = self.workers.borrow().clone();
+        let mut events: Vec<_> = workers.iter().map(|one| Box::pin(one.wait_for_event())).collect();
+        let any_event = poll_fn(|context| {
+            let fired = events.iter_mut().any(|event| event.as_mut().poll(context).is_ready());
+            if fired { Poll::Ready(()) } else { Poll::Pending }
+        });
+        tokio::select! {
+            biased;
+            () = any_event => {}
+            () = noted => {}
+            () = tokio::time::sleep(longest), if !workers.is_empty() => {}
         }
         self.activity.sleeping.set(false);
     }
@@ -120,5 +163,6 @@ fn keep_alive(socket: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
-    sockopt::set_tcp_keepcnt(socket, 5)
+    // Probes are not sent while data waits to be acknowledged.
+    sockopt::set_tcp_user_timeout(socket, 10_000)
 }

@@ -71,6 +71,12 @@ impl BlockTable {
         Extent { tokens: self.tokens.clone(), source_block: self.key_tokens, target_block }
     }
 
+    /// The memory that the table takes.
+    pub(crate) fn footprint(&self) -> usize {
+        self.keys.footprint()
+            + self.slots.iter().flatten().map(|slots| size_of_val(&slots[..])).sum::<usize>()
+    }
+
     /// Whether the table asks for a window or recurrent state of which `share` has a part.
     pub(crate) fn wants_state(&self, model: &Model, share: &Share) -> bool {
         let mut components = model.components().iter().zip(&self.slots).enumerate();

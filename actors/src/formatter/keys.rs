@@ -48,6 +48,10 @@ impl Keys {
         self.lengths.iter().map(move |&len| rest.split_off(..usize::from(len)).unwrap_or_default())
     }
 
+    pub(crate) fn footprint(&self) -> usize {
+        self.bytes.len() + size_of_val(&self.lengths[..])
+    }
+
     pub(crate) fn starts_with(&self, earlier: &Self) -> bool {
         self.lengths.starts_with(&earlier.lengths) && self.bytes.starts_with(&earlier.bytes)
     }

@@ -72,6 +72,33 @@ impl Plan<2> {
         });
         Self { components: components.collect() }
     }
+
+    /// Joins parts that lie side by side in both pools, as MLA's latent and rope do, so that their
+    /// runs reach over whole blocks. This changes the order of bytes, so it is not for packing.
+    pub(crate) fn fused(mut self) -> Self {
+        for component in &mut self.components {
+            component.planes.dedup_by(|next, plane| {
+                let after = plane.places.map(|at| Place { offset: at.offset + plane.run, ..at });
+                let shape = |p: &PlanePlan<2>| (p.layer, p.counts, p.token_axis, p.slot_strides);
+                let adjoins = next.places == after && shape(next) == shape(plane);
+                plane.run += if adjoins { next.run } else { 0 };
+                adjoins
+            });
+        }
+        self
+    }
+
+    /// The mean length of a run, in whole blocks of every component.
+    pub(crate) fn typical_run(&self) -> usize {
+        let pieces = self.components.iter().flat_map(|component| {
+            let rows = component.rows[0].min(component.rows[1]);
+            component.planes.iter().map(move |plane| plane.piece([(0, 0); 2], rows))
+        });
+        let (bytes, runs) = pieces.fold((0, 0), |(bytes, runs), piece| {
+            (bytes + piece.window.len(), runs + piece.window.len() / piece.run)
+        });
+        (bytes / runs.max(1)).max(1)
+    }
 }
 
 impl Plan<1> {

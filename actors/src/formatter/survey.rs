@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::cursor::piece_len;
 use super::layout::{Layout, PoolLayout, PoolSpec, one_buffer};
+use super::plan::PlanePlan;
 use super::{Extent, Model, Parallelism, Plan, Retention, Shard, Share, Side};
 use super::{counterparts, covers_exactly};
 use crate::errors::check_limit;
@@ -136,16 +137,25 @@ fn measure(
     flows: &mut Vec<Flow>,
 ) {
     let ranks = sides.map(|side| side.shard.rank());
-    for (index, component) in Plan::between(model, share, sides).components.iter().enumerate() {
+    let [plan, fused] = [(); 2].map(|()| Plan::between(model, share, sides));
+    for (index, (component, fused)) in
+        plan.components.iter().zip(fused.fused().components).enumerate()
+    {
         let parts = share.heads[index].iter().enumerate().filter(|(_, heads)| !heads.is_empty());
         // A named layout gives every layer the same strides, so the first stands for all.
         let layers = (component.planes.len() / parts.clone().count().max(1)) as u64;
         for ((part, heads), plane) in parts.zip(&component.planes) {
+            // Parts that move together share their runs, in proportion to their bytes.
+            let at = plane.places[0].offset;
+            let holds = |whole: &&PlanePlan<2>| {
+                (0..whole.run).contains(&at.wrapping_sub(whole.places[0].offset))
+            };
+            let whole = fused.planes.iter().find(holds).unwrap_or(plane);
             let (mut bytes, mut runs, mut longest_run) = (0, 0, 0);
             for (&tokens, &count) in &pieces[index] {
-                let piece = plane.piece([(0, 0); 2], tokens);
-                bytes += layers * count * piece.window.len() as u64;
-                runs += layers * count * (piece.window.len() / piece.run) as u64;
+                let [own, piece] = [plane, whole].map(|plane| plane.piece([(0, 0); 2], tokens));
+                let own = layers * count * own.window.len() as u64;
+                (bytes, runs) = (bytes + own, runs + own.div_ceil(piece.run as u64));
                 longest_run = longest_run.max(piece.run as u64);
             }
             let (layers, part, heads) = (share.layers.clone(), [index, part], heads.clone());

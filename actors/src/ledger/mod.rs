@@ -4,11 +4,12 @@ mod outcome;
 mod quarantine;
 mod record;
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use outcome::{Outcome, Phases, Role, Transmission};
-pub use quarantine::Quarantine;
+pub use quarantine::{Quarantine, SilentSource};
 pub(crate) use record::{Point, Record};
 
 /// An engine's totals since it started, and what it holds now.
@@ -24,6 +25,10 @@ pub struct Stats {
     pub discarded_bytes: u64,
     /// Offers and deliveries that have no outcome yet.
     pub sessions: usize,
+    /// Slots that offers have pinned, counted once for each offer.
+    pub pinned_slots: usize,
+    /// Requests from targets that have no offer yet.
+    pub waiting_requests: usize,
     /// Open connections.
     pub peers: usize,
     /// Slots that a source may still write to.
@@ -43,11 +48,36 @@ pub struct Tally {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Ledger(Mutex<Stats>);
+pub(crate) struct Ledger {
+    stats: Mutex<Stats>,
+    /// With the number of deliveries that wait for each.
+    silent: Mutex<BTreeMap<SilentSource, usize>>,
+}
+
+/// Keeps a source on the ledger's list until it is dropped.
+pub(crate) struct Listed<'a>(&'a Ledger, SilentSource);
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        let mut silent = self.0.silent();
+        if *silent.entry(self.1).and_modify(|count| *count -= 1).or_default() == 0 {
+            silent.remove(&self.1);
+        }
+    }
+}
 
 impl Ledger {
     pub(crate) fn stats(&self) -> MutexGuard<'_, Stats> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn silent(&self) -> MutexGuard<'_, BTreeMap<SilentSource, usize>> {
+        self.silent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn list(&self, source: SilentSource) -> Listed<'_> {
+        *self.silent().entry(source).or_default() += 1;
+        Listed(self, source)
     }
 
     /// The one place where blocks and bytes are added up.

@@ -1,6 +1,7 @@
 //! Slots that outlive their delivery.
 
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +10,8 @@ use crate::session::Promise;
 /// Slots of an ended delivery that a source may still write to.
 ///
 /// Keep them from the allocator until the quarantine is lifted. That happens when the source says
-/// that it has stopped, or its process exits, and never merely because time has passed. If the
-/// engine shuts down first, it is never lifted.
+/// that it has stopped, its process exits on this host, or the caller confirms its death, and never
+/// merely because time has passed. If the engine shuts down first, it is never lifted.
 #[derive(Debug, Clone)]
 pub struct Quarantine {
     pub(crate) slots: Arc<[(String, Vec<u32>)]>,
@@ -41,4 +42,14 @@ impl Quarantine {
     pub(crate) fn len(&self) -> usize {
         self.slots.iter().map(|(_, slots)| slots.len()).sum()
     }
+}
+
+/// A source that may still write to this engine's slots, and that cannot be reached to ask.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct SilentSource {
+    /// Where it listened. Another engine may be there by now.
+    pub address: SocketAddr,
+    /// What `Engine::incarnation` returns there.
+    pub incarnation: u64,
 }

@@ -99,6 +99,10 @@ impl Lease {
         Ok(lease)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.slots.iter().flatten().map(Vec::len).sum()
+    }
+
     /// The pool that the slots belong to.
     pub fn pool(&self) -> &Arc<PoolCore> {
         &self.pool

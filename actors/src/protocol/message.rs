@@ -24,11 +24,13 @@ pub(crate) struct SessionId {
 /// A link delivers these in order. The wire names a variant by its position, so new ones go last.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Message {
-    /// Target to source, once a pool: how it is laid out, and how to map it if that is allowed.
+    /// Target to source, once a pool: how it is laid out, the lanes that it allows, best first, and
+    /// the keys that those need.
     Pool {
         id: u64,
         layout: Arc<PoolLayout>,
-        export: Option<Export>,
+        lanes: Vec<Lane>,
+        exports: Vec<Export>,
     },
     /// The answer to `Pool`: the lane by which the source will write to it.
     PoolLane {
@@ -49,8 +51,14 @@ pub(crate) enum Message {
         session: SessionId,
         cause: Cause,
     },
-    /// The sender is shutting down, and will never write again.
+    /// The sender is shutting down, and will start no more writes.
     Goodbye,
+    /// Source to target, before the `WriteDone` that covers the slice, if either end asked for it.
+    Checksum {
+        session: SessionId,
+        slice: Slice,
+        sum: u32,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -61,6 +69,8 @@ pub(crate) struct RequestInfo {
     pub(crate) table: Arc<BlockTable>,
     /// Picks among replicas.
     pub(crate) turn: u32,
+    /// The source may use this lane or the packed one.
+    pub(crate) lane: Lane,
     pub(crate) priority: i8,
     /// What is left of the target's timeout, so that no shared clock is needed.
     pub(crate) timeout: Duration,
@@ -69,6 +79,8 @@ pub(crate) struct RequestInfo {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct WriteDone {
     pub(crate) session: SessionId,
+    /// The lane that the source took, once it has chosen.
+    pub(crate) lane: Option<Lane>,
     /// Whole target blocks written so far.
     pub(crate) completed_count: u32,
     /// Bytes moved so far, whether or not they complete a block.
@@ -91,10 +103,18 @@ pub(crate) struct Ending {
 }
 
 impl WriteDone {
-    /// The answer to a request that no session is serving.
+    /// The answer to a request that nothing was written for, or to a probe once all has landed.
     pub(crate) fn nothing(session: SessionId, cause: Cause) -> Self {
         let last = Some(Ending { quiesced: true, state: false, cause: Some(cause) });
-        Self { session, completed_count: 0, bytes: 0, burst: None, last, payload: Vec::new() }
+        Self {
+            session,
+            lane: None,
+            completed_count: 0,
+            bytes: 0,
+            burst: None,
+            last,
+            payload: Vec::new(),
+        }
     }
 }
 

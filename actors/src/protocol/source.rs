@@ -9,7 +9,6 @@ use crate::formatter::Slice;
 /// What one target rank wants of this source.
 #[derive(Debug, Clone)]
 pub(crate) struct Demand {
-    pub(crate) lane: Lane,
     pub(crate) layers: Range<u32>,
     pub(crate) blocks: u32,
     pub(crate) state: bool,
@@ -35,6 +34,10 @@ pub(crate) enum SourceAction {
     Preprocess(usize),
     /// Move some of the leg's `slice`, then call `transmitted`.
     Transmit(usize),
+    /// Flush the leg's puts, then call `flushed` if that succeeds, and `stop_leg` if not.
+    Flush(usize),
+    /// The slice has been written whole. This comes before the `Report` that covers it.
+    Written(usize, Slice),
     /// Send a `write_done`.
     Report { leg: usize, completed_count: u32, bytes: u64, ends_burst: bool, last: Option<Ending> },
     /// The leg's oldest burst has reached the target, or never will.
@@ -48,12 +51,14 @@ enum Stage {
     Formatting,
     Waiting,
     Sending(Slice),
+    Flushing(Slice),
     Ended,
 }
 
 #[derive(Debug)]
 struct Leg {
     demand: Demand,
+    lane: Lane,
     stage: Stage,
     supply: Supply,
     sent: Watermarks,
@@ -83,7 +88,16 @@ impl SourceMachine {
         self.actions.push_back(SourceAction::Format(self.legs.len()));
         let sent = Watermarks::new(&demand.layers, demand.blocks);
         let (stage, supply) = (Stage::Formatting, Supply::default());
-        self.legs.push(Leg { demand, stage, supply, sent, bytes: 0, receipts_due: 0, cause: None });
+        self.legs.push(Leg {
+            demand,
+            lane: Lane::Packed,
+            stage,
+            supply,
+            sent,
+            bytes: 0,
+            receipts_due: 0,
+            cause: None,
+        });
     }
 
     pub(crate) fn all_claimed(&mut self) {
@@ -91,9 +105,9 @@ impl SourceMachine {
         self.end_if_done();
     }
 
-    pub(crate) fn formatted(&mut self, leg: usize) {
+    pub(crate) fn formatted(&mut self, leg: usize, lane: Lane) {
         if self.legs[leg].stage == Stage::Formatting {
-            self.legs[leg].stage = Stage::Waiting;
+            (self.legs[leg].stage, self.legs[leg].lane) = (Stage::Waiting, lane);
             self.actions.push_back(SourceAction::Preprocess(leg));
         }
     }
@@ -111,18 +125,26 @@ impl SourceMachine {
         if let Stage::Sending(slice) = &self.legs[leg].stage { Some(slice) } else { None }
     }
 
-    /// `slice_over` promises that the slice is out of the pool (S4), and on the mapped lane that
-    /// it is visible (S2).
+    /// `slice_over` promises that a packed slice is out of the pool (S4), that a mapped one is
+    /// visible (S2), or that all of its puts are posted.
     pub(crate) fn transmitted(&mut self, leg: usize, bytes: u64, slice_over: bool) {
         let state = &mut self.legs[leg];
-        let Stage::Sending(slice) = &state.stage else { return };
+        let Stage::Sending(slice) = state.stage.clone() else { return };
         state.bytes += bytes;
-        if slice_over {
-            let completed_before = state.sent.completed();
-            state.sent.record(slice);
-            self.proceed(leg, Some(completed_before));
-        } else {
-            self.actions.push_back(SourceAction::Transmit(leg));
+        match (slice_over, state.lane) {
+            (false, _) => self.actions.push_back(SourceAction::Transmit(leg)),
+            (true, Lane::Put) => {
+                state.stage = Stage::Flushing(slice);
+                self.actions.push_back(SourceAction::Flush(leg));
+            }
+            (true, _) => self.record(leg, slice),
+        }
+    }
+
+    /// A put counts only after this (S2).
+    pub(crate) fn flushed(&mut self, leg: usize) {
+        if let Stage::Flushing(slice) = self.legs[leg].stage.clone() {
+            self.record(leg, slice);
         }
     }
 
@@ -137,7 +159,7 @@ impl SourceMachine {
     /// Ends one leg now, without waiting to hear from its target again.
     pub(crate) fn stop_leg(&mut self, leg: usize, cause: Cause) {
         if self.legs[leg].stage != Stage::Ended {
-            self.end_leg(leg, Some(cause));
+            self.end_leg(leg, Some(cause), false);
         } else if self.legs[leg].receipts_due > 0 {
             self.legs[leg].cause.get_or_insert(cause);
         }
@@ -168,6 +190,14 @@ impl SourceMachine {
         self.legs.iter().find_map(|leg| leg.cause.as_ref()).or(self.aborted.as_ref())
     }
 
+    fn record(&mut self, leg: usize, slice: Slice) {
+        let completed_before = self.legs[leg].sent.completed();
+        self.legs[leg].sent.record(&slice);
+        self.legs[leg].stage = Stage::Waiting;
+        self.actions.push_back(SourceAction::Written(leg, slice));
+        self.proceed(leg, Some(completed_before));
+    }
+
     /// `completed_before` is the count before the slice that has just ended, if one has.
     fn proceed(&mut self, leg: usize, completed_before: Option<u32>) {
         let Leg { demand, supply, sent, .. } = &self.legs[leg];
@@ -185,24 +215,23 @@ impl SourceMachine {
             }
             None if supply.finished => {
                 let lacking = state_lacking.then_some(Cause::StateMissing);
-                self.end_leg(leg, if whole { lacking } else { Some(Cause::NotFound) });
+                let cause = if whole { lacking } else { Some(Cause::NotFound) };
+                self.end_leg(leg, cause, completed_before.is_some());
                 self.end_if_done();
             }
-            None if completed_before.is_some() => {
-                self.legs[leg].stage = Stage::Waiting;
-                self.report(leg, true, None);
-            }
+            None if completed_before.is_some() => self.report(leg, true, None),
             None => {}
         }
     }
 
-    fn end_leg(&mut self, leg: usize, cause: Option<Cause>) {
+    fn end_leg(&mut self, leg: usize, cause: Option<Cause>, after_slice: bool) {
         let state = &mut self.legs[leg];
-        let was_sending = matches!(state.stage, Stage::Sending(_));
+        let mid_slice = matches!(state.stage, Stage::Sending(_) | Stage::Flushing(_));
         (state.stage, state.cause) = (Stage::Ended, cause.clone());
-        // Neither lane leaves a write running between two inputs.
-        let last = Ending { quiesced: true, state: state.sent.has_state(), cause };
-        self.report(leg, was_sending, Some(last));
+        // Only puts can still be on their way. The target then asks again, with a probe (S3).
+        let quiesced = !(mid_slice && state.lane == Lane::Put);
+        let last = Ending { quiesced, state: state.sent.has_state(), cause };
+        self.report(leg, mid_slice || after_slice, Some(last));
     }
 
     fn report(&mut self, leg: usize, ends_burst: bool, last: Option<Ending>) {
@@ -214,11 +243,13 @@ impl SourceMachine {
             ends_burst,
             last,
         });
-        match (ends_burst, self.legs[leg].demand.lane) {
+        match (ends_burst, self.legs[leg].lane) {
             (false, _) => {}
             // Bytes in a socket's buffer have not moved yet.
             (true, Lane::Packed) => self.legs[leg].receipts_due += 1,
-            (true, Lane::Mapped) => self.actions.push_back(SourceAction::BurstOver(leg)),
+            (true, Lane::Mapped | Lane::Put) => {
+                self.actions.push_back(SourceAction::BurstOver(leg))
+            }
         }
     }
 

@@ -10,7 +10,7 @@ pub(crate) enum TargetAction {
     Format,
     /// Get ready to place chunks, then call `preprocessed`.
     Preprocess,
-    /// Tell the leg's source to stop.
+    /// Tell the leg's source to stop, and to say when its writes have landed.
     Probe(usize, Cause),
     /// The leg's source is unreachable and may still write: watch for its exit, or reconnect.
     SeekProof(usize),
@@ -105,8 +105,8 @@ impl TargetMachine {
         self.settle();
     }
 
-    /// `placed` is what this end has itself placed, on the packed lane (S2). Returns whether the
-    /// message counts towards the outcome.
+    /// `placed` is what this end has itself placed or checked, where it does either (S2). Returns
+    /// whether the message counts towards the outcome.
     pub(crate) fn write_done(
         &mut self,
         leg: usize,
@@ -118,23 +118,32 @@ impl TargetMachine {
         let state = self.leg(leg);
         let counts = open && !state.ended;
         let with_state = done.last.as_ref().is_some_and(|last| last.state);
+        let quiesced = done.last.as_ref().is_some_and(|last| last.quiesced);
         let claims_all = done.last.as_ref().is_some_and(|last| last.cause.is_none());
         let credible = count <= requested
-            && (!claims_all || (count == requested && with_state == state.owes_state))
+            && (!claims_all || (count == requested && with_state == state.owes_state && quiesced))
             && placed
                 .is_none_or(|seen| count <= seen.completed() && (seen.has_state() || !with_state));
         if counts && credible {
             state.completed = state.completed.max(count);
         }
         state.ended |= done.last.is_some() || !credible;
-        state.exposed &= !done.last.as_ref().is_some_and(|last| last.quiesced);
+        state.exposed &= !quiesced;
+        // A source that stops with puts in flight cannot vouch for them yet.
+        let unproven = state.exposed && done.last.is_some();
+        if unproven && matches!(self.stage, Stage::Draining | Stage::Quarantined) {
+            let cause = self.cause.clone().unwrap_or(Cause::Cancelled);
+            self.actions.push_back(TargetAction::Probe(leg, cause));
+        }
         match done.last.as_ref().and_then(|last| last.cause.clone()).filter(|_| counts) {
             _ if counts && !credible => {
                 self.abort(Cause::Internal(
                     "a source confirmed blocks that it had not sent".into(),
                 ));
             }
-            Some(cause) if cause.is_shortfall() => drop(self.cause.get_or_insert(cause)),
+            Some(cause) if cause.is_shortfall() && !unproven => {
+                self.cause.get_or_insert(cause);
+            }
             Some(cause) => self.abort(cause),
             None => {}
         }
@@ -154,7 +163,7 @@ impl TargetMachine {
         }
     }
 
-    /// The leg's source has exited, or has promised never to write again.
+    /// The leg's source will never write again, and nothing that it wrote is still on its way.
     pub(crate) fn source_stopped(&mut self, leg: usize, cause: Cause) {
         self.leg(leg).exposed = false;
         self.peer_lost(leg, cause);

@@ -3,6 +3,7 @@
 //! The wire names a variant by its position, so new ones go last.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -61,6 +62,12 @@ pub enum Cause {
     /// One end's engine shut down.
     #[error("an engine shut down")]
     Shutdown,
+    /// A source restarted after the hint, so the keys that the hint spoke of are gone.
+    #[error("the route is stale: the engine at {0} has restarted since the hint; hint again")]
+    StaleRoute(SocketAddr),
+    /// A chunk's checksum differed between the two pools. The prefix ends before that chunk.
+    #[error("a chunk was damaged on its way; deliver the rest again, and check memory and network")]
+    Corrupt,
     /// A peer broke the protocol, or kvferry has a bug.
     #[error("internal error, please report it: {0}")]
     Internal(String),
@@ -82,6 +89,9 @@ pub enum Lane {
     /// One copy straight into the target's pool. It needs UCX, one host and PID namespace, and a
     /// target pool that the engine allocated.
     Mapped,
+    /// One-sided writes into the target's pool, then a flush. It is chosen where UCX has RDMA to the
+    /// peer and runs are long, and can be forced over any UCX transport.
+    Put,
 }
 
 /// What carries messages between engines.
@@ -109,6 +119,7 @@ impl fmt::Display for Lane {
         f.pad(match self {
             Self::Packed => "packed",
             Self::Mapped => "mapped",
+            Self::Put => "put",
         })
     }
 }

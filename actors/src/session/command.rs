@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::ticket::Ticket;
@@ -12,7 +12,8 @@ use crate::pool::Lease;
 pub(super) type Provider = Box<dyn Fn(PinQuery) + Send>;
 
 pub(super) enum Command {
-    Connect(Arc<[SocketAddr]>),
+    Connect(Arc<Hint>),
+    ConfirmDead(u64),
     Deliver(Box<Delivery>),
     Offer(Box<Offer>),
     Grow(u64, Growth),
@@ -23,8 +24,16 @@ pub(super) enum Command {
     Shutdown(Duration),
 }
 
+/// Where a request's keys live.
+#[derive(Debug)]
+pub struct Hint {
+    pub(super) addresses: Vec<SocketAddr>,
+    /// The incarnations of the counterparts, as the hint found them.
+    pub(super) met: OnceLock<Vec<u64>>,
+}
+
 pub(super) struct Delivery {
-    pub(super) sources: Arc<[SocketAddr]>,
+    pub(super) sources: Arc<Hint>,
     pub(super) table: Arc<BlockTable>,
     pub(super) lease: Lease,
     pub(super) ticket: Ticket,

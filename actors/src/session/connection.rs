@@ -1,6 +1,6 @@
 //! One peer's link, and what each side knows of the other's pools and sessions.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use actix::Addr;
 use foldhash::HashMap;
-use kvferry_transports::ucx::PeerRegion;
-use kvferry_transports::{ExitWatch, Link};
+
+use kvferry_transports::{ExitWatch, Link, TransportError};
 use tokio::sync::watch;
 
 use super::landing::Landing;
-use super::mover::SourcePlan;
+use super::peer_pool::{PeerPool, allowed_lanes, unavailable};
 use super::source::SourceSession;
 use super::target::TargetSession;
-use crate::formatter::layout::PoolLayout;
+
 use crate::formatter::{Plan, Share};
 use crate::pool::PoolCore;
 use crate::protocol::{Message, SessionId, encode};
@@ -32,6 +32,8 @@ pub(super) struct PeerInfo {
     pub(super) address: SocketAddr,
     pub(super) shard: Shard,
     pub(super) transport: Transport,
+    /// Whether either end asked for checksums.
+    pub(super) checksums: bool,
     /// Present if the peer is provably a process on this host.
     pub(super) exit: Option<Rc<ExitWatch>>,
 }
@@ -39,6 +41,7 @@ pub(super) struct PeerInfo {
 pub(super) struct Connection {
     pub(super) link: Rc<Link>,
     pub(super) peer: PeerInfo,
+    pub(super) said_goodbye: Cell<bool>,
     /// Our deliveries that this peer feeds.
     pub(super) deliveries: RefCell<HashMap<SessionId, Route>>,
     /// The peer's requests to us.
@@ -64,21 +67,11 @@ pub(super) struct Route {
 pub(super) enum Serving {
     /// At the desk, under this request id.
     Waiting(String),
-    Leg(Addr<SourceSession>, usize),
-}
-
-/// A target's pool, as its source knows it.
-pub(super) struct PeerPool {
-    pub(super) layout: Arc<PoolLayout>,
-    pub(super) mapped: Option<PeerRegion>,
-    /// By our pool and turn.
-    pub(super) plans: Cache<(u64, u32), SourcePlan>,
-}
-
-impl PeerPool {
-    pub(super) fn lane(&self) -> Lane {
-        if self.mapped.is_some() { Lane::Mapped } else { Lane::Packed }
-    }
+    Leg {
+        source: Addr<SourceSession>,
+        leg: usize,
+        ended: bool,
+    },
 }
 
 pub(super) struct Cache<K, V>(RefCell<HashMap<K, Rc<V>>>);
@@ -106,6 +99,7 @@ impl Connection {
         Rc::new(Self {
             link,
             peer,
+            said_goodbye: Cell::new(false),
             deliveries: RefCell::default(),
             claims: RefCell::default(),
             announced: RefCell::default(),
@@ -126,6 +120,19 @@ impl Connection {
         }
     }
 
+    /// Returns whether every put so far has landed. If not, none ever can be shown to have, so the
+    /// link is closed.
+    pub(super) fn flush(&self) -> impl Future<Output = bool> + use<> {
+        let (link, flushing) = (Rc::clone(&self.link), self.link.flush());
+        async move {
+            let landed = flushing.await;
+            if !landed {
+                link.close(TransportError::Ucx { action: "flush", reason: "a put failed".into() });
+            }
+            landed
+        }
+    }
+
     pub(super) fn can_send(&self) -> bool {
         self.link.is_drained() && self.link.has_credit()
     }
@@ -137,10 +144,15 @@ impl Connection {
         forced: Option<Lane>,
     ) -> impl Future<Output = Result<Lane, Cause>> + use<> {
         let announce = || {
-            // Without a way to see the source exit, a quarantine might never end (S3).
-            let may_map = forced != Some(Lane::Packed) && self.peer.exit.is_some();
-            let export = pool.region.export().filter(|_| may_map).cloned();
-            self.send(&Message::Pool { id: pool.id, layout: Arc::clone(&pool.layout), export });
+            let (lanes, exports) =
+                (allowed_lanes(forced, self.peer.exit.is_some()), pool.region.exports());
+            self.link.expose(&pool.region);
+            self.send(&Message::Pool {
+                id: pool.id,
+                layout: Arc::clone(&pool.layout),
+                lanes,
+                exports,
+            });
             watch::Sender::new(None)
         };
         let mut announced = self.announced.borrow_mut();
@@ -152,7 +164,18 @@ impl Connection {
         async move {
             let mut answer = answer.ok_or_else(|| connection.closed())?;
             let answer = answer.wait_for(Option::is_some).await.ok().and_then(|lane| lane.clone());
-            check_lane(answer.ok_or_else(|| connection.closed())??, forced)
+            let fenced =
+                || connection.link.one_sided().is_some_and(|link| link.closing_stops_puts());
+            let lane = match answer.ok_or_else(|| connection.closed())?? {
+                _ if !connection.link.is_open() => return Err(connection.closed()),
+                Lane::Put if !fenced() => Lane::Packed,
+                lane => lane,
+            };
+            if forced.is_some_and(|forced| forced != lane) {
+                Err(unavailable(forced))
+            } else {
+                Ok(lane)
+            }
         }
     }
 
@@ -161,7 +184,10 @@ impl Connection {
             self.send(&Message::PoolRetired { id });
         }
         self.unpacking.forget_pool(id);
-        self.peer_pools.borrow().values().for_each(|pool| pool.plans.forget_pool(id));
+        for pool in self.peer_pools.borrow().values() {
+            pool.direct.forget_pool(id);
+            pool.packing.forget_pool(id);
+        }
     }
 
     pub(super) fn closed(&self) -> Cause {
@@ -181,15 +207,5 @@ impl Connection {
             delay: Duration::ZERO,
             duration: Duration::ZERO,
         }
-    }
-}
-
-pub(super) fn check_lane(possible: Lane, forced: Option<Lane>) -> Result<Lane, Cause> {
-    match forced {
-        Some(forced) if forced != possible => Err(Cause::Refused(format!(
-            "the {forced} lane was forced, but it needs UCX's shared memory, both ends on one host \
-             and neither forcing another lane, and a target pool that the engine allocated"
-        ))),
-        _ => Ok(possible),
     }
 }

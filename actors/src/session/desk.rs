@@ -12,13 +12,14 @@ use actix::Addr;
 use foldhash::HashMap;
 
 use super::command::{Offer, Provider};
-use super::connection::{Connection, PeerPool, Serving};
+use super::connection::{Connection, Serving};
 use super::driver::Core;
+use super::peer_pool::PeerPool;
 use super::source::{SourceInput, SourceSession};
 use super::{Label, PinAnswer, PinQuery};
 use crate::formatter::{BlockTable, Extent, Share};
 use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
-use crate::{Cause, Parallelism, Role};
+use crate::{Cause, Parallelism, Role, limits};
 
 /// Targets withdraw their own requests on time, so this is only a backstop.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -61,6 +62,7 @@ pub(super) struct Desk {
     /// Waiting requests that have a share, and those that are silent. Each kind has its own limit,
     /// since a silent one waits in vain for its whole timeout when a provider serves the others.
     counts: [Cell<usize>; 2],
+    waiting_bytes: Cell<usize>,
     queries: RefCell<HashMap<u64, String>>,
     provider: RefCell<Option<Provider>>,
     sweeping: Cell<bool>,
@@ -77,7 +79,7 @@ impl Desk {
         let (session, admitted) = SourceSession::launch(core, offer);
         let mut open = Open { id, session, admitted, table, claimed: None, legs: 0 };
         if let Some(query) = query {
-            return match self.take_queried(query) {
+            return match self.take_queried(core, query) {
                 Some(claim) => drop(open.admit(Claim { claimants: 1, ..claim })),
                 None => open.session.do_send(SourceInput::Abort(Cause::Cancelled)),
             };
@@ -90,7 +92,9 @@ impl Desk {
             let fits = |open: &Open, Waiting { claim, query }: &Waiting| {
                 query.is_none() && open.has_room_for(claim) && (!by_key || open.matches(claim))
             };
-            while let Some(claim) = self.take_waiting(&request_id, |waiting| fits(&open, waiting)) {
+            while let Some(claim) =
+                self.take_waiting(core, &request_id, |waiting| fits(&open, waiting))
+            {
                 if open.admit(claim) {
                     return;
                 }
@@ -115,7 +119,7 @@ impl Desk {
     }
 
     pub(super) fn answer_pin(&self, core: &Rc<Core>, query: u64, answer: PinAnswer) {
-        match (self.take_queried(query), answer) {
+        match (self.take_queried(core, query), answer) {
             (Some(claim), PinAnswer::Defer) => self.seat(core, claim, false),
             (Some(claim), PinAnswer::Refuse(reason)) => claim.fail(core, Cause::PinFailed(reason)),
             (None, _) => {}
@@ -130,7 +134,7 @@ impl Desk {
         cause: &Cause,
     ) {
         let named = |waiting: &Waiting| waiting.claim.request.session == session;
-        if let Some(claim) = self.take_waiting(request_id, named) {
+        if let Some(claim) = self.take_waiting(core, request_id, named) {
             claim.fail(core, cause.clone());
         }
     }
@@ -169,7 +173,14 @@ impl Desk {
             let reason = format!("{limit} requests already wait for offers; raise `max_sessions`");
             return claim.fail(core, Cause::Refused(reason));
         }
+        let bytes = self.waiting_bytes.get() + claim.request.table.footprint();
+        if bytes > limits::WAITING_BYTES {
+            let reason = "256 MiB of requests already wait for offers; offer first, or ask later";
+            return claim.fail(core, Cause::Refused(reason.into()));
+        }
+        self.waiting_bytes.set(bytes);
         count.update(|count| count + 1);
+        core.shared.ledger.stats().waiting_requests += 1;
         let provider = self.provider.borrow();
         let query = provider.as_ref().filter(|_| ask_provider && !silent).map(|provider| {
             let (id, table) = (core.shared.next_id(), Arc::clone(&claim.request.table));
@@ -193,15 +204,22 @@ impl Desk {
         core.desk.sweeping.set(false);
     }
 
-    fn take_queried(&self, query: u64) -> Option<Claim> {
+    fn take_queried(&self, core: &Core, query: u64) -> Option<Claim> {
         let request_id = self.queries.borrow().get(&query)?.clone();
-        self.take_waiting(&request_id, |waiting| waiting.query == Some(query))
+        self.take_waiting(core, &request_id, |waiting| waiting.query == Some(query))
     }
 
-    fn take_waiting(&self, request_id: &str, wanted: impl Fn(&Waiting) -> bool) -> Option<Claim> {
+    fn take_waiting(
+        &self,
+        core: &Core,
+        request_id: &str,
+        wanted: impl Fn(&Waiting) -> bool,
+    ) -> Option<Claim> {
         let Waiting { claim, query } =
             take_from(&mut self.waiting.borrow_mut(), request_id, wanted)?;
         self.counts[usize::from(claim.share.is_silent())].update(|count| count - 1);
+        self.waiting_bytes.update(|bytes| bytes - claim.request.table.footprint());
+        core.shared.ledger.stats().waiting_requests -= 1;
         query.inspect(|query| drop(self.queries.borrow_mut().remove(query)));
         Some(claim)
     }
@@ -229,7 +247,11 @@ impl Open {
         if claim.share.is_silent() {
             claim.forget();
         } else {
-            claim.set_serving(Serving::Leg(self.session.clone(), self.legs));
+            claim.set_serving(Serving::Leg {
+                source: self.session.clone(),
+                leg: self.legs,
+                ended: false,
+            });
             self.legs += 1;
             self.admitted.borrow_mut().push(claim);
             self.session.do_send(SourceInput::RequestInfo);
@@ -250,14 +272,24 @@ impl Claim {
         self.connection.claims.borrow_mut().insert(self.request.session, serving);
     }
 
+    /// From now on a probe cannot count on the leg to answer it.
+    pub(super) fn mark_ended(&self) {
+        let mut claims = self.connection.claims.borrow_mut();
+        if let Some(Serving::Leg { ended, .. }) = claims.get_mut(&self.request.session) {
+            *ended = true;
+        }
+    }
+
     pub(super) fn forget(&self) {
         self.connection.claims.borrow_mut().remove(&self.request.session);
     }
 
-    /// Tells the target that nothing was or will be written.
-    pub(super) fn refuse(&self, cause: Cause) {
+    /// Tells the target that nothing more will be written. Unless `quiesced`, it asks again.
+    pub(super) fn refuse(&self, cause: Cause, quiesced: bool) {
         self.forget();
-        self.connection.send(&Message::WriteDone(WriteDone::nothing(self.request.session, cause)));
+        let mut done = WriteDone::nothing(self.request.session, cause);
+        done.last.iter_mut().for_each(|last| last.quiesced = quiesced);
+        self.connection.send(&Message::WriteDone(done));
     }
 
     /// Ends a request that never met an offer. It is still a session, with a record of its own.
@@ -265,7 +297,7 @@ impl Claim {
         if self.share.is_silent() {
             return self.forget();
         }
-        self.refuse(cause.clone());
+        self.refuse(cause.clone(), true);
         let blocks = self.extent().blocks();
         let label = Label { request_id: self.request.request_id, ..Label::default() };
         let (_, mut ticket) = core.shared.open_session(Role::Source, label, self.arrived);

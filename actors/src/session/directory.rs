@@ -1,6 +1,6 @@
 //! The engine's connections: one a peer, however many sessions run and whoever dialed.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use foldhash::{HashMap, HashSet};
 use kvferry_transports::TransportError;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::task::{JoinHandle, spawn_local, yield_now};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::connection::Connection;
 use super::driver::Core;
@@ -21,6 +21,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The wait for the connection that ours duplicated, or after the system refuses to accept one.
 const RETRY: Duration = Duration::from_millis(100);
 
+/// The pause between attempts at one address doubles, within these bounds.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+/// After this long without an attempt, the pause is forgotten.
+const BACKOFF_MEMORY: Duration = Duration::from_secs(3);
+
 type Dialed = Option<Result<Rc<Connection>, Cause>>;
 
 #[derive(Default)]
@@ -30,7 +35,8 @@ pub(super) struct Directory {
     addresses: RefCell<HashMap<SocketAddr, u64>>,
     dialing: RefCell<HashMap<SocketAddr, watch::Receiver<Dialed>>>,
     reserved: RefCell<HashSet<u64>>,
-    handshakes: Cell<usize>,
+    /// When the last attempt at an address ended, and how long the next must wait after that.
+    backoff: RefCell<HashMap<SocketAddr, (Instant, Duration)>>,
 }
 
 /// Marks a peer's connection as the one to keep, until its handshake ends.
@@ -44,23 +50,26 @@ impl Drop for Reservation<'_> {
 
 impl Directory {
     pub(super) async fn accept(core: Rc<Core>, listener: TcpListener) {
+        let mut pending = Vec::new();
         loop {
             let Ok((socket, address)) = listener.accept().await else {
                 sleep(RETRY).await;
                 continue;
             };
-            if core.directory.handshakes.get() >= limits::HANDSHAKES {
-                continue;
+            // Clients that say nothing must not keep real peers out, so the oldest goes.
+            pending.retain(|handshake: &JoinHandle<()>| !handshake.is_finished());
+            if pending.len() == limits::HANDSHAKES {
+                pending.remove(0).abort();
             }
-            core.directory.handshakes.update(|count| count + 1);
             let core = Rc::clone(&core);
-            spawn_local(async move {
+            pending.push(spawn_local(async move {
                 let met = timeout(HANDSHAKE_TIMEOUT, handshake::meet(&core, socket, false)).await;
                 if let Ok(Err(cause)) = met {
                     tracing::warn!(%address, %cause, "a peer was not admitted");
                 }
-                core.directory.handshakes.update(|count| count - 1);
-            });
+            }));
+            // A flood of connections must not starve the transfers.
+            yield_now().await;
         }
     }
 
@@ -90,11 +99,23 @@ impl Directory {
         let ((result, dialing), core) = (watch::channel(None), Rc::clone(core));
         spawn_local(async move {
             let silent = || Cause::PeerLost(format!("{address} did not answer within ten seconds"));
+            let pause = core.directory.back_off(address).await;
             let dialed = timeout(HANDSHAKE_TIMEOUT, Self::dial(&core, address)).await;
+            core.directory.backoff.borrow_mut().insert(address, (Instant::now(), pause));
             core.directory.dialing.borrow_mut().remove(&address);
             result.send_replace(Some(dialed.unwrap_or_else(|_| Err(silent()))));
         });
         dialing
+    }
+
+    /// Waits out the pause, and returns the next. Even a connection that was made counts as an
+    /// attempt, so that one which keeps breaking is not remade in a tight loop.
+    async fn back_off(&self, address: SocketAddr) -> Duration {
+        self.backoff.borrow_mut().retain(|_, (ended, _)| ended.elapsed() < BACKOFF_MEMORY);
+        let last = self.backoff.borrow().get(&address).copied();
+        let Some((ended, pause)) = last else { return BACKOFF.0 };
+        sleep_until(ended + pause).await;
+        BACKOFF.1.min(2 * pause)
     }
 
     async fn dial(core: &Rc<Core>, address: SocketAddr) -> Result<Rc<Connection>, Cause> {

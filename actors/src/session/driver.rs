@@ -1,6 +1,7 @@
 //! The engine thread's main loop, and the state that its actors share.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::TcpListener;
 use std::rc::Rc;
@@ -36,6 +37,8 @@ const SPIN: Duration = Duration::from_micros(200);
 const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
 /// Commands taken before the network and the actors get their turn.
 const COMMAND_BATCH: usize = 256;
+/// A death matters only until the sessions that waited for it have next run.
+const REMEMBERED_DEATHS: usize = 4096;
 /// How long peers get to take our last messages at shutdown.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -62,8 +65,10 @@ pub(super) struct Core {
     sessions: RefCell<HashMap<u64, Session>>,
     receipts: RefCell<Vec<(Rc<Connection>, SessionId)>>,
     commands: RefCell<UnboundedReceiver<Command>>,
+    /// Incarnations whose death the caller has confirmed, the latest first.
+    dead: RefCell<VecDeque<u64>>,
     drain: Cell<Option<Duration>>,
-    /// Fires when a session or a connection comes or goes, and at shutdown.
+    /// Fires when a session or a connection comes or goes, on a confirmed death, and at shutdown.
     pub(super) changed: Notify,
 }
 
@@ -137,6 +142,7 @@ impl Core {
             sessions: RefCell::default(),
             receipts: RefCell::default(),
             commands: RefCell::new(commands),
+            dead: RefCell::default(),
             drain: Cell::new(None),
             changed: Notify::new(),
         })
@@ -144,6 +150,10 @@ impl Core {
 
     pub(super) fn settings(&self) -> &Settings {
         &self.shared.settings
+    }
+
+    pub(super) fn is_confirmed_dead(&self, incarnation: u64) -> bool {
+        self.dead.borrow().contains(&incarnation)
     }
 
     pub(super) fn add_session(&self, id: u64, session: Session) {
@@ -210,6 +220,15 @@ impl Core {
             Command::Connect(sources) => {
                 spawn_local(routing::prepare(Rc::clone(self), sources));
             }
+            Command::ConfirmDead(incarnation) => {
+                let mut dead = self.dead.borrow_mut();
+                dead.truncate(REMEMBERED_DEATHS - 1);
+                dead.push_front(incarnation);
+                let theirs =
+                    self.directory.all().into_iter().filter(|c| c.peer.incarnation == incarnation);
+                theirs.for_each(|connection| connection.link.close(TransportError::Closed));
+                self.changed.notify_waiters();
+            }
             Command::Grow(id, growth) => {
                 if let Some(Session::Source(session)) = self.sessions.borrow().get(&id) {
                     session.do_send(SourceInput::Grow(growth));
@@ -252,6 +271,7 @@ impl Core {
     /// Breaks the reference cycles, so that dropping the runtime frees the rest.
     fn forget_everything(&self) {
         self.directory.all().iter().for_each(|c| c.link.close(TransportError::Closed));
+        self.network.drain();
         let mut commands = self.commands.borrow_mut();
         commands.close();
         while commands.try_recv().is_ok() {}

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -15,13 +15,15 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::command::{Command, Delivery, Offer};
 use super::ticket::Ticket;
-use super::{Growth, Label, PinAnswer, PinQuery, Submitted, driver};
+use super::{Growth, Hint, Label, PinAnswer, PinQuery, Submitted, driver};
 use crate::errors::check_limit;
 use crate::formatter::BlockTable;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
-use crate::{Admission, Error, Lane, Model, Outcome, Role, Shard, Stats, Transport, limits};
+use crate::{
+    Admission, Error, Lane, Model, Outcome, Role, Shard, SilentSource, Stats, Transport, limits,
+};
 
 /// Sees every outcome, on the engine thread, so it must not block.
 pub type Observer = Box<dyn Fn(&Outcome) + Send + Sync>;
@@ -35,6 +37,7 @@ pub struct Settings {
     pub admission: Admission,
     pub transport: Option<Transport>,
     pub lane: Option<Lane>,
+    pub checksums: bool,
     pub timeout: Duration,
     pub max_sessions: usize,
     pub copy_threads: usize,
@@ -154,6 +157,14 @@ impl Handle {
         region.map_err(|error: TransportError| Error::Memory { bytes, reason: error.to_string() })
     }
 
+    /// Lets puts reach memory that the caller owns, unless another lane is forced.
+    pub fn register(&self, region: Region) -> Result<Region, Error> {
+        let may_put = self.settings().lane.is_none_or(|lane| lane == Lane::Put);
+        let Some(ucx) = self.ucx.as_ref().ok().filter(|_| may_put) else { return Ok(region) };
+        let bytes = region.spans().iter().map(|span| span.len as u64).sum();
+        ucx.register(region).map_err(|error| Error::Memory { bytes, reason: error.to_string() })
+    }
+
     /// Makes a pool of a region.
     pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
         let (id, engine) = (self.shared.next_id(), Arc::clone(&self.shared));
@@ -167,15 +178,32 @@ impl Handle {
     }
 
     /// Connects to the ranks among `sources` that this one deals with.
-    pub fn connect(&self, sources: Arc<[SocketAddr]>) {
-        self.shared.send(Command::Connect(sources));
+    pub fn hint(&self, sources: &[SocketAddr]) -> Arc<Hint> {
+        let hint = Arc::new(Hint { addresses: sources.to_vec(), met: OnceLock::new() });
+        self.shared.send(Command::Connect(Arc::clone(&hint)));
+        hint
+    }
+
+    /// The random id of this run of the engine.
+    pub fn incarnation(&self) -> u64 {
+        self.shared.incarnation
+    }
+
+    /// The sources that quarantines are waiting for, and that cannot be asked.
+    pub fn silent_sources(&self) -> Vec<SilentSource> {
+        self.shared.ledger.silent().keys().copied().collect()
+    }
+
+    /// Takes the caller's word that an incarnation has ended.
+    pub fn confirm_dead(&self, incarnation: u64) {
+        self.shared.send(Command::ConfirmDead(incarnation));
     }
 
     /// Starts a delivery.
     pub fn deliver(
         &self,
         label: Label,
-        sources: Arc<[SocketAddr]>,
+        sources: Arc<Hint>,
         pool: &Arc<PoolCore>,
         table: BlockTable,
     ) -> Result<Submitted, Error> {

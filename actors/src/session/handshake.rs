@@ -30,6 +30,7 @@ struct Hello {
     model: Arc<Model>,
     shard: Shard,
     process: Option<ProcessIdentity>,
+    checksums: bool,
     /// The transports that it accepts, best first.
     transports: Vec<Transport>,
 }
@@ -65,11 +66,13 @@ pub(super) async fn meet(
     let ours = own_hello(core);
     let theirs = swap(&mut socket, &ours).await?;
     let transport = agree(&ours, &theirs)?;
-    let doorway =
-        if transport == Transport::Ucx { core.network.doorway().map_err(lost)? } else { None };
     let decides = ours.incarnation < theirs.incarnation;
     let reservation = decides.then(|| core.directory.reserve(theirs.incarnation));
     let duplicate = matches!(reservation, Some(None));
+    let processes = ours.process.zip(theirs.process).filter(|_| transport == Transport::Ucx);
+    let neighbour = processes.as_ref().is_none_or(|(own, peer)| own.shares_host_with(peer));
+    let needs_ucx = transport == Transport::Ucx && !duplicate;
+    let doorway = if needs_ucx { core.network.doorway(neighbour).map_err(lost)? } else { None };
     let ucx = doorway.as_ref().map(|doorway| doorway.invitation());
     let attach = swap(&mut socket, &Attach { duplicate, ucx }).await?;
     if duplicate || attach.duplicate {
@@ -79,12 +82,12 @@ pub(super) async fn meet(
         return Err(malformed());
     }
 
-    let processes = ours.process.zip(theirs.process).filter(|_| transport == Transport::Ucx);
     let peer = PeerInfo {
         incarnation: theirs.incarnation,
         address: SocketAddr::new(address.ip(), theirs.port),
         shard: theirs.shard,
         transport,
+        checksums: ours.checksums || theirs.checksums,
         exit: processes.and_then(|(own, peer)| own.watch(&peer)).map(Rc::new),
     };
     let link = core.network.open(socket, doorway.zip(attach.ucx)).map_err(lost)?;
@@ -128,6 +131,7 @@ fn own_hello(core: &Core) -> Hello {
         model: Arc::clone(&settings.model),
         shard: settings.shard.clone(),
         process: ProcessIdentity::own(),
+        checksums: settings.checksums,
         transports: ucx.into_iter().chain(tcp).collect(),
     }
 }

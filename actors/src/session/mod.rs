@@ -3,6 +3,7 @@
 //! Callers hold a [`Handle`] and send commands. Everything else here lives on the one engine
 //! thread, with the UCX worker, so it is shared through `Rc` and never locked.
 
+mod checksum;
 mod command;
 mod connection;
 mod desk;
@@ -13,6 +14,7 @@ mod handshake;
 mod landing;
 mod mover;
 mod peer;
+mod peer_pool;
 mod promise;
 mod proof;
 mod routing;
@@ -21,7 +23,7 @@ mod target;
 mod ticket;
 mod turns;
 
-pub use command::{Growth, PinAnswer, PinQuery};
+pub use command::{Growth, Hint, PinAnswer, PinQuery};
 pub use handle::{Handle, Observer, Settings};
 pub use promise::Promise;
 pub use ticket::{Label, Submitted};

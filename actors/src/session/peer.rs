@@ -10,9 +10,10 @@ use kvferry_transports::memory::Strided;
 use kvferry_transports::ucx::Export;
 use kvferry_transports::{Receiver, TransportError};
 
-use super::connection::{Cache, Connection, PeerPool, Serving, check_lane};
+use super::connection::{Connection, Serving};
 use super::desk::Claim;
 use super::driver::Core;
+use super::peer_pool::PeerPool;
 use super::source::SourceInput;
 use super::target::TargetInput;
 use crate::formatter::layout::PoolLayout;
@@ -23,7 +24,7 @@ use crate::{Cause, Lane, limits};
 pub(super) struct Peer {
     core: Rc<Core>,
     connection: Rc<Connection>,
-    said_goodbye: bool,
+    reason: TransportError,
 }
 
 pub(super) enum PeerInput {
@@ -68,8 +69,11 @@ impl Receiver for Arrivals {
 
 impl Peer {
     pub(super) fn launch(core: &Rc<Core>, connection: &Rc<Connection>) {
-        let peer =
-            Self { core: Rc::clone(core), connection: Rc::clone(connection), said_goodbye: false };
+        let peer = Self {
+            core: Rc::clone(core),
+            connection: Rc::clone(connection),
+            reason: TransportError::Malformed("a message that could not be handled"),
+        };
         connection.link.deliver_to(Arrivals {
             peer: peer.start(),
             connection: Rc::downgrade(connection),
@@ -80,8 +84,8 @@ impl Peer {
     fn dispatch(&mut self, message: Message) {
         let connection = &self.connection;
         match message {
-            Message::Pool { id, layout, export } => {
-                let lane = self.learn_pool(id, layout, export.as_ref());
+            Message::Pool { id, layout, lanes, exports } => {
+                let lane = self.learn_pool(id, (layout, &exports), &lanes);
                 connection.send(&Message::PoolLane { id, lane });
             }
             Message::PoolLane { id, lane } => {
@@ -107,13 +111,20 @@ impl Peer {
             }
             Message::WriteDone(done) => self.write_done(done),
             Message::Received { session } => {
-                if let Some(Serving::Leg(source, leg)) = connection.claims.borrow().get(&session) {
+                if let Some(Serving::Leg { source, leg, .. }) =
+                    connection.claims.borrow().get(&session)
+                {
                     source.do_send(SourceInput::Received(*leg));
                 }
             }
             Message::Probe { session, cause } => self.probe(session, cause),
+            Message::Checksum { session, slice, sum } => {
+                if let Some(route) = connection.deliveries.borrow().get(&session) {
+                    route.session.do_send(TargetInput::Checksum(route.leg, slice, sum));
+                }
+            }
             Message::Goodbye => {
-                self.said_goodbye = true;
+                connection.said_goodbye.set(true);
                 connection.link.close(TransportError::Closed);
             }
         }
@@ -122,18 +133,16 @@ impl Peer {
     fn learn_pool(
         &self,
         id: u64,
-        layout: Arc<PoolLayout>,
-        export: Option<&Export>,
+        (layout, exports): (Arc<PoolLayout>, &[Export]),
+        lanes: &[Lane],
     ) -> Result<Lane, Cause> {
         let (settings, connection) = (self.core.settings(), &self.connection);
         layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
         let mut pools = connection.peer_pools.borrow_mut();
         crate::errors::check_limit("pools a peer", pools.len() + 1, limits::POOLS)
             .map_err(refused)?;
-        let export = export.filter(|_| settings.lane != Some(Lane::Packed));
-        let mapped = export.and_then(|export| connection.link.map(export));
-        let pool = PeerPool { layout, mapped, plans: Cache::default() };
-        let lane = check_lane(pool.lane(), settings.lane)?;
+        let pool = PeerPool::new(&connection.link, (layout, exports), lanes, settings.lane)?;
+        let lane = pool.lane();
         pools.insert(id, Rc::new(pool));
         Ok(lane)
     }
@@ -169,7 +178,7 @@ impl Peer {
     fn write_done(&self, done: WriteDone) {
         let mut deliveries = self.connection.deliveries.borrow_mut();
         let route = deliveries.get_mut(&done.session);
-        if done.burst.is_some() && route.as_ref().is_none_or(|route| route.landing.is_some()) {
+        if done.burst.is_some() && done.lane == Some(Lane::Packed) {
             self.core.send_receipt(&self.connection, done.session);
         }
         if let Some(route) = route {
@@ -180,28 +189,48 @@ impl Peer {
     fn probe(&self, session: SessionId, cause: Cause) {
         let claims = self.connection.claims.borrow();
         match claims.get(&session) {
-            Some(Serving::Leg(source, leg)) => source.do_send(SourceInput::Stop(*leg, cause)),
+            Some(Serving::Leg { source, leg, ended }) => {
+                source.do_send(SourceInput::Stop(*leg, cause.clone()));
+                if *ended {
+                    self.vouch_once_quiet(session, cause);
+                }
+            }
             Some(Serving::Waiting(request_id)) => {
                 let request_id = request_id.clone();
                 drop(claims);
                 self.core.desk.withdraw(&self.core, &request_id, session, &cause);
             }
-            // Its leg has ended, or belonged to a link that is closed and so writes no more.
-            None => self.connection.send(&Message::WriteDone(WriteDone::nothing(session, cause))),
+            None => self.vouch_once_quiet(session, cause),
         }
     }
 
-    fn part(&self, reason: &TransportError) {
+    /// The session's leg has ended, or belonged to a link that is closed, so it starts no more
+    /// writes. Those that it did start must have landed or died with their link (S3).
+    fn vouch_once_quiet(&self, session: SessionId, cause: Cause) {
+        let (core, connection) = (Rc::clone(&self.core), Rc::clone(&self.connection));
+        tokio::task::spawn_local(async move {
+            core.network.closes_finished().await;
+            if connection.flush().await {
+                connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)));
+            }
+        });
+    }
+}
+
+/// Whether the link closed or the actor panicked, every session that used the peer hears of it.
+impl Drop for Peer {
+    fn drop(&mut self) {
         let connection = &self.connection;
-        let reason = if self.said_goodbye { "it shut down".into() } else { reason.to_string() };
+        connection.link.close(TransportError::Closed);
+        let left = connection.said_goodbye.get();
+        let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
         self.core.directory.remove(&self.core, connection);
         for route in connection.deliveries.borrow().values() {
-            let (leg, cause, stopped) = (route.leg, cause.clone(), self.said_goodbye);
-            route.session.do_send(TargetInput::PeerLost { leg, cause, stopped });
+            route.session.do_send(TargetInput::PeerLost(route.leg, cause.clone()));
         }
         for serving in connection.claims.borrow().values() {
-            if let Serving::Leg(source, leg) = serving {
+            if let Serving::Leg { source, leg, .. } = serving {
                 source.do_send(SourceInput::Stop(*leg, cause.clone()));
             }
         }
@@ -240,7 +269,7 @@ impl Handler<PeerInput> for Peer {
                     .close(TransportError::Malformed("a message that does not decode"));
             }
             PeerInput::Closed(reason) => {
-                self.part(&reason);
+                self.reason = reason;
                 context.stop();
             }
         }

@@ -1,5 +1,6 @@
 //! A value that one thread sets once, and others await, wait for or poll.
 
+use std::panic::catch_unwind;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -35,7 +36,8 @@ impl<T> Promise<T> {
         if waited_for {
             self.kept.notify_all();
         }
-        wakers.into_iter().for_each(Waker::wake);
+        // A waker is the caller's code, and this is the engine's thread.
+        wakers.into_iter().for_each(|waker| drop(catch_unwind(|| waker.wake())));
     }
 
     /// Whether the value is there.

@@ -3,21 +3,21 @@
 use std::future::pending;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Duration;
 
 use super::connection::Connection;
 use super::directory::Directory;
 use super::driver::Core;
-
-const BACKOFF: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(5));
+use crate::ledger::SilentSource;
 
 pub(super) enum Proof {
-    Exited,
+    /// It exited, said goodbye, or the caller vouched that it is dead.
+    Stopped,
     /// The same incarnation can be asked again.
     Reconnected(Rc<Connection>),
 }
 
 pub(super) async fn seek(core: Rc<Core>, address: SocketAddr, lost: Rc<Connection>) -> Proof {
+    let incarnation = lost.peer.incarnation;
     let exited = async {
         match &lost.peer.exit {
             Some(exit) => exit.exited().await,
@@ -25,19 +25,23 @@ pub(super) async fn seek(core: Rc<Core>, address: SocketAddr, lost: Rc<Connectio
         }
     };
     let reconnected = async {
-        let mut pause = BACKOFF.0;
         loop {
-            tokio::time::sleep(pause).await;
             match Directory::connect(&core, address).await {
                 // Another engine at the same address says nothing about the old one.
-                Ok(new) if new.peer.incarnation != lost.peer.incarnation => pending().await,
+                Ok(new) if new.peer.incarnation != incarnation => pending().await,
                 Ok(new) if new.link.is_open() => return new,
-                _ => pause = BACKOFF.1.min(2 * pause),
+                _ => {}
             }
         }
     };
-    tokio::select! {
-        () = exited => Proof::Exited,
+    let _listed = core.shared.ledger.list(SilentSource { address, incarnation });
+    let proof = tokio::select! {
+        biased;
+        () = core.until(|| lost.said_goodbye.get() || core.is_confirmed_dead(incarnation)) => Proof::Stopped,
+        () = exited => Proof::Stopped,
         connection = reconnected => Proof::Reconnected(connection),
-    }
+    };
+    // Puts that had already left the source can land until our end of the old link is gone.
+    core.network.closes_finished().await;
+    proof
 }

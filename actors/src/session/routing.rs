@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
+use super::Hint;
 use super::connection::Connection;
 use super::directory::Directory;
 use super::driver::Core;
@@ -26,12 +27,17 @@ pub(super) struct Source {
 
 pub(super) async fn route(
     core: Rc<Core>,
-    addresses: Arc<[SocketAddr]>,
+    hint: Arc<Hint>,
     pool: Arc<PoolCore>,
 ) -> Result<Routes, Cause> {
     let (model, own) = (&core.settings().model, &core.settings().shard);
     let delivery = core.deliveries.replace(core.deliveries.get().wrapping_add(1));
-    let peers = connect_counterparts(&core, &addresses).await?;
+    let peers = connect_counterparts(&core, &hint.addresses).await?;
+    let mut hinted = peers.iter().zip(hint.met.get().into_iter().flatten());
+    if let Some(((address, _), _)) = hinted.find(|((_, now), then)| now.peer.incarnation != **then)
+    {
+        return Err(Cause::StaleRoute(*address));
+    }
     let turns = peers.first().map_or(1, |(_, first)| turns(own, first.peer.shard.parallelism()));
     let turn = delivery.wrapping_add(own.dp_group()) % turns;
     let lanes: Vec<_> =
@@ -51,8 +57,9 @@ pub(super) async fn route(
 }
 
 /// Does what can be done ahead of a delivery. A failure shows when that tries again.
-pub(super) async fn prepare(core: Rc<Core>, addresses: Arc<[SocketAddr]>) {
-    let Ok(peers) = connect_counterparts(&core, &addresses).await else { return };
+pub(super) async fn prepare(core: Rc<Core>, hint: Arc<Hint>) {
+    let Ok(peers) = connect_counterparts(&core, &hint.addresses).await else { return };
+    hint.met.get_or_init(|| peers.iter().map(|(_, now)| now.peer.incarnation).collect());
     let pools: Vec<_> = core.shared.pools().iter().filter_map(Weak::upgrade).collect();
     for (_, peer) in peers {
         pools.iter().for_each(|pool| drop(peer.lane_for(pool, core.settings().lane)));

@@ -5,7 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
+};
 
 use super::Growth;
 use super::command::Offer;
@@ -13,7 +15,7 @@ use super::desk::{Admitted, Claim};
 use super::driver::{Core, Session};
 use super::mover::Mover;
 use super::ticket::Ticket;
-use crate::formatter::{BlockTable, Found};
+use crate::formatter::{BlockTable, Found, Slice};
 use crate::ledger::Point;
 use crate::pool::{Lease, PoolCore};
 use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, WriteDone};
@@ -21,12 +23,15 @@ use crate::{Cause, Status, Transmission};
 
 /// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
 const CONFIRM_BYTES: u64 = 16 << 20;
+/// The same with checksums, which each end works out in one turn.
+const CHECKED_BYTES: u64 = 1 << 20;
 
 pub(super) enum SourceInput {
     RequestInfo,
     Format(usize),
     Preprocess(usize),
     Transmit(usize),
+    Flushed(usize),
     Postprocess,
     AllClaimed,
     Grow(Growth),
@@ -70,7 +75,7 @@ impl SourceSession {
         let Offer { table, pins, payload, ticket, .. } = offer;
         let (id, admitted) = (ticket.id, Admitted::default());
         let streamed_layers = if payload.is_some() { 0 } else { core.settings().model.layers() };
-        let session = Self {
+        let mut session = Self {
             core: Rc::clone(core),
             machine: SourceMachine::default(),
             admitted: Rc::clone(&admitted),
@@ -79,9 +84,10 @@ impl SourceSession {
             table,
             ready: vec![0; streamed_layers as usize],
             payload,
-            pins: vec![pins],
+            pins: Vec::new(),
             ticket,
         };
+        session.pin(pins);
         let address = session.start();
         core.add_session(id, Session::Source(address.clone()));
         (address, admitted)
@@ -93,7 +99,6 @@ impl SourceSession {
             self.ticket.record.stamp(Point::RequestInfo);
             let (wanted, leg) = (&claim.request.table, self.legs.len());
             self.machine.add_leg(Demand {
-                lane: claim.pool.lane(),
                 layers: claim.share.layers.clone(),
                 blocks: claim.extent().blocks(),
                 state: wanted.wants_state(&self.core.settings().model, &claim.share),
@@ -113,10 +118,13 @@ impl SourceSession {
 
     fn format(&mut self, leg: usize) {
         let Some(pool) = &self.pool else { return };
+        #[cfg(test)]
+        assert_ne!(self.ticket.request_id, "panic at the source");
         self.ticket.record.stamp(Point::FormatterStart);
-        self.legs[leg].mover = Some(Mover::plan(&self.core, pool, &self.legs[leg].claim));
+        let mover = Mover::plan(&self.core, pool, &self.legs[leg].claim);
         self.ticket.record.stamp(Point::FormatterEnd);
-        self.machine.formatted(leg);
+        self.machine.formatted(leg, mover.lane());
+        self.legs[leg].mover = Some(mover);
     }
 
     /// Works out how much of the leg's request is there, now or after a streamed offer has grown.
@@ -132,7 +140,9 @@ impl SourceSession {
             last.get_or_insert_with(|| (ready, found.blocks(&self.table, &mover.extent, ready))).1
         });
         let block_bytes = mover.cost.bytes(&mover.extent, 1, false).max(1);
-        let blocks_per_slice = CONFIRM_BYTES.div_ceil(block_bytes) as u32;
+        let slice_bytes =
+            if claim.connection.peer.checksums { CHECKED_BYTES } else { CONFIRM_BYTES };
+        let blocks_per_slice = slice_bytes.div_ceil(block_bytes) as u32;
         let supply =
             Supply { blocks: blocks.collect(), state: found.state, finished, blocks_per_slice };
         self.machine.supply(leg, supply);
@@ -143,7 +153,7 @@ impl SourceSession {
             Growth::Blocks(table, pins) => {
                 self.core.desk.update_offer(&self.ticket.request_id, self.ticket.id, &table);
                 self.table = table;
-                self.pins.push(pins);
+                self.pin(pins);
                 self.legs.iter_mut().for_each(|leg| leg.found = None);
             }
             Growth::Ready(layers, tokens) => {
@@ -171,6 +181,31 @@ impl SourceSession {
         }
     }
 
+    fn send_checksum(&self, leg: usize, slice: Slice) {
+        let Leg { claim, mover: Some(mover), found: Some(found), .. } = &self.legs[leg] else {
+            return;
+        };
+        let sum = self.pool.as_ref().and_then(|pool| mover.checksum((pool, &found.slots), &slice));
+        if let Some(sum) = sum {
+            claim.connection.send(&Message::Checksum {
+                session: claim.request.session,
+                slice,
+                sum,
+            });
+        }
+    }
+
+    fn pin(&mut self, pins: Arc<Lease>) {
+        self.core.shared.ledger.stats().pinned_slots += pins.len();
+        self.pins.push(pins);
+    }
+
+    fn release_pins(&mut self) {
+        let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
+        self.core.shared.ledger.stats().pinned_slots -= slots;
+        self.pool = None;
+    }
+
     fn postprocess(&mut self) {
         let ready = self.ticket.record.end_transmission();
         let transmissions = self.legs.iter().enumerate().map(|(index, leg)| {
@@ -183,7 +218,10 @@ impl SourceSession {
                 bytes,
                 delay,
                 duration,
-                ..leg.claim.connection.transmission(leg.claim.pool.lane())
+                ..leg
+                    .claim
+                    .connection
+                    .transmission(leg.mover.as_ref().map_or(leg.claim.request.lane, Mover::lane))
             }
         });
         let transmissions: Vec<_> = transmissions.collect();
@@ -193,7 +231,7 @@ impl SourceSession {
             let counts = transmissions.iter().map(|sent| sent.blocks);
             (counts.clone().min().unwrap_or(0), counts.max().unwrap_or(0))
         };
-        (self.pins, self.pool) = (Vec::new(), None);
+        self.release_pins();
         self.ticket.answer(shortest, self.machine.cause().cloned(), |outcome| {
             outcome.status = Status::of(longest, outcome.cause.as_ref());
             outcome.bytes = transmissions.iter().map(|sent| sent.bytes).sum();
@@ -207,7 +245,8 @@ impl SourceSession {
         self.machine.abort(cause);
     }
 
-    fn act(&mut self, action: SourceAction, address: Addr<Self>) {
+    fn act(&mut self, action: SourceAction, context: &mut Context<Self>) {
+        let address = context.address();
         match action {
             SourceAction::Format(leg) => address.do_send(SourceInput::Format(leg)),
             SourceAction::Preprocess(leg) => address.do_send(SourceInput::Preprocess(leg)),
@@ -228,14 +267,26 @@ impl SourceSession {
                     self.core.network.activity().note();
                 }
             }
+            SourceAction::Flush(leg) => {
+                let connection = Rc::clone(&self.legs[leg].claim.connection);
+                let flushing =
+                    connection.flush().into_actor(self).map(move |landed, _, context| {
+                        let lost = || SourceInput::Stop(leg, connection.closed());
+                        context.notify(if landed { SourceInput::Flushed(leg) } else { lost() });
+                    });
+                context.spawn(flushing);
+            }
+            SourceAction::Written(leg, slice) => self.send_checksum(leg, slice),
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
-                let Leg { claim, bursts, bursting, .. } = &mut self.legs[leg];
+                let Leg { claim, mover, bursts, bursting, .. } = &mut self.legs[leg];
+                last.as_ref().inspect(|_| claim.mark_ended());
                 *bursting &= !ends_burst;
                 let burst = bursts.back().filter(|_| ends_burst).map(Instant::elapsed);
                 let whole = last.as_ref().is_some_and(|last| last.cause.is_none());
                 let payload = self.payload.as_ref().filter(|_| whole).cloned().unwrap_or_default();
-                let session = claim.request.session;
-                let done = WriteDone { session, completed_count, bytes, burst, last, payload };
+                let (session, lane) = (claim.request.session, mover.as_ref().map(Mover::lane));
+                let done =
+                    WriteDone { session, lane, completed_count, bytes, burst, last, payload };
                 claim.connection.send(&Message::WriteDone(done));
             }
             SourceAction::BurstOver(leg) => {
@@ -269,6 +320,7 @@ impl Handler<SourceInput> for SourceSession {
             SourceInput::Format(leg) => self.format(leg),
             SourceInput::Preprocess(leg) => self.preprocess(leg),
             SourceInput::Transmit(leg) => self.transmit(leg),
+            SourceInput::Flushed(leg) => self.machine.flushed(leg),
             SourceInput::AllClaimed => self.machine.all_claimed(),
             SourceInput::Grow(growth) => self.grow(growth),
             SourceInput::Received(leg) => self.machine.received(leg),
@@ -276,7 +328,7 @@ impl Handler<SourceInput> for SourceSession {
             SourceInput::Abort(cause) => self.abort(cause),
         }
         while let Some(action) = self.machine.next_action() {
-            self.act(action, context.address());
+            self.act(action, context);
         }
     }
 }
@@ -284,15 +336,16 @@ impl Handler<SourceInput> for SourceSession {
 impl Drop for SourceSession {
     fn drop(&mut self) {
         self.core.remove_session(self.ticket.id);
+        self.release_pins();
         if self.machine.has_ended() {
             return self.legs.iter().for_each(|leg| leg.claim.forget());
         }
-        // Only a panic gets here. No copy outlives a turn, so the targets can be set free.
+        // Only a panic gets here.
         self.core.desk.close_offer(&self.ticket.request_id, self.ticket.id);
         let claims =
             self.admitted.take().into_iter().chain(self.legs.drain(..).map(|leg| leg.claim));
         claims.for_each(|claim| {
-            claim.refuse(Cause::Internal("the source's session panicked".into()))
+            claim.refuse(Cause::Internal("the source's session panicked".into()), false);
         });
     }
 }

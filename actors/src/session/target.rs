@@ -7,14 +7,15 @@ use std::time::{Duration, Instant};
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use kvferry_transports::memory::Stores;
 
+use super::checksum;
 use super::command::Delivery;
-use super::connection::Route;
+use super::connection::{Connection, Route};
 use super::driver::{Core, Session};
 use super::landing::Landing;
 use super::proof::{self, Proof};
 use super::routing::{self, Routes, Source};
 use super::ticket::Ticket;
-use crate::formatter::{BlockTable, Cost, Extent, Plan, Side};
+use crate::formatter::{BlockTable, Cost, Extent, Plan, Side, Slice};
 use crate::ledger::Point;
 use crate::pool::Lease;
 use crate::protocol::{
@@ -32,12 +33,8 @@ pub(super) enum TargetInput {
     WriteDone(usize, WriteDone),
     Postprocess(Verdict),
     LiftQuarantine,
-    /// With `stopped`, the source is known never to write again.
-    PeerLost {
-        leg: usize,
-        cause: Cause,
-        stopped: bool,
-    },
+    Checksum(usize, Slice, u32),
+    PeerLost(usize, Cause),
     Abort(Cause),
     GraceOver,
 }
@@ -54,6 +51,8 @@ pub(super) struct TargetSession {
     extent: Extent,
     turn: u32,
     legs: Vec<Leg>,
+    /// Replicas that were told of the request, and send nothing.
+    silent: Vec<Rc<Connection>>,
     /// The payload of the highest source rank that sent one.
     payload: (u32, Vec<u8>),
     lease: Option<Lease>,
@@ -64,6 +63,10 @@ struct Leg {
     source: Source,
     plan: Option<Rc<Plan<1>>>,
     cost: Cost,
+    /// The lane that the source took, which may be packed where puts were allowed.
+    lane: Lane,
+    /// What has passed its checksum, if the connection uses them.
+    checked: Option<Watermarks>,
     /// Blocks and bytes that the source has reported, and when it last did.
     reported: (u32, u64, Option<Instant>),
 }
@@ -79,6 +82,7 @@ impl TargetSession {
             table,
             turn: 0,
             legs: Vec::new(),
+            silent: Vec::new(),
             payload: (0, Vec::new()),
             lease: Some(lease),
             ticket,
@@ -103,31 +107,30 @@ impl TargetSession {
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
             return self.machine.abort(lost.connection.closed());
         }
-        let request = Message::RequestInfo(RequestInfo {
-            session: self.id,
-            request_id: self.ticket.request_id.clone(),
-            pool: lease.pool().id,
-            table: Arc::clone(&self.table),
-            turn,
-            priority: self.ticket.priority,
-            timeout: self.ticket.time_left(),
-        });
         let speaking = sources.iter().filter(|source| !source.share.is_silent());
         let model = &self.core.settings().model;
         self.machine.requested(speaking.map(|s| (s.lane, self.table.wants_state(model, &s.share))));
         for source in sources {
-            source.connection.send(&request);
-            if !source.share.is_silent() {
-                let route =
-                    Route { session: context.address(), leg: self.legs.len(), landing: None };
-                source.connection.deliveries.borrow_mut().insert(self.id, route);
-                self.legs.push(Leg {
-                    source,
-                    plan: None,
-                    cost: Cost::default(),
-                    reported: (0, 0, None),
-                });
+            source.connection.send(&Message::RequestInfo(RequestInfo {
+                session: self.id,
+                request_id: self.ticket.request_id.clone(),
+                pool: lease.pool().id,
+                table: Arc::clone(&self.table),
+                turn,
+                lane: source.lane,
+                priority: self.ticket.priority,
+                timeout: self.ticket.time_left(),
+            }));
+            if source.share.is_silent() {
+                self.silent.push(source.connection);
+                continue;
             }
+            let route = Route { session: context.address(), leg: self.legs.len(), landing: None };
+            source.connection.deliveries.borrow_mut().insert(self.id, route);
+            let unchecked = || Watermarks::new(&source.share.layers, self.extent.blocks());
+            let (lane, checked) = (source.lane, source.connection.peer.checksums.then(unchecked));
+            let (plan, cost, reported) = Default::default();
+            self.legs.push(Leg { source, plan, cost, lane, checked, reported });
         }
         self.turn = turn;
         self.ticket.record.stamp(Point::RequestInfo);
@@ -135,6 +138,8 @@ impl TargetSession {
 
     fn format(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
+        #[cfg(test)]
+        assert_ne!(self.ticket.request_id, "panic at the target");
         self.ticket.record.stamp(Point::FormatterStart);
         let own = Side { shard: &self.core.settings().shard, layout: &pool.layout };
         for Leg { source, plan, cost, .. } in &mut self.legs {
@@ -151,7 +156,7 @@ impl TargetSession {
     fn preprocess(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
-        for leg in self.legs.iter().filter(|leg| leg.source.lane == Lane::Packed) {
+        for leg in self.legs.iter().filter(|leg| leg.source.lane != Lane::Mapped) {
             let landing = leg.plan.clone().map(|plan| Landing {
                 plan,
                 extent: self.extent.clone(),
@@ -170,15 +175,20 @@ impl TargetSession {
     }
 
     fn write_done(&mut self, index: usize, done: WriteDone) {
-        let (Leg { source, reported, .. }, now) = (&mut self.legs[index], Instant::now());
+        let (Leg { source, lane, checked, reported, .. }, now) =
+            (&mut self.legs[index], Instant::now());
+        *lane = done.lane.filter(|&taken| taken == Lane::Packed).unwrap_or(*lane);
         let mut deliveries = source.connection.deliveries.borrow_mut();
         let landing = deliveries.get_mut(&self.id).and_then(|route| route.landing.as_mut());
         let nothing = Watermarks::new(&(0..0), 0);
         let placed = landing.as_ref().map_or(&nothing, |landing| &landing.placed);
-        if !self.machine.write_done(index, &done, (source.lane == Lane::Packed).then_some(placed)) {
+        // These bytes moved even if their blocks do not count (S7).
+        reported.1 = done.bytes.max(reported.1);
+        let seen = checked.as_ref().or((*lane == Lane::Packed).then_some(placed));
+        if !self.machine.write_done(index, &done, seen) {
             return;
         }
-        *reported = (done.completed_count.max(reported.0), done.bytes.max(reported.1), Some(now));
+        (reported.0, reported.2) = (done.completed_count.max(reported.0), Some(now));
         if let Some(burst) = done.burst {
             // The source times its sending, and only this end sees how long arriving took.
             let sent = now - burst.min(now - self.ticket.record.started());
@@ -191,12 +201,35 @@ impl TargetSession {
         }
     }
 
+    /// A slice that fails is never recorded, so no `write_done` can commit it or what follows.
+    fn checksum(&mut self, leg: usize, slice: &Slice, expected: u32) {
+        let Leg { plan: Some(plan), checked: Some(checked), .. } = &mut self.legs[leg] else {
+            return;
+        };
+        // Once the delivery has its outcome, some of the slots are the caller's again.
+        let Some(lease) = self.lease.as_ref().filter(|_| self.ticket.quarantine.is_none()) else {
+            return;
+        };
+        let slots = (&*lease.pool().region, &self.table.slots);
+        if checked.admits(slice) && checksum::of(plan, &self.extent, slots, slice) == Some(expected)
+        {
+            checked.record(slice);
+        } else {
+            self.machine.abort(Cause::Corrupt);
+        }
+    }
+
     fn postprocess(&mut self, Verdict { blocks, cause, quarantine }: Verdict) {
         let Some(mut lease) = self.lease.take() else { return };
         let ready = self.ticket.record.end_transmission();
         for leg in &self.legs {
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
             deliveries.entry(self.id).and_modify(|route| route.landing = None);
+        }
+        // Left waiting, the request could claim the offer of a later attempt with the same id (S5).
+        if let Some(cause) = cause.as_ref().filter(|cause| !cause.is_shortfall()) {
+            let withdrawal = Message::Probe { session: self.id, cause: cause.clone() };
+            self.silent.iter().for_each(|replica| replica.send(&withdrawal));
         }
         let whole = cause.is_none();
         let usable = lease.pool().is_usable(&self.table, whole);
@@ -216,7 +249,7 @@ impl TargetSession {
                     blocks,
                     bytes,
                     duration,
-                    ..leg.source.connection.transmission(leg.source.lane)
+                    ..leg.source.connection.transmission(leg.lane)
                 }
             }));
             let written = self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum));
@@ -253,7 +286,7 @@ impl TargetSession {
         context.spawn(seeking.into_actor(self).map(move |proof, session, context| {
             let (source, id) = (&mut session.legs[leg].source, session.id);
             match proof {
-                Proof::Exited => session.machine.source_stopped(leg, source.connection.closed()),
+                Proof::Stopped => session.machine.source_stopped(leg, source.connection.closed()),
                 Proof::Reconnected(connection) => {
                     let route = Route { session: context.address(), leg, landing: None };
                     connection.deliveries.borrow_mut().insert(id, route);
@@ -303,12 +336,8 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
             TargetInput::Postprocess(verdict) => self.postprocess(verdict),
             TargetInput::LiftQuarantine => self.lift_quarantine(),
-            TargetInput::PeerLost { leg, cause, stopped: true } => {
-                self.machine.source_stopped(leg, cause)
-            }
-            TargetInput::PeerLost { leg, cause, stopped: false } => {
-                self.machine.peer_lost(leg, cause)
-            }
+            TargetInput::Checksum(leg, slice, sum) => self.checksum(leg, &slice, sum),
+            TargetInput::PeerLost(leg, cause) => self.machine.peer_lost(leg, cause),
             TargetInput::Abort(cause) => self.machine.abort(cause),
             TargetInput::GraceOver => self.machine.grace_over(),
         }
@@ -324,6 +353,11 @@ impl Drop for TargetSession {
         self.core.remove_session(self.ticket.id);
         for leg in &self.legs {
             leg.source.connection.deliveries.borrow_mut().remove(&self.id);
+            if self.lease.is_some() {
+                leg.source
+                    .connection
+                    .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
+            }
         }
         // A shutdown or a panic has cut the session short, and no proof can come any more. The
         // slots, and with them the pool's memory, are kept for ever (S3).

@@ -1,5 +1,6 @@
 //! The two halves of a submitted session: the caller's, and the engine's duty to answer it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -84,7 +85,8 @@ impl Ticket {
         let Some(Submitted { engine, outcome: promise, .. }) = self.answer.take() else { return };
         engine.ledger.close_session(&outcome);
         if let Some(observer) = &engine.settings.observer {
-            observer(&outcome);
+            // The caller must get its outcome whatever an observer does.
+            let _ = catch_unwind(AssertUnwindSafe(|| observer(&outcome)));
         }
         promise.keep(outcome);
     }

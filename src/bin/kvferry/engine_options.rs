@@ -17,6 +17,9 @@ pub(crate) struct EngineOptions {
     /// How the bytes travel. `auto` takes the fastest lane that both ends can use
     #[arg(long, value_enum, default_value = "auto")]
     lane: LaneChoice,
+    /// Compare a checksum of each chunk between the two pools
+    #[arg(long)]
+    checksums: bool,
     /// Who allocates the pools
     #[arg(long, value_enum, default_value = "engine")]
     pub(crate) memory: Memory,
@@ -34,6 +37,7 @@ enum LaneChoice {
     Auto,
     Packed,
     Mapped,
+    Put,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, serde::Serialize)]
@@ -47,7 +51,7 @@ pub(crate) enum Memory {
 
 impl EngineOptions {
     pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
-        let config = Config::new(model.clone()).shard(shard).group(group);
+        let config = Config::new(model.clone()).shard(shard).group(group).checksums(self.checksums);
         let config = match self.transport {
             TransportChoice::Auto => config,
             TransportChoice::Ucx => config.transport(Transport::Ucx),
@@ -57,6 +61,7 @@ impl EngineOptions {
             LaneChoice::Auto => config,
             LaneChoice::Packed => config.lane(Lane::Packed),
             LaneChoice::Mapped => config.lane(Lane::Mapped),
+            LaneChoice::Put => config.lane(Lane::Put),
         }
     }
 

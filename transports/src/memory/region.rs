@@ -7,7 +7,7 @@ use std::ptr::{self, NonNull};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::TransportError;
-use crate::ucx::Export;
+use crate::ucx::{Export, Registration};
 
 /// A contiguous range of addresses.
 #[derive(Debug, Clone, Copy)]
@@ -26,7 +26,8 @@ unsafe impl Sync for Span {}
 /// One pool's memory: some spans, and whatever keeps them alive.
 pub struct Region {
     spans: Vec<Span>,
-    export: Option<Export>,
+    /// One for each span, or none. They go before the owner does.
+    registrations: Vec<(Registration, Export)>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -37,7 +38,7 @@ impl Region {
     /// The spans must be valid for reads and writes, from any thread, until `owner` is dropped
     /// (M1), and their other users must respect the engine's leases (M3).
     pub unsafe fn new(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
-        Self { spans, export: None, _owner: Box::new(owner) }
+        Self { spans, registrations: Vec::new(), _owner: Box::new(owner) }
     }
 
     /// Allocates `len` zeroed bytes that only this process can reach.
@@ -55,8 +56,12 @@ impl Region {
         Ok(region)
     }
 
-    pub(crate) fn exported(self, export: Export) -> Self {
-        Self { export: Some(export), ..self }
+    pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
+        Self { registrations, ..self }
+    }
+
+    pub(crate) fn registration(&self, span: usize) -> Option<&Registration> {
+        self.registrations.get(span).map(|(registration, _)| registration)
     }
 
     /// The region's spans, which [`Place::span`](super::Place::span) indexes.
@@ -64,9 +69,9 @@ impl Region {
         &self.spans
     }
 
-    /// What a peer on this host needs to map the region, if UCX allocated it.
-    pub fn export(&self) -> Option<&Export> {
-        self.export.as_ref()
+    /// What a peer needs to reach each span, if UCX knows the region.
+    pub fn exports(&self) -> Vec<Export> {
+        self.registrations.iter().map(|(_, export)| export.clone()).collect()
     }
 }
 

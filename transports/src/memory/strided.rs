@@ -85,16 +85,21 @@ impl<const N: usize> Strided<N> {
 
     /// The start of the span that holds this box on `side`, once the box is known to fit it (M2).
     pub(super) fn base(&self, side: usize, region: &Region) -> Result<*mut u8, TransportError> {
+        let span = region.spans().get(self.places[side].span).ok_or(TransportError::OutOfBounds)?;
+        self.check(side, Some(span.len)).map(|()| span.start.as_ptr())
+    }
+
+    /// Whether the box fits, on `side`, a span of this length.
+    pub(crate) fn check(&self, side: usize, span: Option<usize>) -> Result<(), TransportError> {
         let place = &self.places[side];
         let checked = || {
-            let span = region.spans().get(place.span)?;
             let (mut end, mut dense) = (place.offset.checked_add(self.run)?, self.run);
             for (count, stride) in self.counts.into_iter().zip(place.strides) {
                 end = end.checked_add(count.checked_sub(1)?.checked_mul(stride)?)?;
                 dense = dense.checked_mul(count)?;
             }
             let window_fits = self.window.start <= self.window.end && self.window.end <= dense;
-            (end <= span.len && window_fits).then_some(span.start.as_ptr())
+            (end <= span? && window_fits).then_some(())
         };
         checked().ok_or(TransportError::OutOfBounds)
     }

@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 
 use crate::link::{Body, Carrier};
 use crate::memory::{gather, list_runs};
-use crate::ucx::{Export, PeerRegion};
+use crate::ucx::OneSided;
 use crate::{Activity, Link, TransportError};
 
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
@@ -84,7 +84,11 @@ impl Carrier for Writer {
         self.outgoing.backlog.borrow().is_empty()
     }
 
-    fn map(&self, _: &Export) -> Option<PeerRegion> {
+    fn backlog(&self) -> usize {
+        self.outgoing.backlog.borrow().len()
+    }
+
+    fn one_sided(self: Rc<Self>) -> Option<OneSided> {
         None
     }
 }

@@ -1,15 +1,15 @@
 //! A UCX context, and the memory that it allocates.
 
 use std::ffi::CString;
-use std::ptr::{self, NonNull};
+
 use std::sync::Arc;
-use std::{fmt, slice};
+use std::{fmt, ptr};
 
 use kvferry_ucx_sys as sys;
 
+use super::Registration;
 use super::library::Library;
 use super::settings::Settings;
-use super::{Export, Sealed};
 use crate::TransportError;
 use crate::memory::{Region, Span, check_room};
 
@@ -77,16 +77,24 @@ impl Context {
     /// Allocates `len` zeroed bytes, in shared memory where UCX has any.
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Region, TransportError> {
         check_room(len)?;
-        let allocation = Allocation::new(self, len)?;
-        let span = Span { start: allocation.address()?, len };
-        let export = Export::new(span, allocation.key()?);
+        let (registration, span, export) = Registration::new(self, None, len)?;
         span.populate()?;
-        // SAFETY: the memory is ours alone until `allocation` drops (M1, M3). UCX's last resort is
+        // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is
         // the heap, whose bytes are not zeroed.
         unsafe {
             span.start.write_bytes(0, len);
-            Ok(Region::new(vec![span], allocation).exported(export))
+            Ok(Region::new(vec![span], ()).registered(vec![(registration, export)]))
         }
+    }
+
+    /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
+    pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
+        let register = |span: &Span| {
+            let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
+            Ok((registration, export))
+        };
+        let registrations = region.spans().iter().map(register).collect::<Result<_, _>>()?;
+        Ok(region.registered(registrations))
     }
 }
 
@@ -100,64 +108,5 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: workers and allocations hold an `Arc` of this, so they are gone (U3).
         unsafe { self.library.api.ucp_cleanup(self.handle) };
-    }
-}
-
-struct Allocation {
-    context: Arc<Context>,
-    handle: sys::ucp_mem_h,
-}
-
-// SAFETY: the handle is used only in calls that take the context's lock (U2).
-unsafe impl Send for Allocation {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Allocation {}
-
-impl Allocation {
-    fn new(context: &Arc<Context>, length: usize) -> Result<Self, TransportError> {
-        let params = sys::ucp_mem_map_params_t {
-            field_mask: u64::from(
-                sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH | sys::UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-            ),
-            length,
-            flags: sys::UCP_MEM_MAP_ALLOCATE,
-            ..Default::default()
-        };
-        let (library, mut handle) = (context.library, ptr::null_mut());
-        // SAFETY: the context is live (U3), and `params` follows U1.
-        let status = unsafe { library.api.ucp_mem_map(context.handle, &params, &raw mut handle) };
-        library.check("allocate the memory", status)?;
-        Ok(Self { context: Arc::clone(context), handle })
-    }
-
-    fn address(&self) -> Result<NonNull<u8>, TransportError> {
-        let field_mask = u64::from(sys::UCP_MEM_ATTR_FIELD_ADDRESS);
-        let mut attributes = sys::ucp_mem_attr_t { field_mask, ..Default::default() };
-        let library = self.context.library;
-        // SAFETY: the handle is live (U3), and `attributes` follows U1.
-        let status = unsafe { library.api.ucp_mem_query(self.handle, &raw mut attributes) };
-        library.check("find its allocation", status)?;
-        NonNull::new(attributes.address.cast()).ok_or(TransportError::OutOfBounds)
-    }
-
-    fn key(&self) -> Result<Sealed, TransportError> {
-        let Context { library, handle: context, .. } = *self.context;
-        let (mut key, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: the handles are live, and the buffer is copied before its one release (U3).
-        unsafe {
-            let status =
-                library.api.ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
-            library.check("pack a memory key", status)?;
-            let sealed = Sealed::new(slice::from_raw_parts(key.cast(), len));
-            library.api.ucp_rkey_buffer_release(key);
-            Ok(sealed)
-        }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: the region that used the memory is being dropped (M1, U3).
-        unsafe { self.context.library.api.ucp_mem_unmap(self.context.handle, self.handle) };
     }
 }

@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use super::endpoint::Endpoint;
-use super::send::Sender;
+use super::send::{Route, Sender};
 use super::{Sealed, Worker};
 use crate::{Link, MAX_MESSAGE_BYTES, TransportError};
 
@@ -67,6 +67,7 @@ impl Doorway {
         let inbox = Rc::new(Inbox {
             link: RefCell::default(),
             endpoint: Cell::new(ptr::null_mut()),
+            counterpart: Cell::new(ptr::null_mut()),
             next: Cell::new(0),
             early: RefCell::default(),
             early_bytes: Cell::new(0),
@@ -86,14 +87,14 @@ impl Doorway {
         mut lifeline: TcpStream,
     ) -> Result<(), TransportError> {
         let endpoint = Endpoint::connect(&self.worker, &peer.address)?;
-        let path = endpoint.message_path();
+        let (path, rdma) = endpoint.describe();
         let over_tcp = path.starts_with("tcp/");
         // A chunk must fit one segment at both ends, or UCX reassembles it with an extra copy.
         let chunk = |side: &Invitation| if over_tcp { side.tcp_chunk } else { side.shared_chunk };
         let chunk_bytes = chunk(&self.invitation).min(chunk(peer)) as usize;
         self.inbox.endpoint.set(endpoint.handle);
 
-        let weak_link = Rc::downgrade(link);
+        let (weak_link, inbox) = (Rc::downgrade(link), Rc::clone(&self.inbox));
         let watching = tokio::task::spawn_local(async move {
             self.inbox.link.replace(weak_link);
             self.inbox.release_early();
@@ -105,7 +106,7 @@ impl Doorway {
             self.worker.drain();
             self.inbox.fail(reason);
         });
-        let sender = Sender::new(endpoint, peer.token, over_tcp, watching);
+        let sender = Sender::new(endpoint, inbox, peer.token, Route { over_tcp, rdma }, watching);
         link.attach(Rc::new(sender), path, chunk_bytes.max(CHUNK_RANGE.0));
         Ok(())
     }
@@ -121,6 +122,8 @@ impl Drop for Doorway {
 pub(super) struct Inbox {
     link: RefCell<Weak<Link>>,
     endpoint: Cell<sys::ucp_ep_h>,
+    /// The endpoint on which the peer's frames and puts arrive, once the peer has shown it.
+    pub(super) counterpart: Cell<sys::ucp_ep_h>,
     next: Cell<u64>,
     /// Frames that came before the link was open, or before an earlier frame.
     early: RefCell<BTreeMap<u64, [Vec<u8>; 2]>>,
@@ -148,6 +151,10 @@ impl Inbox {
             self.next.update(|next| next + 1);
             link.receive(&header, &body);
         }
+    }
+
+    pub(super) fn is_paired(&self) -> bool {
+        self.counterpart.get() == self.endpoint.get()
     }
 
     pub(super) fn endpoint_failed(&self, endpoint: sys::ucp_ep_h, error: &TransportError) {

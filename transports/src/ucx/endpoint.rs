@@ -16,7 +16,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn connect(worker: &Rc<Worker>, peer: &Sealed) -> Result<Rc<Self>, TransportError> {
+    pub(super) fn connect(worker: &Rc<Worker>, peer: &Sealed) -> Result<Self, TransportError> {
         let params = sys::ucp_ep_params_t {
             field_mask: u64::from(
                 sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
@@ -36,11 +36,12 @@ impl Endpoint {
         // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
         let status = unsafe { library.api.ucp_ep_create(worker.handle, &params, &raw mut handle) };
         library.check("connect to the peer", status)?;
-        Ok(Rc::new(Self { worker: Rc::clone(worker), handle }))
+        Ok(Self { worker: Rc::clone(worker), handle })
     }
 
-    /// The transport and device of the active-message lane. UCX 1.13 tells this only in print.
-    pub(super) fn message_path(&self) -> String {
+    /// The transport and device of the active-message lane, and whether puts would take RDMA. UCX
+    /// 1.13 tells this only in print.
+    pub(super) fn describe(&self) -> (String, bool) {
         let mut text = vec![0_u8; 16 << 10];
         // SAFETY: the stream writes within `text`, short of its last NUL, and is closed before
         // `text` is read. The endpoint is live (U3).
@@ -52,7 +53,7 @@ impl Endpoint {
             }
         }
         let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-        find_message_lane(&text).unwrap_or("unknown").to_owned()
+        read_report(&text)
     }
 }
 
@@ -62,19 +63,34 @@ impl Drop for Endpoint {
     }
 }
 
-fn find_message_lane(report: &str) -> Option<&str> {
-    let carries_messages = |line: &&str| line.split_whitespace().any(|word| word == "am");
-    let lane = report.lines().filter(|line| line.contains("lane[")).find(carries_messages)?;
-    let resource = lane.split_once("]:")?.1.split_whitespace().next()?;
-    Some(resource.split_once(':')?.1.rsplit_once('.')?.0)
+fn read_report(report: &str) -> (String, bool) {
+    let path = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
+    let is_rdma = |lane: &str| ["rc_", "dc_", "gga_", "srd/"].iter().any(|tl| lane.starts_with(tl));
+    let puts_take_rdma = lanes_for(report, |role| role.starts_with("rma")).any(is_rdma);
+    // On one host, shared memory beats a trip through the adapter.
+    (path.into(), puts_take_rdma && !path.ends_with("/memory"))
+}
+
+fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str> {
+    let lanes = report.lines().filter(|line| line.contains("lane["));
+    lanes.filter(move |line| line.split_whitespace().any(role)).filter_map(|line| {
+        let resource = line.split_once("]:")?.1.split_whitespace().next()?;
+        Some(resource.split_once(':')?.1.rsplit_once('.')?.0)
+    })
 }
 
 #[cfg(test)]
 mod tests {
+    use super::read_report;
+
+    const TCP: &str = "# lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#1";
+    const VERBS: &str = "# lane[1]: 12:rc_verbs/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[0] rma_bw#0";
+    const SHARED: &str = "# lane[2]:  3:sysv/memory.0 md[2] -> md[2]/sysv/sysdev[255]";
+
     #[test]
-    fn the_message_lane_is_found_among_others() {
-        let report = "# lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] am_bw#1\n\
-                      # lane[1]: 12:rc_verbs/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[0] rma#0 am\n";
-        assert_eq!(super::find_message_lane(report), Some("rc_verbs/mlx5_0:1"));
+    fn the_message_lane_and_rdma_are_found_among_others() {
+        assert_eq!(read_report(&format!("{TCP}\n{VERBS} am")), ("rc_verbs/mlx5_0:1".into(), true));
+        assert_eq!(read_report(&format!("{TCP} am")), ("tcp/lo".into(), false));
+        assert_eq!(read_report(&format!("{SHARED} am\n{VERBS}")), ("sysv/memory".into(), false));
     }
 }

@@ -1,34 +1,18 @@
 //! A peer's pool, mapped into this process.
 
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
+
 use std::sync::Arc;
 use std::{fs, thread};
 
-use kvferry_ucx_sys as sys;
-use serde::{Deserialize, Serialize};
-
-use super::Sealed;
+use super::Export;
 use super::endpoint::Endpoint;
+use super::registration::RemoteKey;
 use crate::TransportError;
 use crate::memory::{Region, Span};
 
 /// Pages are faulted in steps, since each call holds the address space's lock.
 const PREFAULT_STEP: usize = 4 << 20;
-
-/// What a peer on the same host needs to map a region.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Export {
-    address: u64,
-    len: u64,
-    key: Sealed,
-}
-
-impl Export {
-    pub(super) fn new(span: Span, key: Sealed) -> Self {
-        Self { address: span.start.addr().get() as u64, len: span.len as u64, key }
-    }
-}
 
 /// Memory of another process that plain stores reach.
 pub struct PeerRegion {
@@ -37,8 +21,8 @@ pub struct PeerRegion {
 }
 
 impl PeerRegion {
-    pub(super) fn map(endpoint: &Rc<Endpoint>, export: &Export) -> Result<Self, TransportError> {
-        let key = RemoteKey::unpack(endpoint, &export.key)?;
+    pub(super) fn map(endpoint: &Endpoint, export: &Export) -> Result<Self, TransportError> {
+        let key = RemoteKey::unpack(endpoint, export)?;
         let (library, mut start) = (endpoint.worker.library(), ptr::null_mut());
         // SAFETY: the key is live (U3). The call only computes an address.
         let status =
@@ -58,30 +42,6 @@ impl PeerRegion {
     /// The mapped memory.
     pub fn region(&self) -> &Region {
         &self.region
-    }
-}
-
-struct RemoteKey {
-    endpoint: Rc<Endpoint>,
-    handle: sys::ucp_rkey_h,
-}
-
-impl RemoteKey {
-    fn unpack(endpoint: &Rc<Endpoint>, key: &Sealed) -> Result<Self, TransportError> {
-        let (library, key) = (endpoint.worker.library(), key.open()?.as_ptr().cast());
-        let mut handle = ptr::null_mut();
-        // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
-        let status =
-            unsafe { library.api.ucp_ep_rkey_unpack(endpoint.handle, key, &raw mut handle) };
-        library.check("unpack the peer's memory key", status)?;
-        Ok(Self { endpoint: Rc::clone(endpoint), handle })
-    }
-}
-
-impl Drop for RemoteKey {
-    fn drop(&mut self) {
-        // SAFETY: the region is gone, and the endpoint is still open (U3).
-        unsafe { self.endpoint.worker.library().api.ucp_rkey_destroy(self.handle) };
     }
 }
 

@@ -1,4 +1,4 @@
-//! The UCX transport: frames as eager active messages, and pools mapped through `ucp_rkey_ptr`.
+//! The UCX transport: frames as eager active messages, and peers' pools mapped or put into.
 //!
 //! The unsafe code here rests on five rules.
 //!
@@ -7,7 +7,7 @@
 //! - U2. Only the engine thread touches a worker, its endpoints and their keys: the types that
 //!   wrap them are not `Send`. The context is created for use from any thread.
 //! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
-//! - U4. A posted send owns everything that UCX may read, until UCX completes it.
+//! - U4. A posted send or put owns everything that UCX may read, until UCX completes it.
 //! - U5. Bytes from a peer reach UCX only through [`Sealed`], since UCX reads them unchecked.
 
 mod context;
@@ -16,6 +16,8 @@ mod endpoint;
 mod library;
 mod logging;
 mod mapping;
+mod put;
+mod registration;
 mod sealed;
 mod send;
 mod settings;
@@ -23,6 +25,10 @@ mod worker;
 
 pub use context::Context;
 pub(crate) use doorway::{Doorway, Invitation};
-pub use mapping::{Export, PeerRegion};
+pub use mapping::PeerRegion;
+pub use put::RemoteRegion;
+pub use registration::Export;
+pub(crate) use registration::Registration;
 use sealed::Sealed;
+pub use send::OneSided;
 pub(crate) use worker::Worker;

@@ -10,30 +10,50 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_ucx_sys as sys;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::doorway::Label;
+use super::doorway::{Inbox, Label};
 use super::endpoint::Endpoint;
 use super::library::Library;
+use super::put::{Puts, Run, callback};
 use super::worker::FRAME_ID;
-use super::{Export, PeerRegion};
+use super::{Export, PeerRegion, RemoteRegion};
 use crate::TransportError;
 use crate::link::{Body, Carrier, MAX_HEADER_BYTES};
 use crate::memory::{Region, Strided, check_bounds, gather_raw, list_runs, total_len};
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
+/// About what a waiting send costs beyond its bytes, here and in UCX.
+const POSTED_OVERHEAD: usize = 512;
 /// `ucp_dt_make_contig(1)`.
 const BYTES: sys::ucp_datatype_t = 1 << sys::UCP_DATATYPE_SHIFT;
 
 pub(super) struct Sender {
-    endpoint: Rc<Endpoint>,
+    endpoint: Endpoint,
+    inbox: Rc<Inbox>,
     next_label: Cell<Label>,
-    /// Whether long runs go straight from the pool. Only TCP gains by that: shared memory copies
-    /// anyway, and RDMA would register each run.
-    vectored: bool,
-    chunks_unread: Rc<Cell<usize>>,
+    route: Route,
+    unread: Rc<Unread>,
+    puts: Rc<Puts>,
+    /// Whether the next frame should show the peer which of its endpoints is paired with ours.
+    introduce: Cell<bool>,
     watching: JoinHandle<()>,
+}
+
+pub(super) struct Route {
+    /// Long runs then go straight from the pool. Only TCP gains by that: shared memory copies
+    /// anyway, and RDMA would register each run.
+    pub(super) over_tcp: bool,
+    pub(super) rdma: bool,
+}
+
+/// What UCX has yet to send.
+#[derive(Default)]
+struct Unread {
+    chunks: Cell<usize>,
+    bytes: Cell<usize>,
 }
 
 /// Everything that UCX may read until it completes a send (U4).
@@ -43,23 +63,25 @@ struct Posted {
     bytes: Vec<u8>,
     vector: Vec<sys::ucp_dt_iov_t>,
     chunk: Option<Chunk>,
+    unread: Rc<Unread>,
 }
 
 struct Chunk {
     region: Arc<Region>,
     boxes: Vec<Strided<1>>,
-    unread: Rc<Cell<usize>>,
 }
 
 impl Sender {
     pub(super) fn new(
-        endpoint: Rc<Endpoint>,
+        endpoint: Endpoint,
+        inbox: Rc<Inbox>,
         token: u64,
-        vectored: bool,
+        route: Route,
         watching: JoinHandle<()>,
     ) -> Self {
         let next_label = Cell::new(Label { token, sequence: 0 });
-        Self { endpoint, next_label, vectored, chunks_unread: Rc::default(), watching }
+        let (unread, puts, introduce) = Default::default();
+        Self { endpoint, inbox, next_label, route, unread, puts, introduce, watching }
     }
 
     /// Moves `body` into `posted`, and returns UCX's datatype, buffer and count for it.
@@ -73,15 +95,14 @@ impl Sender {
             Body::Runs(..) => return self.describe(Body::Bytes(&[]), posted),
             Body::Bytes(bytes) => {
                 posted.bytes = bytes.to_vec();
+                self.unread.bytes.update(|unread| unread + bytes.len());
                 return Ok((BYTES, Some(posted.bytes.as_ptr().cast()), bytes.len()));
             }
         };
         check_bounds(region, boxes)?;
-        self.chunks_unread.update(|chunks| chunks + 1);
-        let unread = Rc::clone(&self.chunks_unread);
-        let chunk = Chunk { region: Arc::clone(region), boxes: Vec::new(), unread };
-        let chunk = posted.chunk.insert(chunk);
-        if self.vectored
+        self.unread.chunks.update(|chunks| chunks + 1);
+        let chunk = posted.chunk.insert(Chunk { region: Arc::clone(region), boxes: Vec::new() });
+        if self.route.over_tcp
             && let Some(runs) = list_runs(region, boxes, MAX_VECTORED_RUNS)?
         {
             let entry =
@@ -105,7 +126,9 @@ impl Carrier for Sender {
             bytes: Vec::new(),
             vector: Vec::new(),
             chunk: None,
+            unread: Rc::clone(&self.unread),
         });
+        self.unread.bytes.update(|unread| unread + POSTED_OVERHEAD);
         let (label, header_len) = (self.next_label.get(), Label::BYTES + header.len());
         self.next_label.set(Label { sequence: label.sequence + 1, ..label });
         posted.header[..Label::BYTES].copy_from_slice(&label.to_bytes());
@@ -113,17 +136,10 @@ impl Carrier for Sender {
         let (datatype, buffer, count) = self.describe(body, &mut posted)?;
 
         let posted = Box::into_raw(posted);
-        let mut params = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK
-                | sys::UCP_OP_ATTR_FIELD_USER_DATA
-                | sys::UCP_OP_ATTR_FIELD_DATATYPE
-                | sys::UCP_OP_ATTR_FIELD_FLAGS,
-            flags: sys::UCP_AM_SEND_FLAG_EAGER,
-            datatype,
-            user_data: posted.cast(),
-            ..Default::default()
-        };
-        params.cb.send = Some(on_sent);
+        let mut params = callback(on_sent, posted.cast());
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_FLAGS;
+        let reply = if self.introduce.take() { sys::UCP_AM_SEND_FLAG_REPLY } else { 0 };
+        (params.datatype, params.flags) = (datatype, sys::UCP_AM_SEND_FLAG_EAGER | reply);
         // SAFETY: `posted` owns the header and the buffer, and is freed here only if UCX is
         // already done with it; otherwise `on_sent` frees it (U4). We are the engine thread (U2).
         unsafe {
@@ -142,12 +158,56 @@ impl Carrier for Sender {
     }
 
     fn is_drained(&self) -> bool {
-        self.chunks_unread.get() == 0
+        self.unread.chunks.get() == 0 && self.puts.has_room()
     }
 
-    fn map(&self, export: &Export) -> Option<PeerRegion> {
-        let mapped = PeerRegion::map(&self.endpoint, export);
-        mapped.inspect_err(|error| tracing::debug!(%error, "a peer's pool cannot be mapped")).ok()
+    fn backlog(&self) -> usize {
+        self.unread.bytes.get()
+    }
+
+    fn one_sided(self: Rc<Self>) -> Option<OneSided> {
+        Some(OneSided(self))
+    }
+}
+
+/// A UCX link's ways to write a peer's memory without its help. Do not keep it: it holds the
+/// endpoint open.
+pub struct OneSided(Rc<Sender>);
+
+impl OneSided {
+    /// Whether puts take RDMA. Elsewhere they are imitated, more slowly than chunks travel.
+    pub fn has_rdma(&self) -> bool {
+        self.0.route.rdma
+    }
+
+    /// Whether closing this link is known to stop the peer's puts (S3). UCX pairs two workers'
+    /// endpoints by counting them, so a handshake that was cut short can leave them crossed.
+    pub fn closing_stops_puts(&self) -> bool {
+        !self.has_rdma() || self.0.inbox.is_paired()
+    }
+
+    /// Maps a region that the peer allocated, if it is shared memory on this host.
+    pub fn map(&self, export: &Export) -> Result<PeerRegion, TransportError> {
+        PeerRegion::map(&self.0.endpoint, export)
+    }
+
+    /// Gets ready to put into a region. The next message lets the peer check the pairing.
+    pub fn attach(&self, exports: &[Export]) -> Result<RemoteRegion, TransportError> {
+        self.0.introduce.set(self.has_rdma());
+        let shared = || matches!(exports, [whole] if self.map(whole).is_ok());
+        RemoteRegion::attach(&self.0.endpoint, exports, self.has_rdma() || shared())
+    }
+
+    pub(crate) fn put(
+        &self,
+        regions: (&Arc<Region>, &RemoteRegion),
+        run: &Run,
+    ) -> Result<(), TransportError> {
+        self.0.puts.post(&self.0.endpoint, regions, run)
+    }
+
+    pub(crate) fn flush(&self, done: oneshot::Sender<bool>) {
+        self.0.puts.flush(&self.0.endpoint, done);
     }
 }
 
@@ -157,9 +217,10 @@ impl Drop for Sender {
     }
 }
 
-impl Drop for Chunk {
+impl Drop for Posted {
     fn drop(&mut self) {
-        self.unread.update(|chunks| chunks - 1);
+        self.unread.chunks.update(|chunks| chunks - usize::from(self.chunk.is_some()));
+        self.unread.bytes.update(|bytes| bytes - self.bytes.len() - POSTED_OVERHEAD);
     }
 }
 

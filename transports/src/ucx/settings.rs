@@ -45,6 +45,10 @@ impl Settings {
             let keys = if version < (1, 14, 0) { &TCP_SIZES[2..] } else { TCP_SIZES };
             keys.iter().for_each(|key| set(key, &TCP_SEGMENT));
         }
+        // Closing an endpoint stops the puts that UCX imitates, but not TCP's own (S3).
+        if untouched(&["TCP_PUT_ENABLE", "PUT_ENABLE"]) {
+            set(if version < (1, 14, 0) { "PUT_ENABLE" } else { "TCP_PUT_ENABLE" }, &"n");
+        }
         let mut set_shared = |key: &str, value: &dyn ToString| {
             if ["MM_", "POSIX_", "SYSV_", ""].iter().all(|p| user(&format!("{p}{key}")).is_none()) {
                 set(&format!("MM_{key}"), value);

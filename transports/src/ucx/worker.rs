@@ -13,9 +13,12 @@ use foldhash::HashMap;
 use kvferry_ucx_sys as sys;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::watch;
 
 use super::doorway::{Inbox, Label};
 use super::library::Library;
+use super::put::callback;
+use super::registration::blame_memlock;
 use super::{Context, Sealed, send};
 use crate::TransportError;
 
@@ -25,6 +28,8 @@ pub(super) const FRAME_ID: u32 = 0;
 const ARM_ATTEMPTS: usize = 64;
 /// Other peers may keep the worker busy for ever, so draining is bounded.
 const DRAIN_POLLS: usize = 1024;
+/// Roughly what a worker locks for an RDMA device's queues.
+const QUEUE_BYTES: usize = 16 << 20;
 const BUSY_NAP: Duration = Duration::from_millis(1);
 
 pub(crate) struct Worker {
@@ -36,6 +41,8 @@ pub(crate) struct Worker {
     failed: RefCell<Vec<(sys::ucp_ep_h, sys::ucs_status_t)>>,
     /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
     unwanted: RefCell<Vec<sys::ucp_ep_h>>,
+    /// Endpoints that are unwanted, or that UCX is still closing.
+    closing: watch::Sender<usize>,
     events: OnceCell<AsyncFd<RawFd>>,
 }
 
@@ -51,10 +58,20 @@ impl Worker {
         // SAFETY: the context is live (U3), and `params` follows U1.
         let status =
             unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
-        library.check("create a worker", status)?;
-        let (strided_datatype, inboxes, failed, unwanted, events) = Default::default();
-        let worker =
-            Rc::new(Self { context, handle, strided_datatype, inboxes, failed, unwanted, events });
+        library
+            .check("create a worker", status)
+            .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
+        let (strided_datatype, inboxes, failed, unwanted, closing, events) = Default::default();
+        let worker = Rc::new(Self {
+            context,
+            handle,
+            strided_datatype,
+            inboxes,
+            failed,
+            unwanted,
+            closing,
+            events,
+        });
         worker.listen()?;
         let datatype = send::create_strided_datatype(library)?;
         worker.strided_datatype.get_or_init(|| datatype);
@@ -109,21 +126,27 @@ impl Worker {
 
     pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h) {
         self.unwanted.borrow_mut().push(endpoint);
+        self.closing.send_modify(|count| *count += 1);
+    }
+
+    pub(crate) fn closes_finished(&self) -> impl Future<Output = ()> + use<> {
+        let mut closing = self.closing.subscribe();
+        async move { drop(closing.wait_for(|&count| count == 0).await) }
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        *self.closing.borrow() > 0
     }
 
     fn close_unwanted(&self) {
-        let params = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
-            flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
-            ..Default::default()
-        };
         for endpoint in self.unwanted.take() {
-            // SAFETY: the wrapper and its keys are gone (U3). UCX finishes a freed request alone.
-            unsafe {
-                let request = self.library().api.ucp_ep_close_nbx(endpoint, &params);
-                if send::status_of(request) == sys::UCS_INPROGRESS {
-                    self.library().api.ucp_request_free(request);
-                }
+            let mut params = callback(on_closed, ptr::from_ref(self).cast_mut().cast());
+            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+            params.flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
+            // SAFETY: the wrapper is gone (U3). `on_closed` runs only inside calls on this worker.
+            let request = unsafe { self.library().api.ucp_ep_close_nbx(endpoint, &params) };
+            if send::status_of(request) != sys::UCS_INPROGRESS {
+                self.closing.send_modify(|count| *count -= 1);
             }
         }
     }
@@ -186,6 +209,16 @@ impl Drop for Worker {
     }
 }
 
+unsafe extern "C" fn on_closed(request: *mut c_void, _: sys::ucs_status_t, worker: *mut c_void) {
+    // SAFETY: the argument is the worker, inside whose `progress` we run, and UCX is done with the
+    // request (U2, U3).
+    unsafe {
+        let worker = &*worker.cast::<Worker>();
+        worker.library().api.ucp_request_free(request);
+        worker.closing.send_modify(|count| *count -= 1);
+    }
+}
+
 pub(super) unsafe extern "C" fn on_endpoint_failure(
     worker: *mut c_void,
     endpoint: sys::ucp_ep_h,
@@ -210,13 +243,16 @@ unsafe extern "C" fn on_frame(
         _ => unsafe { slice::from_raw_parts(at.cast::<u8>(), len) },
     };
     // SAFETY: the argument is the worker, inside whose `progress` we run (U2, U3).
-    let (worker, attributes) = unsafe { (&*worker.cast::<Worker>(), (*param).recv_attr) };
-    if attributes & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 {
+    let (worker, param) = unsafe { (&*worker.cast::<Worker>(), &*param) };
+    if param.recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 {
         return sys::UCS_ERR_UNSUPPORTED;
     }
     let Some((label, header)) = Label::split(bytes(header, header_len)) else { return sys::UCS_OK };
     let inbox = worker.inboxes.borrow().get(&label.token).and_then(Weak::upgrade);
     if let Some(inbox) = inbox {
+        if param.recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0 {
+            inbox.counterpart.set(param.reply_ep);
+        }
         // Unwinding into C would abort the host.
         let arrive = || inbox.arrive(label.sequence, header, bytes(body, body_len));
         if catch_unwind(AssertUnwindSafe(arrive)).is_err() {

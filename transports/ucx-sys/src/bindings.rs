@@ -615,6 +615,8 @@ pub struct Ucp {
     pub ucp_ep_close_nbx:
         unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
     pub ucp_ep_print_info: unsafe extern "C" fn(ep: ucp_ep_h, stream: *mut FILE),
+    pub ucp_ep_flush_nbx:
+        unsafe extern "C" fn(ep: ucp_ep_h, param: *const ucp_request_param_t) -> ucs_status_ptr_t,
     pub ucp_mem_map: unsafe extern "C" fn(
         context: ucp_context_h,
         params: *const ucp_mem_map_params_t,
@@ -653,6 +655,14 @@ pub struct Ucp {
         header_length: usize,
         buffer: *const ::std::os::raw::c_void,
         count: usize,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
+    pub ucp_put_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *const ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
@@ -700,6 +710,7 @@ impl Ucp {
         let ucp_ep_create = unsafe { __library.get(b"ucp_ep_create\0") }.map(|sym| *sym)?;
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_ep_print_info = unsafe { __library.get(b"ucp_ep_print_info\0") }.map(|sym| *sym)?;
+        let ucp_ep_flush_nbx = unsafe { __library.get(b"ucp_ep_flush_nbx\0") }.map(|sym| *sym)?;
         let ucp_mem_map = unsafe { __library.get(b"ucp_mem_map\0") }.map(|sym| *sym)?;
         let ucp_mem_unmap = unsafe { __library.get(b"ucp_mem_unmap\0") }.map(|sym| *sym)?;
         let ucp_mem_query = unsafe { __library.get(b"ucp_mem_query\0") }.map(|sym| *sym)?;
@@ -713,6 +724,7 @@ impl Ucp {
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
+        let ucp_put_nbx = unsafe { __library.get(b"ucp_put_nbx\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_dt_create_generic =
             unsafe { __library.get(b"ucp_dt_create_generic\0") }.map(|sym| *sym)?;
@@ -736,6 +748,7 @@ impl Ucp {
             ucp_ep_create,
             ucp_ep_close_nbx,
             ucp_ep_print_info,
+            ucp_ep_flush_nbx,
             ucp_mem_map,
             ucp_mem_unmap,
             ucp_mem_query,
@@ -746,6 +759,7 @@ impl Ucp {
             ucp_rkey_destroy,
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
+            ucp_put_nbx,
             ucp_request_free,
             ucp_dt_create_generic,
             ucp_dt_destroy,
@@ -853,6 +867,13 @@ impl Ucp {
     pub unsafe fn ucp_ep_print_info(&self, ep: ucp_ep_h, stream: *mut FILE) {
         unsafe { (self.ucp_ep_print_info)(ep, stream) }
     }
+    pub unsafe fn ucp_ep_flush_nbx(
+        &self,
+        ep: ucp_ep_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_ep_flush_nbx)(ep, param) }
+    }
     pub unsafe fn ucp_mem_map(
         &self,
         context: ucp_context_h,
@@ -916,6 +937,17 @@ impl Ucp {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_am_send_nbx)(ep, id, header, header_length, buffer, count, param) }
+    }
+    pub unsafe fn ucp_put_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *const ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_put_nbx)(ep, buffer, count, remote_addr, rkey, param) }
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_request_free)(request) }

@@ -219,7 +219,7 @@ impl Leg<'_> {
         budget: &mut dyn FnMut() -> usize,
         landed: &mut Landed,
     ) -> usize {
-        let plan = Plan::between(self.model, self.share, self.ends.map(Rank::side));
+        let plan = Plan::between(self.model, self.share, self.ends.map(Rank::side)).fused();
         let (mut cursor, mut boxes, mut moved) = (Cursor::new(slice), Vec::new(), 0);
         loop {
             let (tables, budget) = ([slots, &self.ends[1].table.slots], budget());

@@ -1,0 +1,134 @@
+//! Memory that UCX knows, and the keys by which peers reach it.
+
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+use std::slice;
+use std::sync::Arc;
+
+use kvferry_ucx_sys as sys;
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::Endpoint;
+use super::{Context, Sealed, Worker};
+use crate::TransportError;
+use crate::memory::Span;
+
+/// What a peer needs to map one span of a region, or to put into it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Export {
+    pub(super) address: u64,
+    pub(super) len: u64,
+    key: Sealed,
+}
+
+/// One span's handle. If UCX allocated the span, this also owns it.
+pub(crate) struct Registration {
+    context: Arc<Context>,
+    pub(super) handle: sys::ucp_mem_h,
+}
+
+// SAFETY: the handle is made and released under the context's lock, and only read between (U2).
+unsafe impl Send for Registration {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    /// Registers `len` bytes at `start`, or has UCX allocate them.
+    pub(super) fn new(
+        context: &Arc<Context>,
+        start: Option<NonNull<u8>>,
+        len: usize,
+    ) -> Result<(Self, Span, Export), TransportError> {
+        let params = sys::ucp_mem_map_params_t {
+            field_mask: u64::from(
+                sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                    | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                    | sys::UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+            ),
+            address: start.map_or(ptr::null_mut(), |start| start.as_ptr().cast()),
+            length: len,
+            flags: if start.is_some() { 0 } else { sys::UCP_MEM_MAP_ALLOCATE },
+            ..Default::default()
+        };
+        let (library, mut handle) = (context.library, ptr::null_mut());
+        // SAFETY: the context is live (U3), `params` follows U1, and a given span is valid (M1).
+        let status = unsafe { library.api.ucp_mem_map(context.handle, &params, &raw mut handle) };
+        library.check("register the memory", status).map_err(|error| blame_memlock(error, len))?;
+        let registration = Self { context: Arc::clone(context), handle };
+        let span = Span { start: start.map_or_else(|| registration.address(), Ok)?, len };
+        let (address, key) = (span.start.addr().get() as u64, registration.key()?);
+        Ok((registration, span, Export { address, len: len as u64, key }))
+    }
+
+    fn address(&self) -> Result<NonNull<u8>, TransportError> {
+        let field_mask = u64::from(sys::UCP_MEM_ATTR_FIELD_ADDRESS);
+        let mut attributes = sys::ucp_mem_attr_t { field_mask, ..Default::default() };
+        let library = self.context.library;
+        // SAFETY: the handle is live (U3), and `attributes` follows U1.
+        let status = unsafe { library.api.ucp_mem_query(self.handle, &raw mut attributes) };
+        library.check("find its allocation", status)?;
+        NonNull::new(attributes.address.cast()).ok_or(TransportError::OutOfBounds)
+    }
+
+    fn key(&self) -> Result<Sealed, TransportError> {
+        let Context { library, handle: context, .. } = *self.context;
+        let (mut key, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the handles are live, and the buffer is copied before its one release (U3).
+        unsafe {
+            let status =
+                library.api.ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
+            library.check("pack a memory key", status)?;
+            let sealed = Sealed::new(slice::from_raw_parts(key.cast(), len));
+            library.api.ucp_rkey_buffer_release(key);
+            Ok(sealed)
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the region that used the memory is being dropped (M1, U3).
+        unsafe { self.context.library.api.ucp_mem_unmap(self.context.handle, self.handle) };
+    }
+}
+
+/// RDMA pins what it registers, and UCX reports the limit on that as a mere I/O error.
+pub(super) fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    let has_rdma =
+        || std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
+    match limit {
+        Some(limit) if has_rdma() => {
+            TransportError::LockedMemory { error: error.into(), limit, needed }
+        }
+        _ => error,
+    }
+}
+
+/// A peer's key, unpacked.
+///
+/// A forced close cancels puts that still use the key, so it may outlive its endpoint. UCX's
+/// manual prefers the other order, but releasing a key touches only the worker.
+pub(super) struct RemoteKey {
+    worker: Rc<Worker>,
+    pub(super) handle: sys::ucp_rkey_h,
+}
+
+impl RemoteKey {
+    pub(super) fn unpack(endpoint: &Endpoint, export: &Export) -> Result<Self, TransportError> {
+        let (library, key) = (endpoint.worker.library(), export.key.open()?.as_ptr().cast());
+        let mut handle = ptr::null_mut();
+        // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
+        let status =
+            unsafe { library.api.ucp_ep_rkey_unpack(endpoint.handle, key, &raw mut handle) };
+        library.check("unpack the peer's memory key", status)?;
+        Ok(Self { worker: Rc::clone(&endpoint.worker), handle })
+    }
+}
+
+impl Drop for RemoteKey {
+    fn drop(&mut self) {
+        // SAFETY: every mapping and put that used the key held it, and so is over (U3, U4).
+        unsafe { self.worker.library().api.ucp_rkey_destroy(self.handle) };
+    }
+}
