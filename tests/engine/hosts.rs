@@ -20,17 +20,20 @@ impl Hosts {
         let peer = hosts.0[1].id();
         hosts.shell(0, &format!("ip link add {DEVICE} type veth peer name {DEVICE} netns {peer}"));
         for (host, address) in ADDRESSES.iter().enumerate() {
-            let up = format!("ip link set lo up && ip link set {DEVICE} up");
-            hosts.shell(host, &format!("ip address add {address}/24 dev {DEVICE} && {up}"));
-        }
-        // UCX passes over a device whose carrier the kernel has yet to notice.
-        for host in 0..2 {
             hosts.shell(
                 host,
-                &format!("until ip link show {DEVICE} | grep -q 'state UP'; do :; done"),
+                &format!("ip address add {address}/24 dev {DEVICE} && ip link set lo up"),
             );
         }
+        hosts.mend();
         hosts
+    }
+
+    /// Brings the link up. UCX passes over a device whose carrier the kernel has yet to notice.
+    pub(crate) fn mend(&self) {
+        (0..2).for_each(|host| self.shell(host, &format!("ip link set {DEVICE} up")));
+        let wait = format!("until ip link show {DEVICE} | grep -q 'state UP'; do :; done");
+        (0..2).for_each(|host| self.shell(host, &format!("{wait}; ip neighbour flush all")));
     }
 
     /// Words that run the command after them on `host`. UCX lists devices from `/sys`, which shows

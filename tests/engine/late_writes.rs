@@ -234,7 +234,7 @@ fn a_cut_link_holds_the_slots_until_it_is_mended(way: Way) {
     cut_in_mid_transfer(&hosts, &mut source, &mut target);
     let reused = target.run(reuse_free_slots).len() as u32;
     assert_eq!(reused == BLOCKS + 2, way.lane() == Lane::Packed);
-    hosts.shell(1, "ip link set wire up");
+    hosts.mend();
     target.run(reuse_the_rest);
     assert_canaries_whole(&mut source, &mut target);
 }

@@ -119,11 +119,16 @@ impl Directory {
     }
 
     async fn dial(core: &Rc<Core>, address: SocketAddr) -> Result<Rc<Connection>, Cause> {
+        let mut retries = 0..2;
         loop {
             let socket = TcpStream::connect(address).await.map_err(|error| {
                 Cause::PeerLost(format!("cannot connect to {address}: {error}; is it running?"))
             })?;
-            let peer = handshake::meet(core, socket, true).await?;
+            let peer = match handshake::meet(core, socket, true).await {
+                // A link that has just come back, or a crowded listener, can cut a handshake short.
+                Err(Cause::PeerLost(_)) if retries.next().is_some() => continue,
+                met => met?,
+            };
             let _ = timeout(RETRY, core.until(|| core.directory.get(peer).is_some())).await;
             if let Some(connection) = core.directory.get(peer) {
                 core.directory.addresses.borrow_mut().insert(address, peer);
