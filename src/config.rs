@@ -1,6 +1,5 @@
 //! An engine's settings.
 
-use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -9,9 +8,12 @@ use std::time::Duration;
 
 use kvferry_actors::Admission;
 use kvferry_actors::session::Settings;
+use opentelemetry::global::BoxedTracer;
+use opentelemetry::metrics::MeterProvider;
+use opentelemetry::trace::{Tracer, TracerProvider};
 
-use crate::timing::TimingWriter;
-use crate::{Error, Group, Lane, Model, Parallelism, Shard, Transport};
+use crate::telemetry::{self, Membership, Options, Telemetry};
+use crate::{Error, Group, Lane, Model, Parallelism, Shard, TraceLevel, Transport};
 
 /// More threads than this gain little, since a copy is bound by memory.
 const DEFAULT_MAX_COPY_THREADS: usize = 4;
@@ -30,8 +32,7 @@ pub struct Config {
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
-    time_output: Option<PathBuf>,
-    world_rank: Option<u32>,
+    telemetry: Options,
 }
 
 impl Config {
@@ -48,8 +49,7 @@ impl Config {
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
-            time_output: None,
-            world_rank: None,
+            telemetry: Options::default(),
         }
     }
 
@@ -118,18 +118,51 @@ impl Config {
 
     /// A folder for `rank_N_send.csv` and `rank_N_recv.csv`, with a row of phase times for each
     /// session. Defaults to `KVFERRY_TIME_OUTPUT_PATH`, or else `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`.
-    pub fn time_output(self, folder: impl Into<PathBuf>) -> Self {
-        Self { time_output: Some(folder.into()), ..self }
+    pub fn time_output(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.telemetry.time_output = Some(folder.into());
+        self
+    }
+
+    /// How much to trace. Defaults to `KVFERRY_TRACE_LEVEL`, or else to [`TraceLevel::Low`] if there
+    /// is somewhere to send it: a capture, a provider, or a collector that `OTEL_*` names.
+    pub fn trace_level(mut self, level: TraceLevel) -> Self {
+        self.telemetry.level = Some(level);
+        self
+    }
+
+    /// A folder in which to write this rank's spans as OTLP JSON lines, for `kvferry trace`.
+    /// Defaults to `KVFERRY_CAPTURE_PATH`.
+    pub fn capture(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.telemetry.capture = Some(folder.into());
+        self
+    }
+
+    /// Makes spans with the stack's own provider, from `opentelemetry` 0.33, and exports none. A
+    /// delivery's span starts on the thread that submits it, and all else on a thread of kvferry's.
+    pub fn tracer_provider<P>(mut self, provider: &P) -> Self
+    where
+        P: TracerProvider<Tracer: Tracer<Span: Send + Sync + 'static> + Send + Sync + 'static>,
+    {
+        let tracer = provider.tracer_with_scope(telemetry::scope());
+        self.telemetry.tracer = Some(Arc::new(BoxedTracer::new(Box::new(tracer))));
+        self
+    }
+
+    /// Makes metrics with the stack's own provider, from `opentelemetry` 0.33, and exports none.
+    pub fn meter_provider(mut self, provider: &impl MeterProvider) -> Self {
+        self.telemetry.meter = Some(provider.meter_with_scope(telemetry::scope()));
+        self
     }
 
     /// Makes this a rank of `group`: it listens on a free port of [`Group::host`], stamps times by
     /// the group's clock, and names its files by its rank there, not by the shard's.
-    pub fn group(self, group: &Group) -> Self {
-        let listen = (group.host(), 0).into();
-        Self { listen, world_rank: Some(group.rank()), ..self }
+    pub fn group(mut self, group: &Group) -> Self {
+        let (job, rank, size, clock) = (group.job, group.rank(), group.size(), group.clock());
+        self.telemetry.membership = Some(Membership { job, rank, size, clock });
+        self.listen((group.host(), 0).into())
     }
 
-    pub(crate) fn resolve(self) -> Result<(Settings, Option<TimingWriter>), Error> {
+    pub(crate) fn resolve(self) -> Result<(Settings, Option<Arc<Telemetry>>), Error> {
         let Self { model, listen, transport, lane, checksums, timeout, max_sessions, .. } = self;
         if transport == Some(Transport::Tcp) && lane.is_some_and(|lane| lane != Lane::Packed) {
             return Err(Error::Config(
@@ -143,14 +176,9 @@ impl Config {
         let copy_threads =
             self.copy_threads.unwrap_or_else(|| cores().min(DEFAULT_MAX_COPY_THREADS));
 
-        let variables = ["KVFERRY_TIME_OUTPUT_PATH", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"];
-        let from_environment =
-            || variables.into_iter().filter_map(env::var_os).find(|path| !path.is_empty());
-        let folder = self.time_output.or_else(|| from_environment().map(PathBuf::from));
-        let rank = self.world_rank.unwrap_or(shard.rank());
-        let timing = folder.map(|folder| TimingWriter::start(folder, rank)).transpose()?;
-
-        let (model, observer) = (Arc::new(model), timing.as_ref().map(TimingWriter::observer));
+        let telemetry = Telemetry::new(self.telemetry, shard.rank())?;
+        let trace_level = telemetry.as_deref().map(Telemetry::level).unwrap_or_default();
+        let (model, observer) = (Arc::new(model), telemetry.clone().map(|it| it as _));
         let settings = Settings {
             model,
             shard,
@@ -162,8 +190,9 @@ impl Config {
             timeout,
             max_sessions,
             copy_threads,
+            trace_level,
             observer,
         };
-        Ok((settings, timing))
+        Ok((settings, telemetry))
     }
 }

@@ -12,10 +12,10 @@ use kvferry_actors::limits;
 use kvferry_actors::session::{Handle, Hint};
 
 use crate::provider::Provider;
-use crate::timing::TimingWriter;
+use crate::telemetry::Telemetry;
 use crate::{
-    Blocks, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request, Shard,
-    SilentSource, Stats, Strides, Transfer,
+    Blocks, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request,
+    RequestSpan, Shard, SilentSource, Stats, Strides, Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -29,16 +29,18 @@ pub struct Engine {
     thread: Option<JoinHandle<()>>,
     hints: DashMap<String, Arc<Hint>>,
     provider: OnceLock<Provider>,
-    _timing: Option<TimingWriter>,
+    telemetry: Option<Arc<Telemetry>>,
 }
 
 impl Engine {
     /// Starts the engine's thread, and listens for peers.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let (settings, timing) = config.resolve()?;
+        let (settings, telemetry) = config.resolve()?;
         let (handle, thread) = Handle::start(settings)?;
         let (hints, provider) = (DashMap::with_shard_amount(4), OnceLock::new());
-        Ok(Self { handle, thread: Some(thread), hints, provider, _timing: timing })
+        let engine = Self { handle, thread: Some(thread), hints, provider, telemetry };
+        engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
+        Ok(engine)
     }
 
     /// Where it listens. Targets name this in their hints.
@@ -73,7 +75,18 @@ impl Engine {
 
     /// Blocks and bytes so far, and what the engine holds now.
     pub fn stats(&self) -> Stats {
-        self.handle.stats()
+        let mut stats = self.handle.stats();
+        stats.dropped_telemetry = self.telemetry.as_deref().map_or(0, Telemetry::dropped);
+        stats
+    }
+
+    /// Starts the root span of a request's trace, for a stack with no tracer of its own. Call it on
+    /// one rank, and give its `traceparent` to all the target ranks. `None` if tracing is off.
+    pub fn trace_request(&self, request: impl Into<Request>) -> Option<RequestSpan> {
+        let Request(label) = request.into();
+        let id =
+            &label.request_id[..label.request_id.floor_char_boundary(limits::REQUEST_ID_BYTES)];
+        self.telemetry.as_ref()?.begin_request(id, label.trace)
     }
 
     /// Allocates a zeroed pool. Sources on the same host copy straight into it, which makes this
@@ -197,7 +210,7 @@ impl Engine {
 
     /// Refuses new work, lets sessions run for up to `drain`, ends the rest with
     /// [`Cause::Shutdown`](crate::Cause::Shutdown), and returns the final totals. Peers that do
-    /// not answer add up to two seconds.
+    /// not answer add up to two seconds, and so does a collector that does not.
     ///
     /// If [`Stats::quarantined_slots`] is not 0, their pools' memory stays alive for good.
     pub fn shutdown(mut self, drain: Duration) -> Stats {
@@ -213,6 +226,7 @@ impl Engine {
             tracing::error!("the engine's thread panicked");
         }
         self.provider.get().inspect(|provider| provider.flush());
+        self.telemetry.iter().for_each(|telemetry| telemetry.stop());
     }
 }
 

@@ -25,7 +25,7 @@ mod pool;
 mod provider;
 mod request;
 mod stream;
-mod timing;
+mod telemetry;
 mod transfer;
 mod transfer_set;
 
@@ -36,16 +36,18 @@ pub use engine::Engine;
 pub use group::{Group, GroupError};
 pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
+pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
     Cause, Component, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError, Outcome, Packing,
-    Parallelism, Part, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard, SilentSource,
-    Stats, Status, Strides, Tally, Transmission, Transport,
+    Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard,
+    SilentSource, Stats, Status, Strides, Tally, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
 pub use provider::PinRequest;
 pub use request::Request;
 pub use stream::OfferStream;
+pub use telemetry::RequestSpan;
 pub use transfer::Transfer;
 pub use transfer_set::TransferSet;
 

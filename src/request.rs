@@ -28,6 +28,12 @@ impl Request {
     pub fn priority(self, priority: i8) -> Self {
         Self(Label { priority, ..self.0 })
     }
+
+    /// Makes a delivery, and its sources' sessions, a part of the caller's trace. Give every target
+    /// rank the same W3C `traceparent`. One that is not valid is ignored, as the standard says.
+    pub fn traceparent(self, header: &str) -> Self {
+        Self(Label { trace: crate::telemetry::parse_traceparent(header), ..self.0 })
+    }
 }
 
 impl From<&str> for Request {

@@ -62,7 +62,7 @@ impl Transfer {
     }
 
     pub(crate) fn take(&mut self) -> Option<Outcome> {
-        self.submitted.outcome.take().inspect(|_| self.cancel_on_drop = false)
+        self.submitted.take().inspect(|_| self.cancel_on_drop = false)
     }
 }
 

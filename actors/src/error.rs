@@ -124,10 +124,10 @@ pub enum Error {
         /// What failed.
         reason: String,
     },
-    /// The folder for timing files is unusable.
-    #[error("cannot write timings to {}: {source}; name a writable folder", path.display())]
+    /// The folder for timings or a capture is unusable.
+    #[error("cannot write to {}: {source}; name a writable folder", path.display())]
     #[non_exhaustive]
-    TimeOutput {
+    Output {
         /// The folder.
         path: PathBuf,
         /// The system's error.
@@ -150,8 +150,8 @@ pub mod errors {
         if count > limit { Err(Error::Limit { what, limit }) } else { Ok(()) }
     }
 
-    /// [`Error::TimeOutput`].
-    pub fn time_output(path: PathBuf, source: io::Error) -> Error {
-        Error::TimeOutput { path, source }
+    /// [`Error::Output`].
+    pub fn output(path: PathBuf, source: io::Error) -> Error {
+        Error::Output { path, source }
     }
 }

@@ -18,5 +18,8 @@ pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
 pub use formatter::{
     Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
 };
-pub use ledger::{Outcome, Phases, Quarantine, Role, SilentSource, Stats, Tally, Transmission};
+pub use ledger::trail as trace;
+pub use ledger::{
+    Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, Tally, Transmission,
+};
 pub use protocol::{Admission, Cause, Lane, Prover, Status, Transport, Trial, decode};

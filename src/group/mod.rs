@@ -41,6 +41,8 @@ pub struct Group {
     /// At rank 0, the others in order. Elsewhere, rank 0.
     channels: Result<Vec<Channel>, GroupError>,
     clock: Clock,
+    /// Random, and the same on every rank.
+    pub(crate) job: u64,
     /// `None` when the ranks met on one host, without a network.
     host: Option<IpAddr>,
     timeout: Duration,
@@ -60,7 +62,15 @@ impl Group {
     pub fn join() -> Result<Self, GroupError> {
         let timeout = environment::timeout()?.unwrap_or(DEFAULT_TIMEOUT);
         let (channels, clock) = (Ok(Vec::new()), Clock::local());
-        let mut group = Self { rank: 0, size: 1, channels, clock, host: None, timeout };
+        let mut group = Self {
+            rank: 0,
+            size: 1,
+            channels,
+            clock,
+            job: rendezvous::random_id(),
+            host: None,
+            timeout,
+        };
         let Some(membership) = Membership::from_environment()?.filter(|all| all.size > 1) else {
             return Ok(group);
         };
@@ -70,6 +80,7 @@ impl Group {
         group.meet(door, &venue, &membership.job)?;
         group.calibrate()?;
         group.find_host()?;
+        group.job = group.all_gather(&{ group.job })?[0];
         Ok(group)
     }
 

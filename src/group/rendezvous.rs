@@ -44,7 +44,7 @@ impl Venue {
     pub(super) fn fresh(host: Option<IpAddr>) -> Self {
         match host {
             Some(host) => Self::Network(SocketAddr::new(host, 0).to_string()),
-            None => Self::Local(format!("{:x}", RandomState::new().hash_one(()))),
+            None => Self::Local(format!("{:x}", random_id())),
         }
     }
 
@@ -221,6 +221,10 @@ fn greet(
         }
     };
     if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
+}
+
+pub(super) fn random_id() -> u64 {
+    RandomState::new().hash_one(())
 }
 
 fn failed(reason: String) -> GroupError {

@@ -3,10 +3,13 @@
 mod outcome;
 mod quarantine;
 mod record;
+pub mod trail;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use crate::Status;
 
 pub use outcome::{Outcome, Phases, Role, Transmission};
 pub use quarantine::{Quarantine, SilentSource};
@@ -33,6 +36,9 @@ pub struct Stats {
     pub peers: usize,
     /// Slots that a source may still write to.
     pub quarantined_slots: usize,
+    /// Session records, spans, batches of metrics and CSV rows that were dropped, because a
+    /// collector or a disk was down or slow.
+    pub dropped_telemetry: u64,
 }
 
 /// Blocks and bytes of one scope, with the time in which they moved.
@@ -45,6 +51,24 @@ pub struct Tally {
     pub bytes: u64,
     /// The sum of the sessions' [`Outcome::moving_time`].
     pub moving_time: Duration,
+    times: [PhaseTotals; 3],
+}
+
+impl Tally {
+    /// The time taken by the sessions that ended with `status`.
+    pub fn times(&self, status: Status) -> PhaseTotals {
+        self.times[status as usize]
+    }
+}
+
+/// The summed times of some sessions.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PhaseTotals {
+    /// How many sessions.
+    pub sessions: u64,
+    /// Their [`Phases::intervals`], which add up to their durations.
+    pub intervals: [Duration; 5],
 }
 
 #[derive(Debug, Default)]
@@ -93,5 +117,10 @@ impl Ledger {
         tally.blocks += blocks;
         tally.bytes += outcome.bytes;
         tally.moving_time += outcome.moving_time;
+        let times = &mut tally.times[outcome.status as usize];
+        times.sessions += 1;
+        for (total, interval) in times.intervals.iter_mut().zip(outcome.phases.intervals()) {
+            *total += interval.unwrap_or_default();
+        }
     }
 }

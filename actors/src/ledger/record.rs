@@ -50,6 +50,10 @@ impl Record {
         Some(ready)
     }
 
+    pub(crate) fn formatter(&self) -> Option<Range<Instant>> {
+        Some(self.at(Point::FormatterStart)?..self.at(Point::FormatterEnd)?)
+    }
+
     fn at(&self, point: Point) -> Option<Instant> {
         self.points[point as usize]
     }
@@ -74,14 +78,14 @@ impl Record {
         let mut since_last = |point: Option<Instant>| {
             point.map(|point| point - std::mem::replace(&mut reference, point))
         };
-        let formatter = self.at(Point::FormatterStart).zip(self.at(Point::FormatterEnd));
+
         let phases = Phases {
             request_info: since_last(self.at(Point::RequestInfo)),
             preparation: since_last(self.at(Point::FormatterStart)),
             preprocess: since_last(self.at(Point::Ready)),
             transmission: since_last(self.at(Point::Transmitted)),
             postprocess: since_last(Some(ended)),
-            formatter: formatter.map(|(start, end)| end - start),
+            formatter: self.formatter().map(|during| during.end - during.start),
         };
         Outcome {
             request_id,

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cause, Lane};
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Slice};
+use crate::trace::TraceContext;
 
 pub(crate) const WIRE_VERSION: u32 = 1;
 
@@ -74,6 +75,8 @@ pub(crate) struct RequestInfo {
     pub(crate) priority: i8,
     /// What is left of the target's timeout, so that no shared clock is needed.
     pub(crate) timeout: Duration,
+    /// The delivery's span.
+    pub(crate) trace: Option<TraceContext>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -187,6 +187,10 @@ impl TargetMachine {
         self.settle();
     }
 
+    pub(crate) fn cause(&self) -> Option<&Cause> {
+        self.cause.as_ref()
+    }
+
     pub(crate) fn grace_over(&mut self) {
         if self.stage == Stage::Draining {
             self.conclude();

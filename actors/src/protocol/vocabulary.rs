@@ -74,6 +74,24 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// The variant's name in snake case, such as `peer_lost`, as traces give it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::NotFound => "not_found",
+            Self::StateMissing => "state_missing",
+            Self::Cancelled => "cancelled",
+            Self::Deadline => "deadline",
+            Self::PinFailed(_) => "pin_failed",
+            Self::PeerLost(_) => "peer_lost",
+            Self::Mismatch(_) => "mismatch",
+            Self::Refused(_) => "refused",
+            Self::Shutdown => "shutdown",
+            Self::StaleRoute(_) => "stale_route",
+            Self::Corrupt => "corrupt",
+            Self::Internal(_) => "internal",
+        }
+    }
+
     /// Whether the source simply has less, so that other sources should still finish.
     pub(crate) fn is_shortfall(&self) -> bool {
         matches!(self, Self::NotFound | Self::StateMissing)

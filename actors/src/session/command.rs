@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::ticket::Ticket;
 use crate::formatter::BlockTable;
@@ -28,6 +28,7 @@ pub(super) enum Command {
 #[derive(Debug)]
 pub struct Hint {
     pub(super) addresses: Vec<SocketAddr>,
+    pub(super) submitted: Instant,
     /// The incarnations of the counterparts, as the hint found them.
     pub(super) met: OnceLock<Vec<u64>>,
 }

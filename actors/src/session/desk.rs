@@ -19,6 +19,7 @@ use super::source::{SourceInput, SourceSession};
 use super::{Label, PinAnswer, PinQuery};
 use crate::formatter::{BlockTable, Extent, Share};
 use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
+use crate::trace::{Counterpart, Event};
 use crate::{Cause, Parallelism, Role, limits};
 
 /// Targets withdraw their own requests on time, so this is only a backstop.
@@ -246,6 +247,10 @@ impl Open {
         let last = positions.len() >= claim.claimants;
         if claim.share.is_silent() {
             claim.forget();
+            claim
+                .request
+                .trace
+                .inspect(|&context| self.session.do_send(SourceInput::Bystander(context)));
         } else {
             claim.set_serving(Serving::Leg {
                 source: self.session.clone(),
@@ -266,6 +271,11 @@ impl Open {
 impl Claim {
     pub(super) fn extent(&self) -> Extent {
         self.request.table.extent(self.pool.layout.block_tokens)
+    }
+
+    pub(super) fn counterpart(&self) -> Counterpart {
+        let SessionId { incarnation, counter } = self.request.session;
+        Counterpart { incarnation, session: [incarnation, counter], context: self.request.trace }
     }
 
     fn set_serving(&self, serving: Serving) {
@@ -297,12 +307,15 @@ impl Claim {
         if self.share.is_silent() {
             return self.forget();
         }
-        self.refuse(cause.clone(), true);
-        let blocks = self.extent().blocks();
-        let label = Label { request_id: self.request.request_id, ..Label::default() };
+        let label = Label { request_id: self.request.request_id.clone(), ..Label::default() };
         let (_, mut ticket) = core.shared.open_session(Role::Source, label, self.arrived);
-        ticket.requested_blocks = blocks;
-        ticket.answer(0, Some(cause), |_| {});
+        ticket.requested_blocks = self.extent().blocks();
+        ticket.trace(|trail| trail.counterparts.push(self.counterpart()));
+        ticket.note(|| Event::Stopped(cause.clone()));
+        ticket.note(|| Event::WriteFinished { peer: 0 });
+        self.refuse(cause.clone(), true);
+        let nothing = self.connection.transmission(self.request.lane);
+        ticket.answer(0, Some(cause), |outcome| outcome.transmissions.push(nothing));
     }
 }
 

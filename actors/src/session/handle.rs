@@ -21,12 +21,8 @@ use crate::formatter::BlockTable;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
-use crate::{
-    Admission, Error, Lane, Model, Outcome, Role, Shard, SilentSource, Stats, Transport, limits,
-};
-
-/// Sees every outcome, on the engine thread, so it must not block.
-pub type Observer = Box<dyn Fn(&Outcome) + Send + Sync>;
+use crate::trace::{Event, Observer, Sequel, TraceContext, TraceLevel};
+use crate::{Admission, Error, Lane, Model, Role, Shard, SilentSource, Stats, Transport, limits};
 
 /// An engine's settings. `kvferry::Config` documents them.
 #[allow(missing_docs)]
@@ -41,7 +37,8 @@ pub struct Settings {
     pub timeout: Duration,
     pub max_sessions: usize,
     pub copy_threads: usize,
-    pub observer: Option<Observer>,
+    pub trace_level: TraceLevel,
+    pub observer: Option<Arc<dyn Observer>>,
 }
 
 /// What the engine thread and its callers both see.
@@ -84,9 +81,16 @@ impl Shared {
         started: Instant,
     ) -> (Submitted, Ticket) {
         self.ledger.stats().sessions += 1;
-        let submitted =
-            Submitted { id: self.next_id(), engine: Arc::clone(self), outcome: Arc::default() };
-        (submitted.clone(), Ticket::new(submitted, role, label, started))
+        let (id, engine) = (self.next_id(), Arc::clone(self));
+        let mut submitted = Submitted { id, engine, traced: None, outcome: Arc::default() };
+        let ticket = Ticket::new(&mut submitted, role, label, started);
+        (submitted, ticket)
+    }
+
+    pub(super) fn sequel(&self, delivery: Option<TraceContext>, sequel: Sequel, since: Instant) {
+        if let Some((delivery, observer)) = delivery.zip(self.settings.observer.as_ref()) {
+            observer.sequel(delivery, sequel, since..Instant::now());
+        }
     }
 }
 
@@ -149,6 +153,12 @@ impl Handle {
         *self.shared.ledger.stats()
     }
 
+    /// Reads the ledger for as long as the engine exists, without keeping it alive.
+    pub fn stats_reader(&self) -> impl Fn() -> Option<Stats> + Send + Sync + use<> {
+        let shared = Arc::downgrade(&self.shared);
+        move || shared.upgrade().map(|shared| *shared.ledger.stats())
+    }
+
     /// Allocates memory that peers on this host can map, where the transport allows.
     pub fn allocate(&self, bytes: u64) -> Result<Region, Error> {
         let len = bytes.max(1) as usize;
@@ -179,7 +189,11 @@ impl Handle {
 
     /// Connects to the ranks among `sources` that this one deals with.
     pub fn hint(&self, sources: &[SocketAddr]) -> Arc<Hint> {
-        let hint = Arc::new(Hint { addresses: sources.to_vec(), met: OnceLock::new() });
+        let hint = Arc::new(Hint {
+            addresses: sources.to_vec(),
+            submitted: Instant::now(),
+            met: OnceLock::new(),
+        });
         self.shared.send(Command::Connect(Arc::clone(&hint)));
         hint
     }
@@ -212,6 +226,7 @@ impl Handle {
         let lease = pool.lease_table(&table, None, Access::Deliver)?;
         let (submitted, mut ticket) = self.shared.open_session(Role::Target, label, started);
         ticket.requested_blocks = table.extent(pool.block_tokens()).blocks();
+        ticket.trace(|trail| trail.events.push((sources.submitted, Event::HintSubmitted)));
         let delivery = Delivery { sources, table: Arc::new(table), lease, ticket };
         self.shared.send(Command::Deliver(Box::new(delivery)));
         Ok(submitted)
@@ -243,7 +258,8 @@ impl Handle {
         payload: Option<Vec<u8>>,
     ) -> Result<Submitted, Error> {
         self.admit(&label, pins.pool())?;
-        let (submitted, ticket) = self.shared.open_session(Role::Source, label, Instant::now());
+        let (submitted, mut ticket) = self.shared.open_session(Role::Source, label, Instant::now());
+        ticket.note(|| Event::PinTaken);
         self.shared.send(Command::Offer(Box::new(Offer { query, table, pins, payload, ticket })));
         Ok(submitted)
     }
@@ -278,6 +294,7 @@ impl Handle {
         }
         check_limit("bytes in a request id", label.request_id.len(), limits::REQUEST_ID_BYTES)?;
         let limit = self.shared.settings.max_sessions;
-        check_limit("sessions at once (`Config::max_sessions`)", self.stats().sessions + 1, limit)
+        let sessions = self.shared.ledger.stats().sessions + 1;
+        check_limit("sessions at once (`Config::max_sessions`)", sessions, limit)
     }
 }

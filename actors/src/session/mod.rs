@@ -24,6 +24,6 @@ mod ticket;
 mod turns;
 
 pub use command::{Growth, Hint, PinAnswer, PinQuery};
-pub use handle::{Handle, Observer, Settings};
+pub use handle::{Handle, Settings};
 pub use promise::Promise;
 pub use ticket::{Label, Submitted};

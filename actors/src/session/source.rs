@@ -19,6 +19,7 @@ use crate::formatter::{BlockTable, Found, Slice};
 use crate::ledger::Point;
 use crate::pool::{Lease, PoolCore};
 use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, WriteDone};
+use crate::trace::{Event, TraceContext};
 use crate::{Cause, Status, Transmission};
 
 /// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
@@ -34,6 +35,8 @@ pub(super) enum SourceInput {
     Flushed(usize),
     Postprocess,
     AllClaimed,
+    /// A delivery has asked, and another replica will serve it.
+    Bystander(TraceContext),
     Grow(Growth),
     Received(usize),
     Stop(usize, Cause),
@@ -97,6 +100,7 @@ impl SourceSession {
         for claim in self.admitted.take() {
             self.ticket.record.started_by(claim.arrived);
             self.ticket.record.stamp(Point::RequestInfo);
+            self.ticket.trace(|trail| trail.counterparts.push(claim.counterpart()));
             let (wanted, leg) = (&claim.request.table, self.legs.len());
             self.machine.add_leg(Demand {
                 layers: claim.share.layers.clone(),
@@ -279,7 +283,10 @@ impl SourceSession {
             SourceAction::Written(leg, slice) => self.send_checksum(leg, slice),
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
                 let Leg { claim, mover, bursts, bursting, .. } = &mut self.legs[leg];
-                last.as_ref().inspect(|_| claim.mark_ended());
+                if last.is_some() {
+                    claim.mark_ended();
+                    self.ticket.note(|| Event::WriteFinished { peer: leg });
+                }
                 *bursting &= !ends_burst;
                 let burst = bursts.back().filter(|_| ends_burst).map(Instant::elapsed);
                 let whole = last.as_ref().is_some_and(|last| last.cause.is_none());
@@ -310,6 +317,9 @@ impl Handler<SourceInput> for SourceSession {
     type Result = ();
 
     fn handle(&mut self, input: SourceInput, context: &mut Context<Self>) {
+        if let SourceInput::Stop(_, cause) | SourceInput::Abort(cause) = &input {
+            self.ticket.note(|| Event::Stopped(cause.clone()));
+        }
         match input {
             SourceInput::Postprocess => {
                 self.postprocess();
@@ -321,6 +331,9 @@ impl Handler<SourceInput> for SourceSession {
             SourceInput::Preprocess(leg) => self.preprocess(leg),
             SourceInput::Transmit(leg) => self.transmit(leg),
             SourceInput::Flushed(leg) => self.machine.flushed(leg),
+            SourceInput::Bystander(context) => {
+                self.ticket.trace(|trail| trail.bystander = Some(context))
+            }
             SourceInput::AllClaimed => self.machine.all_claimed(),
             SourceInput::Grow(growth) => self.grow(growth),
             SourceInput::Received(leg) => self.machine.received(leg),

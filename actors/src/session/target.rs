@@ -21,6 +21,7 @@ use crate::pool::Lease;
 use crate::protocol::{
     Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
 };
+use crate::trace::{Counterpart, Event, Sequel};
 use crate::{Cause, Lane, Quarantine, Transmission};
 
 /// How long a stopping delivery waits for proof, before it reports its slots as quarantined. A
@@ -120,11 +121,17 @@ impl TargetSession {
                 lane: source.lane,
                 priority: self.ticket.priority,
                 timeout: self.ticket.time_left(),
+                trace: self.ticket.context,
             }));
             if source.share.is_silent() {
                 self.silent.push(source.connection);
                 continue;
             }
+            let (incarnation, session) =
+                (source.connection.peer.incarnation, [self.id.incarnation, self.id.counter]);
+            self.ticket.trace(|trail| {
+                trail.counterparts.push(Counterpart { incarnation, session, context: None })
+            });
             let route = Route { session: context.address(), leg: self.legs.len(), landing: None };
             source.connection.deliveries.borrow_mut().insert(self.id, route);
             let unchecked = || Watermarks::new(&source.share.layers, self.extent.blocks());
@@ -188,6 +195,8 @@ impl TargetSession {
         if !self.machine.write_done(index, &done, seen) {
             return;
         }
+        let (peer, blocks, last) = (index, done.completed_count, done.last.is_some());
+        self.ticket.note(|| Event::WriteDoneReceived { peer, blocks, last });
         (reported.0, reported.2) = (done.completed_count.max(reported.0), Some(now));
         if let Some(burst) = done.burst {
             // The source times its sending, and only this end sees how long arriving took.
@@ -222,6 +231,7 @@ impl TargetSession {
     fn postprocess(&mut self, Verdict { blocks, cause, quarantine }: Verdict) {
         let Some(mut lease) = self.lease.take() else { return };
         let ready = self.ticket.record.end_transmission();
+        self.ticket.note(|| Event::JoinComplete);
         for leg in &self.legs {
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
             deliveries.entry(self.id).and_modify(|route| route.landing = None);
@@ -273,6 +283,7 @@ impl TargetSession {
 
     fn lift_quarantine(&mut self) {
         self.lease = None;
+        self.ticket.end_quarantine(&self.core.shared, Sequel::Quiesced);
         if let Some(quarantine) = &self.ticket.quarantine {
             self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
             quarantine.lifted.keep(());
@@ -299,6 +310,9 @@ impl TargetSession {
     }
 
     fn act(&mut self, context: &mut Context<Self>) {
+        if let Some(cause) = self.machine.cause().filter(|cause| !cause.is_shortfall()) {
+            self.ticket.note(|| Event::Stopped(cause.clone()));
+        }
         while let Some(action) = self.machine.next_action() {
             match action {
                 TargetAction::Format => context.notify(TargetInput::Format),
@@ -366,6 +380,7 @@ impl Drop for TargetSession {
                 lease.quarantine_after(0);
                 self.report_quarantine(&lease);
             }
+            self.ticket.end_quarantine(&self.core.shared, Sequel::Unresolved);
             std::mem::forget(lease);
         }
     }

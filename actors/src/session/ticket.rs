@@ -8,6 +8,7 @@ use super::Promise;
 use super::command::Command;
 use super::handle::Shared;
 use crate::ledger::Record;
+use crate::trace::{Event, Sequel, TraceContext, TraceLevel, Trail};
 use crate::{Cause, Outcome, Quarantine, Role};
 
 /// What a caller says about a request, apart from its blocks.
@@ -19,6 +20,8 @@ pub struct Label {
     pub timeout: Option<Duration>,
     /// Higher goes first.
     pub priority: i8,
+    /// The caller's span.
+    pub trace: Option<TraceContext>,
 }
 
 /// The caller's half.
@@ -26,11 +29,20 @@ pub struct Label {
 pub struct Submitted {
     pub(super) id: u64,
     pub(super) engine: Arc<Shared>,
+    /// A delivery's own span, if it is being recorded.
+    pub(super) traced: Option<TraceContext>,
     /// Where the outcome will be.
     pub outcome: Arc<Promise<Outcome>>,
 }
 
 impl Submitted {
+    /// Takes the outcome, if it is there.
+    pub fn take(&self) -> Option<Outcome> {
+        let outcome = self.outcome.take()?;
+        self.engine.sequel(self.traced, Sequel::Observed, outcome.started + outcome.duration);
+        Some(outcome)
+    }
+
     /// Asks the session to end. It may already have.
     pub fn cancel(&self) {
         self.engine.send(Command::Cancel(self.id));
@@ -47,13 +59,33 @@ pub(super) struct Ticket {
     pub(super) record: Record,
     pub(super) requested_blocks: u32,
     pub(super) quarantine: Option<Quarantine>,
+    /// What a delivery tells its sources to join.
+    pub(super) context: Option<TraceContext>,
+    /// Present if the session is traced.
+    trail: Option<Box<Trail>>,
+    /// A traced delivery's span and when it ended, for what comes after.
+    ended: Option<(TraceContext, Instant)>,
     role: Role,
     answer: Option<Submitted>,
 }
 
 impl Ticket {
-    pub(super) fn new(submitted: Submitted, role: Role, label: Label, started: Instant) -> Self {
-        let timeout = label.timeout.unwrap_or(submitted.engine.settings.timeout);
+    pub(super) fn new(
+        submitted: &mut Submitted,
+        role: Role,
+        label: Label,
+        started: Instant,
+    ) -> Self {
+        let settings = &submitted.engine.settings;
+        let timeout = label.timeout.unwrap_or(settings.timeout);
+        let observer = settings.observer.as_ref().filter(|_| role == Role::Target);
+        let (context, span) =
+            observer.map_or((label.trace, None), |it| it.delivery_began(label.trace, started));
+        submitted.traced = context.filter(|_| span.is_some());
+        let level = settings.trace_level;
+        let traced = span.is_some() || (role == Role::Source && level > TraceLevel::Off);
+        let trail = traced
+            .then(|| Box::new(Trail { span, level, parent: label.trace, ..Trail::default() }));
         Self {
             id: submitted.id,
             request_id: label.request_id,
@@ -62,8 +94,31 @@ impl Ticket {
             record: Record::new(started),
             requested_blocks: 0,
             quarantine: None,
+            context,
+            trail,
+            ended: None,
             role,
-            answer: Some(submitted),
+            answer: Some(submitted.clone()),
+        }
+    }
+
+    /// Does nothing, and so builds nothing, unless the session is traced.
+    pub(super) fn trace(&mut self, add: impl FnOnce(&mut Trail)) {
+        if let Some(trail) = &mut self.trail {
+            add(trail);
+        }
+    }
+
+    pub(super) fn note(&mut self, event: impl FnOnce() -> Event) {
+        self.trace(|trail| trail.note(event()));
+    }
+
+    /// Says how the quarantine ended, if there was one.
+    pub(super) fn end_quarantine(&mut self, engine: &Shared, how: fn(usize) -> Sequel) {
+        if let Some(((context, since), quarantine)) =
+            self.ended.take().zip(self.quarantine.as_ref())
+        {
+            engine.sequel(Some(context), how(quarantine.len()), since);
         }
     }
 
@@ -82,11 +137,16 @@ impl Ticket {
         (outcome.requested_blocks, outcome.quarantine) =
             (self.requested_blocks, self.quarantine.clone());
         fill(&mut outcome);
-        let Some(Submitted { engine, outcome: promise, .. }) = self.answer.take() else { return };
+        let Some(Submitted { engine, outcome: promise, traced, .. }) = self.answer.take() else {
+            return;
+        };
         engine.ledger.close_session(&outcome);
+        self.ended = traced.map(|context| (context, outcome.started + outcome.duration));
+        let mut trail = self.trail.take();
+        trail.iter_mut().for_each(|trail| trail.formatter = self.record.formatter());
         if let Some(observer) = &engine.settings.observer {
             // The caller must get its outcome whatever an observer does.
-            let _ = catch_unwind(AssertUnwindSafe(|| observer(&outcome)));
+            let _ = catch_unwind(AssertUnwindSafe(|| observer.session_ended(&outcome, trail)));
         }
         promise.keep(outcome);
     }

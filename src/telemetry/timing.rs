@@ -5,12 +5,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::{Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use kvferry_actors::errors::time_output;
-use kvferry_actors::session::Observer;
+use kvferry_actors::errors::output;
 use rustix::fs::Access;
 
 use crate::{Error, Outcome, Role};
@@ -21,13 +20,11 @@ const PEER_COLUMNS: [&str; 3] = ["Delay", "Duration", "Bandwidth(Gbps)"];
 /// Rows that may wait for a slow disk. Later ones are dropped and counted, never waited for (S8).
 const BACKLOG: usize = 32_768;
 
-/// Dropping it writes the rows that are still queued.
-#[derive(Debug)]
-pub(crate) struct TimingWriter {
+pub(super) struct TimingWriter {
     /// `None` ends the thread.
     rows: mpsc::SyncSender<Option<Box<Row>>>,
-    dropped: Arc<AtomicU64>,
-    thread: Option<JoinHandle<()>>,
+    dropped: AtomicU64,
+    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 #[derive(Debug)]
@@ -40,10 +37,10 @@ struct Row {
 }
 
 impl TimingWriter {
-    pub(crate) fn start(folder: PathBuf, rank: u32) -> Result<Self, Error> {
+    pub(super) fn start(folder: PathBuf, rank: u32) -> Result<Self, Error> {
         let writable = || Ok(rustix::fs::access(&folder, Access::WRITE_OK)?);
         if let Err(error) = fs::create_dir_all(&folder).and_then(|()| writable()) {
-            return Err(time_output(folder, error));
+            return Err(output(folder, error));
         }
         let (rows, queue) = mpsc::sync_channel::<Option<Box<Row>>>(BACKLOG);
         let write = move || {
@@ -58,26 +55,24 @@ impl TimingWriter {
             }
         };
         let thread = thread::Builder::new().name("kvferry-csv".into()).spawn(write);
-        Ok(Self { rows, dropped: Arc::default(), thread: Some(thread.map_err(Error::System)?) })
+        let thread = Mutex::new(Some(thread.map_err(Error::System)?));
+        Ok(Self { rows, dropped: AtomicU64::new(0), thread })
     }
 
-    pub(crate) fn observer(&self) -> Observer {
-        let (rows, dropped) = (self.rows.clone(), Arc::clone(&self.dropped));
-        Box::new(move |outcome| {
-            if rows.try_send(Some(Box::new(Row::new(outcome)))).is_err() {
-                dropped.fetch_add(1, Relaxed);
-            }
-        })
-    }
-}
-
-impl Drop for TimingWriter {
-    fn drop(&mut self) {
-        let _ = self.rows.send(None);
-        self.thread.take().map(JoinHandle::join);
-        if let rows @ 1.. = self.dropped.load(Relaxed) {
-            tracing::warn!(rows, "the disk was too slow for some rows of timings");
+    pub(super) fn add(&self, outcome: &Outcome) {
+        if self.rows.try_send(Some(Box::new(Row::new(outcome)))).is_err() {
+            self.dropped.fetch_add(1, Relaxed);
         }
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    /// Writes the rows that are still queued.
+    pub(super) fn stop(&self) {
+        let _ = self.rows.send(None);
+        self.thread.lock().ok().and_then(|mut thread| thread.take()).map(JoinHandle::join);
     }
 }
 

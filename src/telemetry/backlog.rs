@@ -1,0 +1,79 @@
+//! Records on their way from the engine to the thread that makes spans of them.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use kvferry_actors::trace::{Sequel, TraceContext, Trail};
+use opentelemetry::global::BoxedSpan;
+
+use crate::Outcome;
+
+/// More are dropped and counted, never waited for (S8).
+const MAX_ENTRIES: usize = 32_768;
+/// This many are taken without lingering.
+const FULL_BATCH: usize = 2048;
+
+pub(super) enum Entry {
+    Session(Box<Outcome>, Option<Box<Trail>>),
+    Sequel(TraceContext, Sequel, Range<Instant>),
+    Request(BoxedSpan, SystemTime),
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    state: Mutex<State>,
+    changed: Condvar,
+    dropped: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    entries: Vec<Entry>,
+    closed: bool,
+}
+
+impl Backlog {
+    /// It makes a system call only twice a batch.
+    pub(super) fn push(&self, entry: Entry) {
+        let mut state = self.lock();
+        if state.closed || state.entries.len() == MAX_ENTRIES {
+            return self.count_dropped(1);
+        }
+        state.entries.push(entry);
+        let wake = matches!(state.entries.len(), 1 | FULL_BATCH);
+        drop(state);
+        if wake {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Sleeps until there is an entry, and lingers for more. `None` once closed and empty.
+    pub(super) fn take(&self, linger: Duration) -> Option<Vec<Entry>> {
+        let fewer_than =
+            |count| move |state: &mut State| !state.closed && state.entries.len() < count;
+        let state = self.changed.wait_while(self.lock(), fewer_than(1)).ok()?;
+        let (mut state, _) =
+            self.changed.wait_timeout_while(state, linger, fewer_than(FULL_BATCH)).ok()?;
+        Some(std::mem::take(&mut state.entries)).filter(|entries| !entries.is_empty())
+    }
+
+    pub(super) fn close(&self) {
+        self.lock().closed = true;
+        self.changed.notify_one();
+    }
+
+    pub(super) fn count_dropped(&self, items: usize) {
+        self.dropped.fetch_add(items as u64, Relaxed);
+    }
+
+    pub(super) fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,109 @@
+//! The ledger as OpenTelemetry instruments. Every label comes from a fixed set, or is the rank.
+
+use std::sync::Arc;
+
+use opentelemetry::KeyValue;
+use opentelemetry::metrics::{Histogram, Meter};
+
+use crate::{Outcome, Role, Stats, Tally};
+
+const PHASES: [&str; 5] =
+    ["request_info", "preparation", "preprocess", "transmission", "postprocess"];
+
+/// `None` once the engine is gone.
+pub(super) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
+
+/// A name, a unit, a description, and how to read it.
+type Instrument<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);
+
+const BY_SCOPE: [Instrument<Tally>; 2] = [
+    ("kvferry.transfer.blocks", "{block}", "Blocks written or committed", |tally| tally.blocks),
+    ("kvferry.transfer.size", "By", "Bytes written or committed", |tally| tally.bytes),
+];
+const COUNTERS: [Instrument<Stats>; 2] = [
+    ("kvferry.transfer.discarded", "By", "Bytes written past a prefix", |now| now.discarded_bytes),
+    ("kvferry.telemetry.dropped", "{item}", "Telemetry that was lost", |now| now.dropped_telemetry),
+];
+const GAUGES: [Instrument<Stats>; 5] = [
+    ("kvferry.sessions", "{session}", "Sessions with no outcome yet", |now| now.sessions as u64),
+    ("kvferry.slots.pinned", "{slot}", "Slots that offers hold", |now| now.pinned_slots as u64),
+    ("kvferry.slots.quarantined", "{slot}", "Slots awaiting proof", |now| {
+        now.quarantined_slots as u64
+    }),
+    ("kvferry.requests.waiting", "{request}", "Requests with no offer", |now| {
+        now.waiting_requests as u64
+    }),
+    ("kvferry.peers", "{connection}", "Open connections", |now| now.peers as u64),
+];
+
+pub(super) struct Metrics {
+    sessions: Histogram<f64>,
+    phases: Histogram<f64>,
+    rank: KeyValue,
+}
+
+impl Metrics {
+    pub(super) fn new(meter: &Meter, ledger: &Ledger, rank: KeyValue) -> Self {
+        for (name, unit, description, read) in BY_SCOPE {
+            let (ledger, rank) = (Arc::clone(ledger), rank.clone());
+            let counter =
+                meter.u64_observable_counter(name).with_unit(unit).with_description(description);
+            let counter = counter.with_callback(move |counter| {
+                let Some(now) = ledger() else { return };
+                for (role, tally) in
+                    [(Role::Source, now.source_write), (Role::Target, now.remote_deliver)]
+                {
+                    counter.observe(read(&tally), &[scope(role), rank.clone()]);
+                }
+            });
+            counter.build();
+        }
+        let reading = |read: fn(&Stats) -> u64| {
+            let (ledger, rank) = (Arc::clone(ledger), [rank.clone()]);
+            move |instrument: &dyn opentelemetry::metrics::AsyncInstrument<u64>| {
+                ledger().inspect(|now| instrument.observe(read(now), &rank));
+            }
+        };
+        for (name, unit, description, read) in COUNTERS {
+            let counter = meter.u64_observable_counter(name).with_unit(unit);
+            counter.with_description(description).with_callback(reading(read)).build();
+        }
+        for (name, unit, description, read) in GAUGES {
+            let gauge = meter.u64_observable_gauge(name).with_unit(unit);
+            gauge.with_description(description).with_callback(reading(read)).build();
+        }
+        let histogram = |name, description| {
+            // From 10 µs to 100 s.
+            let bounds =
+                (-5..2).flat_map(|power| [1.0, 2.5, 5.0].map(|step| step * 10_f64.powi(power)));
+            let histogram = meter.f64_histogram(name).with_unit("s").with_description(description);
+            histogram.with_boundaries(bounds.chain([100.0]).collect()).build()
+        };
+        Self {
+            sessions: histogram(
+                "kvferry.session.duration",
+                "From a session's start to its outcome",
+            ),
+            phases: histogram("kvferry.phase.duration", "One phase of a session"),
+            rank,
+        }
+    }
+
+    pub(super) fn record(&self, outcome: &Outcome) {
+        let status = KeyValue::new("kvferry.status", outcome.status.to_string());
+        let mut labels =
+            [scope(outcome.role), self.rank.clone(), status, KeyValue::new("kvferry.phase", "")];
+        self.sessions.record(outcome.duration.as_secs_f64(), &labels[..3]);
+        for (phase, time) in PHASES.into_iter().zip(outcome.phases.intervals()) {
+            labels[3].value = phase.into();
+            time.inspect(|time| self.phases.record(time.as_secs_f64(), &labels));
+        }
+    }
+}
+
+fn scope(role: Role) -> KeyValue {
+    KeyValue::new(
+        "kvferry.scope",
+        if role == Role::Source { "source_write" } else { "remote_deliver" },
+    )
+}

@@ -1,0 +1,110 @@
+//! Turns the ledger's records into CSV rows, spans and metrics, away from the engine thread.
+//!
+//! The engine only queues a record. One thread makes spans of it and writes the capture, and
+//! another talks to the collector, so that neither a slow disk nor a slow collector is waited for.
+
+mod backlog;
+mod capture;
+mod context;
+mod metrics;
+mod options;
+mod otlp;
+mod pipeline;
+mod spans;
+mod timing;
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use kvferry_actors::session::Handle;
+use kvferry_actors::trace::{Observer, Sequel, TraceContext, Trail};
+
+use crate::{Error, Outcome};
+use backlog::Entry;
+pub use context::RequestSpan;
+pub(crate) use context::parse_traceparent;
+use options::Plan;
+pub(crate) use options::{Membership, Options};
+use pipeline::Pipeline;
+pub(crate) use pipeline::scope;
+use timing::TimingWriter;
+
+pub(crate) struct Telemetry {
+    timing: Option<TimingWriter>,
+    plan: Option<Plan>,
+    pipeline: OnceLock<Pipeline>,
+}
+
+impl Telemetry {
+    /// `None` if there is nothing to record.
+    pub(crate) fn new(options: Options, rank: u32) -> Result<Option<Arc<Self>>, Error> {
+        let rank = options.membership.as_ref().map_or(rank, |membership| membership.rank);
+        let timing =
+            options.time_folder().map(|folder| TimingWriter::start(folder, rank)).transpose()?;
+        let plan = options.plan(rank)?;
+        let wanted = timing.is_some() || plan.is_some();
+        Ok(wanted.then(|| Arc::new(Self { timing, plan, pipeline: OnceLock::new() })))
+    }
+
+    pub(crate) fn level(&self) -> crate::TraceLevel {
+        self.plan.as_ref().map(|plan| plan.level).unwrap_or_default()
+    }
+
+    /// Starts exporting, once the engine has an identity.
+    pub(crate) fn attach(&self, engine: &Handle) -> Result<(), Error> {
+        let Some(plan) = &self.plan else { return Ok(()) };
+        let pipeline = Pipeline::start(plan, engine)?;
+        self.pipeline.get_or_init(|| pipeline);
+        Ok(())
+    }
+
+    pub(crate) fn begin_request(
+        &self,
+        request_id: &str,
+        parent: Option<TraceContext>,
+    ) -> Option<RequestSpan> {
+        self.pipeline.get().map(|pipeline| pipeline.begin_request(request_id, parent))
+    }
+
+    pub(crate) fn dropped(&self) -> u64 {
+        let rows = self.timing.as_ref().map_or(0, TimingWriter::dropped);
+        rows + self.pipeline.get().map_or(0, |pipeline| pipeline.backlog.dropped())
+    }
+
+    /// Writes and sends what is queued, waiting at most two seconds for a collector.
+    pub(crate) fn stop(&self) {
+        self.timing.iter().for_each(TimingWriter::stop);
+        self.pipeline.get().inspect(|pipeline| pipeline.stop());
+    }
+}
+
+impl std::fmt::Debug for Telemetry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Telemetry").field("level", &self.level()).finish_non_exhaustive()
+    }
+}
+
+impl Observer for Telemetry {
+    fn delivery_began(
+        &self,
+        parent: Option<TraceContext>,
+        at: Instant,
+    ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>) {
+        self.pipeline
+            .get()
+            .map_or((parent, None), |pipeline| pipeline.spans.begin_delivery(parent, at))
+    }
+
+    fn session_ended(&self, outcome: &Outcome, trail: Option<Box<Trail>>) {
+        self.timing.iter().for_each(|timing| timing.add(outcome));
+        if let Some(pipeline) = self.pipeline.get() {
+            pipeline.backlog.push(Entry::Session(Box::new(outcome.clone()), trail));
+        }
+    }
+
+    fn sequel(&self, delivery: TraceContext, sequel: Sequel, during: Range<Instant>) {
+        self.pipeline.get().inspect(|it| it.backlog.push(Entry::Sequel(delivery, sequel, during)));
+    }
+}
