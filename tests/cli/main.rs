@@ -5,7 +5,9 @@ mod command;
 mod hosts;
 
 mod bench;
+mod collector;
 mod group;
 mod launch;
 mod plan;
 mod run;
+mod trace;

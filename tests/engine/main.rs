@@ -14,5 +14,6 @@ mod late_writes;
 mod provider;
 mod shards;
 mod streaming;
+mod telemetry;
 mod timing;
 mod transfer;

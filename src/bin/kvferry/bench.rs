@@ -1,12 +1,12 @@
 //! `kvferry bench`: one of the workloads of `bench/peer_bench.py`, timed in the same way.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::ValueEnum;
 use kvferry::{
     Blocks, Component, Dtype, Engine, Group, Model, Outcome, Packing, Parallelism, Part, Pool,
-    PoolSpec, Retention, Status,
+    PoolSpec, Retention, TraceLevel,
 };
 use serde::Serialize;
 
@@ -15,7 +15,6 @@ use crate::failure::print;
 use crate::launch::Ranks;
 use crate::{Failure, cache};
 
-const WARM_UPS: u64 = 2;
 const COMPONENT: &str = "attention";
 const SOURCE: u32 = 0;
 const TARGET: u32 = 1;
@@ -39,6 +38,12 @@ pub(crate) struct Args {
     /// How many requests to time [default: the workload's own number]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
     requests: Option<u64>,
+    /// How many requests to make before those
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u64).range(..=10_000_000))]
+    warm_ups: u64,
+    /// Pair each request with one between untraced engines, and report the median difference
+    #[arg(long)]
+    against_untraced: bool,
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -71,8 +76,13 @@ struct Work {
     block_tokens: u32,
     blocks: u32,
     target_tp: u32,
+    warm_ups: u64,
+    /// Warm-ups included.
     requests: u64,
 }
+
+/// An engine, its pool, and the addresses of the source's and the target's.
+type End = (Engine, Pool, Vec<SocketAddr>);
 
 #[derive(Serialize)]
 struct Report {
@@ -88,6 +98,8 @@ struct Report {
     p50_us: f64,
     p99_us: f64,
     gb_per_s: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tracing_adds_us: Option<f64>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
@@ -97,7 +109,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let shards = [shard(1)?, shard(work.target_tp)?];
     if !is_a_rank(2)? {
         let bytes = spec.bytes(&work.model, &shards[0])? + spec.bytes(&work.model, &shards[1])?;
-        check_memory(bytes, "choose a smaller workload")?;
+        check_memory(bytes << u8::from(args.against_untraced), "choose a smaller workload")?;
         let only_tcp = [("UCX_TLS", "tcp")];
         return Ranks::of_this_command(2)?.launch(if args.path == Path::Tcp {
             &only_tcp
@@ -108,14 +120,16 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let mut group = Group::join()?;
     let is_target = group.rank() == TARGET;
     let config = args.engine.config(&work.model, shards[group.rank() as usize].clone(), &group);
-    let (engine, pool, addresses) =
-        args.engine.start_together(&mut group, (config, &spec), is_target)?;
+    let untraced = args.against_untraced.then(|| config.clone().trace_level(TraceLevel::Off));
+    let start = |config| args.engine.start_together(&mut group, (config, &spec), is_target);
+    let ends = [config].into_iter().chain(untraced).map(start).collect::<Result<Vec<_>, _>>()?;
     if !is_target {
-        return work.serve(&mut group, &engine, &pool);
+        return work.serve(&mut group, &ends);
     }
-    let (times, last) = work.time(&mut group, &engine, &pool, &addresses[..1])?;
-    let fault = work.find_fault(&pool)?;
-    let report = Report::new(args, times, &last, fault.is_none())?;
+    let (times, last) = work.time(&mut group, &ends)?;
+    let fault =
+        ends.iter().find_map(|(_, pool, _)| work.find_fault(pool).transpose()).transpose()?;
+    let report = Report::new(args, &times, &last, fault.is_none())?;
     print(if args.json { serde_json::json!(report).to_string() } else { report.to_string() })?;
     fault.map_or(Ok(()), |fault| Err(Failure::Transfer(format!("verification failed: {fault}"))))
 }
@@ -132,8 +146,9 @@ impl Work {
             Workload::Llama => (Model::load("llama-3.1-8b", None)?, 16, 256, 1, 6),
             Workload::Reshard => (Model::load("llama-3.1-8b", None)?, 16, 64, 4, 6),
         };
-        let requests = WARM_UPS + args.requests.unwrap_or(requests);
-        Ok(Self { model, block_tokens, blocks, target_tp, requests })
+        let (warm_ups, requests) =
+            (args.warm_ups, args.warm_ups + args.requests.unwrap_or(requests));
+        Ok(Self { model, block_tokens, blocks, target_tp, warm_ups, requests })
     }
 
     fn slots(&self) -> u32 {
@@ -152,11 +167,20 @@ impl Work {
         Blocks::new(pool, keys, self.drawn_slots(request, side))
     }
 
-    fn serve(&self, group: &mut Group, engine: &Engine, pool: &Pool) -> Result<(), Failure> {
-        for slot in 0..self.slots() {
-            cache::fill(pool, COMPONENT, slot, &contents(slot))?;
+    /// Each request on each of the `ends`, which take turns to go first.
+    fn schedule(&self, ends: usize) -> impl Iterator<Item = (u64, usize)> {
+        let turns =
+            move |request| (0..ends).map(move |turn| (request, (turn + request as usize) % ends));
+        (0..self.requests).flat_map(turns)
+    }
+
+    fn serve(&self, group: &mut Group, ends: &[End]) -> Result<(), Failure> {
+        for (_, pool, _) in ends {
+            (0..self.slots())
+                .try_for_each(|slot| cache::fill(pool, COMPONENT, slot, &contents(slot)))?;
         }
-        for request in 0..self.requests {
+        for (request, end) in self.schedule(ends.len()) {
+            let (engine, pool, _) = &ends[end];
             let offer = engine.offer(request.to_string(), self.blocks(pool, request, SOURCE))?;
             group.barrier()?;
             group.barrier()?;
@@ -169,36 +193,30 @@ impl Work {
         Ok(())
     }
 
-    fn time(
-        &self,
-        group: &mut Group,
-        engine: &Engine,
-        pool: &Pool,
-        source: &[SocketAddr],
-    ) -> Result<(Vec<Duration>, Outcome), Failure> {
-        engine.hint("0", source)?;
-        for slot in 0..self.slots() {
-            cache::fill(pool, COMPONENT, slot, cache::POISONED)?;
+    /// Microseconds for each end and request, and the last outcome.
+    fn time(&self, group: &mut Group, ends: &[End]) -> Result<(Vec<Vec<f64>>, Outcome), Failure> {
+        for (engine, pool, addresses) in ends {
+            engine.hint("0", &addresses[..1])?;
+            (0..self.slots())
+                .try_for_each(|slot| cache::fill(pool, COMPONENT, slot, cache::POISONED))?;
         }
-        let mut times = Vec::new();
-        loop {
-            let request = times.len() as u64;
+        let (mut times, mut last) = (vec![Vec::new(); ends.len()], None);
+        for (request, end) in self.schedule(ends.len()) {
+            let (engine, pool, addresses) = &ends[end];
             let (id, blocks) = (request.to_string(), self.blocks(pool, request, TARGET));
-            engine.hint(&id, source)?;
+            engine.hint(&id, &addresses[..1])?;
             group.barrier()?;
             let started = Instant::now();
             let outcome = engine.deliver(id, blocks)?.wait();
-            times.push(started.elapsed());
-            if let Some(cause) =
-                outcome.cause.as_ref().filter(|_| outcome.status != Status::Success)
-            {
+            let time = started.elapsed().as_secs_f64() * 1e6;
+            if let Some(cause) = &outcome.cause {
                 return Err(Failure::Transfer(format!("request {request} failed: {cause}")));
             }
+            times[end].extend((request >= self.warm_ups).then_some(time));
+            last = Some(outcome);
             group.barrier()?;
-            if request + 1 == self.requests {
-                return Ok((times.split_off(WARM_UPS as usize), outcome));
-            }
         }
+        Ok((times, last.ok_or(Failure::Input("time at least one request".into()))?))
     }
 
     fn find_fault(&self, pool: &Pool) -> Result<Option<String>, kvferry::Error> {
@@ -217,7 +235,7 @@ fn contents(source_slot: u32) -> impl Fn(u32) -> Option<u64> {
 impl Report {
     fn new(
         args: &Args,
-        mut times: Vec<Duration>,
+        times: &[Vec<f64>],
         last: &Outcome,
         verified: bool,
     ) -> Result<Self, Failure> {
@@ -227,9 +245,9 @@ impl Report {
             let reason = format!("the bytes took {}, not a socket; set UCX_TLS=tcp", sent.path);
             return Err(Failure::Input(reason));
         }
-        times.sort_unstable();
-        let median = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2;
-        let microseconds = |time: Duration| (time.as_secs_f64() * 1e7).round() / 10.0;
+        let added =
+            |untraced: &Vec<f64>| times[0].iter().zip(untraced).map(|(a, b)| a - b).collect();
+        let median = percentile(times[0].clone(), 50);
         Ok(Self {
             workload: args.workload,
             path: args.path,
@@ -237,14 +255,22 @@ impl Report {
             transport: sent.transport.to_string(),
             lane: sent.lane.to_string(),
             route: sent.path.clone(),
-            requests: times.len() as u64,
+            requests: times[0].len() as u64,
             bytes: last.bytes,
             verified,
-            p50_us: microseconds(median),
-            p99_us: microseconds(times[times.len() * 99 / 100]),
-            gb_per_s: (last.bytes as f64 / median.as_secs_f64() / 1e6).round() / 1e3,
+            p50_us: median,
+            p99_us: percentile(times[0].clone(), 99),
+            gb_per_s: (last.bytes as f64 / median).round() / 1e3,
+            tracing_adds_us: times.get(1).map(|untraced| percentile(added(untraced), 50)),
         })
     }
+}
+
+/// Between the two nearest values, as Python's median is, and to a tenth.
+fn percentile(mut values: Vec<f64>, percent: usize) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let at = (values.len() - 1) * percent;
+    ((values[at / 100] + values[at.div_ceil(100)]) * 5.0).round() / 10.0
 }
 
 impl std::fmt::Display for Report {
@@ -253,6 +279,7 @@ impl std::fmt::Display for Report {
         let bytes = indicatif::HumanCount(self.bytes);
         let verdict = if self.verified { "verified" } else { "NOT verified" };
         writeln!(f, "{requests} requests of {bytes} bytes, {transport} ({route}), {lane} lane")?;
-        write!(f, "median {p50_us} µs, p99 {p99_us} µs, {gb_per_s} GB/s, {verdict}")
+        write!(f, "median {p50_us} µs, p99 {p99_us} µs, {gb_per_s} GB/s, {verdict}")?;
+        self.tracing_adds_us.map_or(Ok(()), |added| write!(f, "\ntracing adds {added} µs"))
     }
 }

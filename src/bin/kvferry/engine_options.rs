@@ -1,9 +1,10 @@
 //! The flags that choose how ranks start their engines, and starting them together.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use clap::ValueEnum;
-use kvferry::{Config, Engine, Group, Lane, Model, Pool, PoolSpec, Shard, Transport};
+use kvferry::{Config, Engine, Group, Lane, Model, Pool, PoolSpec, Shard, TraceLevel, Transport};
 use memmap2::{Advice, MmapMut};
 
 use crate::Failure;
@@ -20,6 +21,12 @@ pub(crate) struct EngineOptions {
     /// Compare a checksum of each chunk between the two pools
     #[arg(long)]
     checksums: bool,
+    /// Write each rank's spans to this folder, for `kvferry trace`
+    #[arg(long, value_name = "DIR")]
+    capture: Option<PathBuf>,
+    /// How much to trace [default: low with a capture or an OTEL_EXPORTER_OTLP_ENDPOINT, else off]
+    #[arg(long, value_enum, value_name = "LEVEL")]
+    trace_level: Option<Level>,
     /// Who allocates the pools
     #[arg(long, value_enum, default_value = "engine")]
     pub(crate) memory: Memory,
@@ -30,6 +37,13 @@ enum TransportChoice {
     Auto,
     Ucx,
     Tcp,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy)]
+enum Level {
+    Off,
+    Low,
+    Medium,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy)]
@@ -52,6 +66,13 @@ pub(crate) enum Memory {
 impl EngineOptions {
     pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
         let config = Config::new(model.clone()).shard(shard).group(group).checksums(self.checksums);
+        let config = self.capture.iter().fold(config, Config::capture);
+        let config = match self.trace_level {
+            None => config,
+            Some(Level::Off) => config.trace_level(TraceLevel::Off),
+            Some(Level::Low) => config.trace_level(TraceLevel::Low),
+            Some(Level::Medium) => config.trace_level(TraceLevel::Medium),
+        };
         let config = match self.transport {
             TransportChoice::Auto => config,
             TransportChoice::Ucx => config.transport(Transport::Ucx),

@@ -8,6 +8,7 @@ mod launch;
 mod plan;
 mod run;
 mod spec;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -43,6 +44,9 @@ enum Command {
     Bench(bench::Args),
     /// Run any program as a group of ranks
     Launch(launch::Args),
+    /// Validate, decode or draw a capture
+    #[command(subcommand)]
+    Trace(trace::Command),
     #[command(hide = true)]
     KeepRanks(launch::Ranks),
 }
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(args),
         Command::Bench(args) => bench::run(&args),
         Command::Launch(args) => launch::run(args),
+        Command::Trace(command) => trace::run(command),
         Command::KeepRanks(ranks) => launch::keep(&ranks),
     };
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use kvferry::{Cause, Error, Outcome, Request, Status};
+use kvferry::{Cause, Error, Outcome, Request, RequestSpan, Status};
 
 use super::Fault;
-use super::job::{Placement, Rank, payload, request_id};
+use super::job::{Placement, Rank, payload};
 use super::report::Session;
 use crate::{Failure, cache};
 
@@ -16,10 +16,18 @@ const STALL: Duration = Duration::from_millis(300);
 pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>, Failure> {
     let (job, dealt) = (own.job, own.deal(wave));
     let source_groups = job.prefill.dp_groups();
+    // One rank starts each request's trace, and the others join it.
+    let (first, outer) = (own.peers.rank() == 0, std::env::var("TRACEPARENT").unwrap_or_default());
+    let root = |request| {
+        own.engine.trace_request(Request::new(job.request_id(request)).traceparent(&outer))
+    };
+    let roots: Vec<_> = dealt.iter().filter(|_| first).map(|(request, _)| root(*request)).collect();
+    let parents = roots.iter().map(|root| root.as_ref().map(RequestSpan::traceparent));
+    let parents = own.peers.all_gather(&parents.collect::<Vec<_>>())?.swap_remove(0);
     for (request, _) in &dealt {
         let group = &source_groups[*request as usize % source_groups.len()];
         let sources: Vec<_> = group.iter().map(|&rank| own.addresses[rank as usize]).collect();
-        own.engine.hint(&request_id(*request), &sources)?;
+        own.engine.hint(&job.request_id(*request), &sources)?;
     }
     for component in job.model.components() {
         for slot in 0..job.slots(own.side, component) {
@@ -29,8 +37,8 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     own.world.barrier()?;
 
     let mut transfers = Vec::new();
-    for (request, placements) in &dealt {
-        let id = Request::new(request_id(*request));
+    for ((request, placements), parent) in dealt.iter().zip(parents) {
+        let id = Request::new(job.request_id(*request)).traceparent(&parent.unwrap_or_default());
         let id = if job.args.stage == Some(Fault::Deadline) { id.timeout(STALL) } else { id };
         let blocks = own.blocks(*request, job.args.shape.tokens, placements);
         transfers.push(own.engine.deliver(id, blocks)?);
@@ -40,6 +48,7 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     }
     let outcomes: Vec<_> = transfers.into_iter().map(|transfer| transfer.wait()).collect();
     own.world.barrier()?;
+    drop(roots);
 
     let (mut sessions, stray) = (Vec::new(), find_stray_write(own, &dealt)?);
     for ((request, placements), outcome) in dealt.iter().zip(&outcomes) {

@@ -14,7 +14,8 @@ use crate::{Failure, cache};
 
 /// Slots that no request uses, and that must stay poisoned.
 const SPARE_SLOTS: u32 = 2;
-/// The library's limit, checked here before any pool is allocated.
+/// The library's limits, checked here before any rank starts.
+const MAX_ID_BYTES: usize = 1024;
 const MAX_BLOCKS: u32 = 1 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -58,6 +59,11 @@ impl<'a> Job<'a> {
         let (shape, model) = (&args.shape, args.shape.load_model()?);
         let (prefill, decode) = (shape.prefill.parallelism(), shape.decode.parallelism());
         let job = Self { args, model, prefill, decode };
+        if job.request_id(args.requests - 1).len() > MAX_ID_BYTES {
+            let reason =
+                format!("over the limit of {MAX_ID_BYTES} bytes in a request id; shorten it");
+            return Err(Failure::Input(reason));
+        }
         for side in [Side::Prefill, Side::Decode] {
             job.shard(side, 0)?;
             let blocks = shape.tokens.div_ceil(job.spec(side).block());
@@ -79,6 +85,7 @@ impl<'a> Job<'a> {
             "--tokens {tokens} --prefill {prefill} --decode {decode} --requests {requests} \
              --in-flight {in_flight}"
         );
+        flags.extend(self.args.request_id.iter().map(|id| format!(" --request-id {id}")));
         flags.extend(source_blocks.map(|blocks| format!(" --source-blocks {blocks}")));
         flags.extend(stage.map(|fault| format!(" --stage {fault:?}")));
         flags
@@ -91,6 +98,14 @@ impl<'a> Job<'a> {
                 "the sides differ; give both the same flags\n  {}\n  {other}",
                 descriptions[0]
             ))),
+        }
+    }
+
+    pub(super) fn request_id(&self, request: u32) -> String {
+        match (&self.args.request_id, request + 1) {
+            (None, number) => number.to_string(),
+            (Some(id), 1) => id.clone(),
+            (Some(id), number) => format!("{id}-{number}"),
         }
     }
 
@@ -230,10 +245,6 @@ impl Placement<'_> {
             Some(cache::hash([key(request, token / key_tokens), token.into()]))
         }
     }
-}
-
-pub(super) fn request_id(request: u32) -> String {
-    (request + 1).to_string()
 }
 
 /// Stands for the first token, which prefill samples.

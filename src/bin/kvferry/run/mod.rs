@@ -45,6 +45,9 @@ pub(crate) struct Args {
     /// Let prefill hold only the first N of its own blocks
     #[arg(long, value_name = "N")]
     source_blocks: Option<u32>,
+    /// The first request's id. Later ones add their number to it [default: the number alone]
+    #[arg(long, value_name = "ID", allow_hyphen_values = true)]
+    request_id: Option<String>,
     /// Make each request go wrong, to see what that looks like
     #[arg(long, value_enum, value_name = "FAULT")]
     stage: Option<Fault>,
@@ -125,9 +128,15 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     progress.bar.finish_and_clear();
 
     let Rank { engine, mut world, .. } = own;
-    let totals = report::Totals::of(&engine);
-    engine.shutdown(Duration::ZERO);
+    let totals = report::Totals::at_shutdown(engine);
     report.finish(job, &world.all_gather(&totals)?);
+    if speaks && report.dropped_telemetry > 0 {
+        let remedy = "check the collector at OTEL_EXPORTER_OTLP_ENDPOINT, and the disk";
+        say(format_args!(
+            "note: {} items of telemetry were dropped; {remedy}",
+            report.dropped_telemetry
+        ));
+    }
     if speaks {
         print(if args.json { report.json().to_string() } else { table::render(job, &report) })?;
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use kvferry::{Error, Pool};
 
 use super::Fault;
-use super::job::{Placement, Rank, payload, request_id};
+use super::job::{Placement, Rank, payload};
 use super::report::Session;
 use crate::{Failure, cache};
 
@@ -30,7 +30,7 @@ pub(super) fn serve(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>
         match job.args.stage {
             Some(Fault::FailedPin) => continue,
             Some(Fault::Deadline | Fault::Cancel) => {
-                let mut stream = own.engine.stream(request_id(request), blocks)?;
+                let mut stream = own.engine.stream(job.request_id(request), blocks)?;
                 stream.ready(0..job.model.layers(), tokens / 2)?;
                 stalled.push((request, stream));
                 continue;
@@ -38,7 +38,7 @@ pub(super) fn serve(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>
             Some(Fault::Corrupt) => flip_a_bit(&own.pool, &placements)?,
             None => {}
         }
-        offers.push((request, own.engine.offer(request_id(request), blocks)?));
+        offers.push((request, own.engine.offer(job.request_id(request), blocks)?));
     }
     own.world.barrier()?;
     // Decode's deliveries end between these two, after which nothing will claim an offer.

@@ -37,6 +37,7 @@ pub(super) struct Totals {
     written: u64,
     committed: u64,
     discarded: u64,
+    dropped_telemetry: u64,
     ucx_version: Option<String>,
     peak_memory: Option<u64>,
 }
@@ -55,6 +56,7 @@ pub(super) struct Report {
     pub(super) source_bytes: u64,
     pub(super) target_bytes: u64,
     pub(super) discarded_bytes: u64,
+    pub(super) dropped_telemetry: u64,
     pub(super) ucx_version: Option<String>,
     /// The slowest delivery of each wave, added up.
     delivering: Duration,
@@ -91,15 +93,16 @@ impl Session {
 }
 
 impl Totals {
-    pub(super) fn of(engine: &Engine) -> Self {
+    pub(super) fn at_shutdown(engine: Engine) -> Self {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-        let stats = engine.stats();
+        let (ucx_version, stats) = (engine.ucx_version(), engine.shutdown(Duration::ZERO));
         Self {
             written: stats.source_write.bytes,
             committed: stats.remote_deliver.bytes,
             discarded: stats.discarded_bytes,
-            ucx_version: engine.ucx_version(),
+            dropped_telemetry: stats.dropped_telemetry,
+            ucx_version,
             peak_memory: peak.and_then(|kib| Some(kib.parse::<u64>().ok()? << 10)),
         }
     }
@@ -146,6 +149,7 @@ impl Report {
             self.source_bytes += totals.written;
             self.target_bytes += totals.committed;
             self.discarded_bytes += totals.discarded;
+            self.dropped_telemetry += totals.dropped_telemetry;
             self.ucx_version = self.ucx_version.take().or(totals.ucx_version.clone());
             let (side, rank) = job.place(world_rank);
             self.ranks.push(json!({
@@ -221,6 +225,7 @@ impl Report {
             "source_bytes": self.source_bytes,
             "target_bytes": self.target_bytes,
             "discarded_bytes": self.discarded_bytes,
+            "dropped_telemetry": self.dropped_telemetry,
             "verified": self.fault.is_none(),
             "gb_per_s": (self.gigabytes_per_second() * 1e3).round() / 1e3,
             "median_us": { "prefill": phases(Side::Prefill), "decode": phases(Side::Decode) },
