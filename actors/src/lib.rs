@@ -7,6 +7,9 @@
 
 mod error;
 pub mod formatter;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod ledger;
 pub mod limits;
 pub mod pool;

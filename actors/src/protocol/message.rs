@@ -118,8 +118,25 @@ impl WriteDone {
     }
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+impl RequestInfo {
+    /// A request for the fuzzers, with everything else at a plain value.
+    pub(crate) fn sample(session: SessionId, table: BlockTable, lane: Lane) -> Self {
+        Self {
+            session,
+            request_id: "request".into(),
+            pool: 0,
+            table: Arc::new(table),
+            turn: 0,
+            lane,
+            priority: 0,
+            timeout: Duration::from_secs(1),
+        }
+    }
+}
+
 /// Leads each chunk of the packed lane. A slice's chunks follow one another.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ChunkHeader {
     pub(crate) session: SessionId,
     pub(crate) slice: Slice,

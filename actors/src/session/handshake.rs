@@ -9,7 +9,7 @@ use std::sync::Arc;
 use kvferry_transports::{Invitation, ProcessIdentity};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use super::connection::{Connection, PeerInfo};
@@ -24,23 +24,23 @@ const MAGIC: [u8; 8] = *b"kvferry\n";
 const MAX_STEP_BYTES: u32 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Hello {
-    incarnation: u64,
-    port: u16,
-    model: Arc<Model>,
-    shard: Shard,
-    process: Option<ProcessIdentity>,
-    checksums: bool,
+pub(crate) struct Hello {
+    pub(crate) incarnation: u64,
+    pub(crate) port: u16,
+    pub(crate) model: Arc<Model>,
+    pub(crate) shard: Shard,
+    pub(crate) process: Option<ProcessIdentity>,
+    pub(crate) checksums: bool,
     /// The transports that it accepts, best first.
-    transports: Vec<Transport>,
+    pub(crate) transports: Vec<Transport>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Attach {
+pub(crate) struct Attach {
     /// Two engines may dial each other at once. The one with the lower incarnation keeps the first
     /// connection, and sets this on any other.
-    duplicate: bool,
-    ucx: Option<Invitation>,
+    pub(crate) duplicate: bool,
+    pub(crate) ucx: Option<Invitation>,
 }
 
 /// Returns the peer's incarnation. Its connection is in the directory, or about to be.
@@ -51,21 +51,9 @@ pub(super) async fn meet(
 ) -> Result<u64, Cause> {
     socket.set_nodelay(true).map_err(lost)?;
     let address = socket.peer_addr().map_err(lost)?;
-    socket.write_all(&[&MAGIC[..], &WIRE_VERSION.to_be_bytes()].concat()).await.map_err(lost)?;
-    let mut magic = [0; MAGIC.len()];
-    socket.read_exact(&mut magic).await.map_err(lost)?;
-    if magic != MAGIC {
-        return Err(Cause::Refused(format!(
-            "{address} is not a kvferry engine; check the address"
-        )));
-    }
-    let version = socket.read_u32().await.map_err(lost)?;
-    Mismatch::check("wire version", WIRE_VERSION, version).map_err(Cause::Mismatch)?;
-    prove_secret(&mut socket, &core.settings().admission, dialed).await?;
-
     let ours = own_hello(core);
-    let theirs = swap(&mut socket, &ours).await?;
-    let transport = agree(&ours, &theirs)?;
+    let admission = &core.settings().admission;
+    let (theirs, transport) = greet(&mut socket, address, admission, &ours, dialed).await?;
     let decides = ours.incarnation < theirs.incarnation;
     let reservation = decides.then(|| core.directory.reserve(theirs.incarnation));
     let duplicate = matches!(reservation, Some(None));
@@ -74,13 +62,9 @@ pub(super) async fn meet(
     let needs_ucx = transport == Transport::Ucx && !duplicate;
     let doorway = if needs_ucx { core.network.doorway(neighbour).map_err(lost)? } else { None };
     let ucx = doorway.as_ref().map(|doorway| doorway.invitation());
-    let attach = swap(&mut socket, &Attach { duplicate, ucx }).await?;
-    if duplicate || attach.duplicate {
+    let Some(attach) = attach(&mut socket, Attach { duplicate, ucx }).await? else {
         return Ok(theirs.incarnation);
-    }
-    if doorway.is_some() != attach.ucx.is_some() {
-        return Err(malformed());
-    }
+    };
 
     let peer = PeerInfo {
         incarnation: theirs.incarnation,
@@ -97,8 +81,54 @@ pub(super) async fn meet(
     Ok(theirs.incarnation)
 }
 
-async fn prove_secret(
-    socket: &mut TcpStream,
+/// Everything up to the `Hello`s. Like `attach`, it needs only bytes, so it can be fuzzed.
+pub(crate) async fn greet(
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    address: SocketAddr,
+    admission: &Admission,
+    ours: &Hello,
+    dialed: bool,
+) -> Result<(Hello, Transport), Cause> {
+    socket.write_all(&preamble()).await.map_err(lost)?;
+    let mut magic = [0; MAGIC.len()];
+    socket.read_exact(&mut magic).await.map_err(lost)?;
+    if magic != MAGIC {
+        return Err(Cause::Refused(format!(
+            "{address} is not a kvferry engine; check the address"
+        )));
+    }
+    let version = socket.read_u32().await.map_err(lost)?;
+    Mismatch::check("wire version", WIRE_VERSION, version).map_err(Cause::Mismatch)?;
+    prove_secret(socket, admission, dialed).await?;
+    let theirs = swap(socket, ours).await?;
+    let transport = agree(ours, &theirs)?;
+    Ok((theirs, transport))
+}
+
+/// The peer's `Attach`, or `None` if either side calls the connection a duplicate.
+pub(crate) async fn attach(
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    ours: Attach,
+) -> Result<Option<Attach>, Cause> {
+    let theirs = swap(socket, &ours).await?;
+    if ours.duplicate || theirs.duplicate {
+        return Ok(None);
+    }
+    if ours.ucx.is_some() == theirs.ucx.is_some() { Ok(Some(theirs)) } else { Err(malformed()) }
+}
+
+pub(crate) fn preamble() -> Vec<u8> {
+    [&MAGIC[..], &WIRE_VERSION.to_be_bytes()].concat()
+}
+
+pub(crate) fn framed(step: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode(step, &mut bytes);
+    [&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()
+}
+
+pub(crate) async fn prove_secret(
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     admission: &Admission,
     dialed: bool,
 ) -> Result<(), Cause> {
@@ -149,16 +179,13 @@ fn agree(ours: &Hello, theirs: &Hello) -> Result<Transport, Cause> {
 }
 
 async fn swap<T: Serialize + DeserializeOwned>(
-    socket: &mut TcpStream,
+    socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ours: &T,
 ) -> Result<T, Cause> {
-    let mut bytes = Vec::new();
-    encode(ours, &mut bytes);
-    let framed = [&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat();
-    let (mut reader, mut writer) = socket.split();
+    let (framed, mut bytes) = (framed(ours), Vec::new());
+    let (mut reader, mut writer) = tokio::io::split(socket);
     let read = async {
         let len = reader.read_u32().await?.min(MAX_STEP_BYTES);
-        bytes.clear();
         reader.take(len.into()).read_to_end(&mut bytes).await
     };
     tokio::try_join!(writer.write_all(&framed), read).map_err(lost)?;

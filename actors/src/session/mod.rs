@@ -10,7 +10,7 @@ mod desk;
 mod directory;
 mod driver;
 mod handle;
-mod handshake;
+pub(crate) mod handshake;
 mod landing;
 mod mover;
 mod peer;

@@ -1,0 +1,124 @@
+//! The real handshake, against a peer that says the input and then hangs up.
+//!
+//! The input's first byte holds the flags below.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use kvferry_transports::{Invitation, ProcessIdentity};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+use super::{MODEL, shards};
+use crate::formatter::{Share, counterparts, turns};
+use crate::protocol::{decode, encode};
+use crate::session::handshake::{Attach, Hello, attach, framed, greet, preamble, prove_secret};
+use crate::{Admission, Shard, Transport};
+
+const WE_DIAL: u8 = 1;
+pub(super) const SECRET: u8 = 2;
+/// The peer gets through the preamble and any secret honestly, and the input follows that.
+pub(super) const INSIDER: u8 = 4;
+const UCX: u8 = 8;
+
+/// A challenge and a response.
+const PROOF_BYTES: usize = 33 + 32;
+
+/// Returns whether the peer was admitted.
+pub fn run(input: &[u8]) -> bool {
+    let Some((&flags, said)) = input.split_first() else { return false };
+    let [dialed, secret, insider, ucx] = [WE_DIAL, SECRET, INSIDER, UCX].map(|f| flags & f != 0);
+    let admission = &if secret { Admission::Secret(vec![7; 16]) } else { Admission::Loopback };
+    let [_, own, ..] = shards();
+    let ours = hello(own, ucx);
+    let (mut near, mut far) = duplex(said.len() + 4096);
+    let engine = async move {
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
+        let (theirs, transport) = greet(&mut near, address, admission, &ours, dialed).await.ok()?;
+        assert!(ours.transports.contains(&transport) && theirs.transports.contains(&transport));
+        assert_eq!(theirs.model.bytes_per_token(), MODEL.bytes_per_token());
+        route(&ours.shard, &theirs.shard);
+        attach(&mut near, attachment(transport == Transport::Ucx)).await.ok()?
+    };
+    let peer = async move {
+        if insider {
+            far.write_all(&preamble()).await.expect("the engine waits for this");
+            far.read_exact(&mut preamble()).await.expect("the engine speaks first");
+            prove_secret(&mut far, admission, !dialed).await.expect("the secrets are the same");
+        }
+        // The engine may have hung up already.
+        let _ = far.write_all(said).await;
+        let _ = far.shutdown().await;
+        let mut heard = Vec::new();
+        far.read_to_end(&mut heard).await.expect("memory is readable");
+        heard
+    };
+    let (admitted, heard) = finish(async { tokio::join!(engine, peer) });
+    if secret && !insider {
+        assert!(admitted.is_none(), "a stranger was admitted");
+        assert!(heard.len() <= preamble().len() + PROOF_BYTES, "a stranger was told too much");
+    }
+    admitted.is_some()
+}
+
+/// What honest peers say. With a secret, only insiders can be honest.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let seed = |(flags, shard): (u8, Shard)| {
+        let (secret, ucx) = (flags & SECRET != 0, flags & UCX != 0);
+        let mut bytes = vec![flags];
+        if flags & INSIDER == 0 {
+            bytes.extend(preamble());
+            bytes.extend(vec![u8::from(secret); if secret { PROOF_BYTES } else { 33 }]);
+        }
+        [bytes, framed(&hello(shard, ucx)), framed(&attachment(ucx))].concat()
+    };
+    (0..16).zip(shards().into_iter().cycle()).map(seed).collect()
+}
+
+/// What an engine works out from any shard that it has admitted.
+fn route(own: &Shard, peer: &Shard) {
+    for [source, target] in [[own, peer], [peer, own]] {
+        let feeding = counterparts(target, source.parallelism()).contains(&source.position());
+        let fed = counterparts(source, target.parallelism()).contains(&target.position());
+        assert_eq!(feeding, fed);
+        Share::new(&MODEL, source, target, turns(target, source.parallelism()) - 1);
+    }
+}
+
+fn hello(shard: Shard, ucx: bool) -> Hello {
+    Hello {
+        incarnation: 1,
+        port: 1,
+        model: Arc::clone(&MODEL),
+        shard,
+        process: Some(from_fields::<ProcessIdentity>(("boot", 1_u64, 1_i32, 1_u64))),
+        checksums: false,
+        transports: ucx.then_some(Transport::Ucx).into_iter().chain([Transport::Tcp]).collect(),
+    }
+}
+
+fn attachment(ucx: bool) -> Attach {
+    let invitation = || from_fields::<Invitation>((("address", 0_u32), 1_u64, 8192_u32, 8192_u32));
+    Attach { duplicate: false, ucx: ucx.then(invitation) }
+}
+
+/// Makes what only UCX or the system otherwise could.
+fn from_fields<T: DeserializeOwned>(fields: impl Serialize) -> T {
+    let mut bytes = Vec::new();
+    encode(&fields, &mut bytes);
+    decode(&bytes).expect("the fields are those of the type")
+}
+
+/// Each poll lets both sides speak, and a handshake has only a few exchanges.
+fn finish<T>(future: impl Future<Output = T>) -> T {
+    let (mut future, mut context) = (pin!(future), Context::from_waker(Waker::noop()));
+    for _ in 0..32 {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut context) {
+            return output;
+        }
+    }
+    panic!("the handshake hangs");
+}
