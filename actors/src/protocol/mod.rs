@@ -1,12 +1,16 @@
 //! The messages, and the state machines of a session's two ends. No I/O and no clock.
 
+mod identity;
 mod message;
 mod secret;
+#[cfg(test)]
+mod simulator;
 mod source;
 mod target;
 mod vocabulary;
 mod watermarks;
 
+pub(crate) use identity::can_vouch;
 pub use message::decode;
 pub(crate) use message::{
     ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSION, WriteDone, encode,

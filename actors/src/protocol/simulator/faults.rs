@@ -1,0 +1,153 @@
+//! What goes wrong, and how it heals.
+
+use super::network::{Body, Frame, State};
+use super::source::SourceInput;
+use super::target::TargetInput;
+use super::world::{Health, SOURCE, TARGET, World};
+use crate::protocol::WriteDone;
+use crate::{Cause, Lane};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Fault {
+    Cut,
+    Stall,
+    Resume,
+    Crash,
+    /// A new engine takes an address. The old one is dead, or cut off and still alive.
+    Restart,
+    CancelOffer,
+    CancelDelivery,
+    OfferDeadline,
+    DeliveryDeadline,
+    Duplicate,
+    Forge,
+}
+
+pub(super) const FAULTS: [Fault; 13] = [
+    Fault::Cut,
+    Fault::Cut,
+    Fault::Cut,
+    Fault::Stall,
+    Fault::Resume,
+    Fault::Crash,
+    Fault::Restart,
+    Fault::CancelOffer,
+    Fault::CancelDelivery,
+    Fault::OfferDeadline,
+    Fault::DeliveryDeadline,
+    Fault::Duplicate,
+    Fault::Forge,
+];
+
+impl World {
+    /// Does nothing if the fault finds no victim.
+    pub(super) fn inject(&mut self, fault: Fault) -> Option<()> {
+        let victims = match fault {
+            Fault::Cut | Fault::Duplicate => self.connections.len(),
+            Fault::Stall | Fault::Resume | Fault::Crash | Fault::Restart => self.processes.len(),
+            Fault::CancelOffer | Fault::OfferDeadline => self.offers.len(),
+            Fault::CancelDelivery | Fault::DeliveryDeadline | Fault::Forge => self.deliveries.len(),
+        };
+        let victim = self.rng.choice(0..victims)?;
+        self.trace("fault", (fault, victim));
+        match fault {
+            Fault::Cut => self.connections[victim].broken = true,
+            Fault::Stall if self.runs(victim) => self.processes[victim].health = Health::Stalled,
+            Fault::Resume if !self.is_dead(victim) => {
+                self.processes[victim].health = Health::Running
+            }
+            Fault::Stall | Fault::Resume => {}
+            Fault::Crash => self.crash(victim),
+            Fault::Restart => self.restart(victim),
+            Fault::CancelOffer => {
+                self.offers[victim].mailbox.push_back(SourceInput::Abort(Cause::Cancelled));
+            }
+            Fault::CancelDelivery => {
+                self.deliveries[victim].mailbox.push_back(TargetInput::Abort(Cause::Cancelled));
+            }
+            Fault::OfferDeadline => self.expire_offer(victim)?,
+            Fault::DeliveryDeadline => self.expire_delivery(victim)?,
+            Fault::Duplicate => self.duplicate(victim)?,
+            Fault::Forge => self.forge(victim)?,
+        }
+        Some(())
+    }
+
+    /// A timer does not queue behind the mailbox.
+    pub(super) fn expire_offer(&mut self, offer: usize) -> Option<()> {
+        let due = self.runs(self.offers[offer].process) && !self.offers[offer].machine.has_ended();
+        due.then(|| self.run_source(offer, SourceInput::Abort(Cause::Deadline)))
+    }
+
+    pub(super) fn expire_delivery(&mut self, delivery: usize) -> Option<()> {
+        let state = &self.deliveries[delivery];
+        (self.runs(state.process) && state.deadline_set && !state.stopped).then(|| {
+            self.deliveries[delivery].deadline_set = false;
+            self.run_target(delivery, TargetInput::Abort(Cause::Deadline));
+        })
+    }
+
+    pub(super) fn resume_all(&mut self) {
+        let stalled = self.processes.iter_mut().filter(|it| it.health == Health::Stalled);
+        stalled.for_each(|process| process.health = Health::Running);
+    }
+
+    /// Nobody can reach an engine that has lost its address, so in the end it has to die.
+    pub(super) fn kill_displaced(&mut self) {
+        for process in 0..self.processes.len() {
+            if !self.ranks.iter().flatten().any(|&listening| listening == process) {
+                self.crash(process);
+            }
+        }
+    }
+
+    fn crash(&mut self, process: usize) {
+        self.processes[process].health = Health::Dead;
+        for index in 0..self.connections.len() {
+            for side in [SOURCE, TARGET] {
+                if self.connections[index].ends[side].process == process {
+                    self.drain(index);
+                    self.connections[index].broken = true;
+                    self.connections[index].ends[side].state = State::Gone;
+                }
+            }
+        }
+    }
+
+    fn restart(&mut self, old: usize) {
+        let rank = self.processes[old].rank;
+        let listens = |&side: &usize| self.ranks[side].get(rank) == Some(&old);
+        let Some(side) = [SOURCE, TARGET].into_iter().find(listens) else { return };
+        if self.rng.bool() {
+            self.crash(old);
+        }
+        let theirs = self.connections.iter_mut().filter(|it| it.ends[side].process == old);
+        theirs.for_each(|connection| connection.broken = true);
+        self.ranks[side][rank] = self.spawn(rank);
+    }
+
+    /// Repeats a message behind those sent since. A request is served again if it comes after its
+    /// session has ended, so for requests the protocol does rely on the link.
+    fn duplicate(&mut self, connection: usize) -> Option<()> {
+        let side = self.rng.usize(..2);
+        let (frame, _) = self.rng.choice(&self.connections[connection].ends[side].inbound)?;
+        let frame = frame.clone();
+        let repeatable = !matches!(frame.body, Body::Request | Body::Chunk(..));
+        repeatable.then(|| self.send(connection, side, frame))
+    }
+
+    /// A count that the target is able to see through: it sees what is placed on the packed lane,
+    /// and otherwise knows only what it asked for.
+    fn forge(&mut self, delivery: usize) -> Option<()> {
+        let state = &self.deliveries[delivery];
+        let (leg, session) = (self.rng.choice(&state.legs)?, state.session);
+        let blocks = self.prompts[state.prompt].blocks;
+        let lacks_blocks =
+            self.prompts[state.prompt].held[self.processes[leg.source].rank].0 < blocks;
+        let completed_count = blocks + u32::from(leg.lane != Lane::Packed || !lacks_blocks);
+        let done = WriteDone::nothing(session, Cause::Cancelled);
+        let body = Body::WriteDone(WriteDone { completed_count, last: None, ..done });
+        self.send(leg.connection, TARGET, Frame { about: delivery, session, body });
+        Some(())
+    }
+}

@@ -1,0 +1,232 @@
+//! Picks what happens next. There is no clock: anything that can happen may be put off.
+
+use super::Situation;
+use super::faults::FAULTS;
+use super::network::{State, lost};
+use super::source::SourceInput;
+use super::target::TargetInput;
+use super::world::{Call, Health, SOURCE, TARGET, World};
+use crate::Cause;
+
+/// With the index of the call, process, connection, offer or delivery, and of its side or leg.
+#[derive(Debug, Clone, Copy)]
+enum Step {
+    Call(usize),
+    DeathKnown(usize),
+    Arrive(usize, usize),
+    Peer(usize, usize),
+    NoticeLoss(usize, usize),
+    FinishClosing(usize, usize),
+    Land(usize),
+    Vouch(usize),
+    Source(usize),
+    Produce(usize),
+    Turn(usize, usize),
+    Flush(usize, usize),
+    Route(usize),
+    Target(usize),
+    Seek(usize, usize),
+    Grace(usize),
+}
+
+/// How eager each kind of step is in this run, so that some runs starve puts, others mailboxes.
+struct Pace([u32; 10]);
+
+impl Pace {
+    fn of(&self, step: Step) -> u32 {
+        self.0[match step {
+            Step::Call(_) | Step::Produce(_) => 0,
+            Step::Arrive(_, side) => 1 + side,
+            Step::Peer(..) => 3,
+            Step::NoticeLoss(_, side) => 4 + side,
+            Step::FinishClosing(..) | Step::DeathKnown(_) => 6,
+            Step::Land(_) => 7,
+            Step::Source(_) | Step::Turn(..) | Step::Flush(..) | Step::Vouch(_) => 8,
+            Step::Route(_) | Step::Target(_) | Step::Seek(..) | Step::Grace(_) => 9,
+        }]
+    }
+}
+
+impl World {
+    pub(super) fn run(&mut self) {
+        let pace = Pace(std::array::from_fn(|_| [1, 8, 32, 32][self.rng.usize(..4)]));
+        let mut possible = Vec::new();
+        if !self.calm {
+            // Leaving some kinds of fault out lets the others get further.
+            let faults: Vec<_> = FAULTS.into_iter().filter(|_| self.rng.bool()).collect();
+            let rarity = [4, 10, 30][self.rng.usize(..3)];
+            for _ in 0..self.rng.u32(10..250) {
+                let idle = !self.step(&pace, &mut possible);
+                if (idle || self.rng.u32(..rarity) == 0)
+                    && let Some(&fault) = self.rng.choice(&faults)
+                {
+                    self.inject(fault);
+                    self.check_step();
+                }
+            }
+            if self.rng.bool() {
+                self.settle(&pace, &mut possible);
+                self.check_idle();
+            }
+        }
+        self.trace("heal", ());
+        self.resume_all();
+        self.settle(&pace, &mut possible);
+        self.kill_displaced();
+        self.settle(&pace, &mut possible);
+        self.check_healed();
+    }
+
+    /// Deadlines pass only when nothing else can happen, so that they hide no hang in a calm run.
+    fn settle(&mut self, pace: &Pace, possible: &mut Vec<Step>) {
+        loop {
+            while self.step(pace, possible) {}
+            let expired = (0..self.deliveries.len())
+                .find_map(|delivery| self.expire_delivery(delivery))
+                .or_else(|| (0..self.offers.len()).find_map(|offer| self.expire_offer(offer)))
+                .or_else(|| self.sweep());
+            if expired.is_none() {
+                return;
+            }
+            assert!(!self.calm, "S8: a session hung with no fault");
+            self.check_step();
+        }
+    }
+
+    fn sweep(&mut self) -> Option<()> {
+        let mut connections = self.waiting.iter().map(|claim| claim.connection);
+        let late = connections.find(|&it| self.runs(self.connections[it].ends[SOURCE].process))?;
+        self.turn_away(|claim| claim.connection == late, &Cause::Deadline);
+        Some(())
+    }
+
+    /// Returns false if nothing can happen.
+    fn step(&mut self, pace: &Pace, possible: &mut Vec<Step>) -> bool {
+        possible.clear();
+        self.list(possible);
+        let total: u32 = possible.iter().map(|&step| pace.of(step)).sum();
+        let Some(mut draw) = self.rng.choice(0..total) else { return false };
+        for &step in &*possible {
+            let Some(rest) = draw.checked_sub(pace.of(step)) else {
+                self.steps += 1;
+                self.trace("step", step);
+                self.take(step);
+                break;
+            };
+            draw = rest;
+        }
+        self.check_step();
+        true
+    }
+
+    fn list(&self, possible: &mut Vec<Step>) {
+        let mut allow = |holds: bool, step| {
+            if holds {
+                possible.push(step);
+            }
+        };
+        for (index, call) in self.calls.iter().enumerate() {
+            allow(self.runs(self.ranks[call.side][call.rank]), Step::Call(index));
+        }
+        for (index, process) in self.processes.iter().enumerate() {
+            allow(process.health == Health::Dead && !process.known_dead, Step::DeathKnown(index));
+        }
+        for (index, it) in self.connections.iter().enumerate() {
+            for (side, end) in it.ends.iter().enumerate().filter(|(_, end)| self.runs(end.process))
+            {
+                allow(!end.inbound.is_empty(), Step::Arrive(index, side));
+                allow(!end.mailbox.is_empty(), Step::Peer(index, side));
+                allow(it.broken && end.state == State::Open, Step::NoticeLoss(index, side));
+                allow(end.state == State::Closing, Step::FinishClosing(index, side));
+            }
+            // The hardware lands a put, whatever state either process is in.
+            allow(!it.puts.is_empty() && it.ends[TARGET].state != State::Gone, Step::Land(index));
+            if let (Some(&(puts, _)), source) = (it.vouchers.first(), it.ends[SOURCE].process) {
+                let quiet = self.closes_finished(source, SOURCE) && it.flushed(puts).is_some();
+                allow(quiet && self.runs(source), Step::Vouch(index));
+            }
+        }
+        for (index, it) in self.offers.iter().enumerate() {
+            if it.releases > 0 || !self.runs(it.process) {
+                continue;
+            }
+            allow(!it.mailbox.is_empty(), Step::Source(index));
+            allow(it.streaming, Step::Produce(index));
+            for (leg, state) in it.legs.iter().enumerate() {
+                let connection = &self.connections[it.claims[leg].connection];
+                let flushed = state.flush.and_then(|puts| connection.flushed(puts));
+                allow(state.wants_turn, Step::Turn(index, leg));
+                allow(flushed.is_some(), Step::Flush(index, leg));
+            }
+        }
+        for (index, it) in self.deliveries.iter().enumerate() {
+            if it.stopped || !self.runs(it.process) {
+                continue;
+            }
+            let answers = |(rank, &source): (usize, &usize)| {
+                self.processes[source].health != Health::Stalled
+                    || self.known(it.process, rank).is_some()
+            };
+            let mut sources = self.ranks[SOURCE].iter().enumerate();
+            allow(it.machine.is_routing() && sources.all(answers), Step::Route(index));
+            allow(!it.mailbox.is_empty(), Step::Target(index));
+            allow(it.grace_set, Step::Grace(index));
+            for (leg, state) in it.legs.iter().enumerate() {
+                allow(self.can_seek(it.process, state), Step::Seek(index, leg));
+            }
+        }
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Call(index) => {
+                let call @ Call { side, rank, prompt } = self.calls.swap_remove(index);
+                self.trace("  call", call);
+                let submit = if side == SOURCE { Self::offer } else { Self::deliver };
+                submit(self, self.ranks[side][rank], prompt);
+            }
+            Step::DeathKnown(process) => self.processes[process].known_dead = true,
+            Step::Arrive(connection, side) => self.arrive(connection, side),
+            Step::Peer(connection, side) => self.run_peer(connection, side),
+            Step::NoticeLoss(connection, side) => self.close(connection, side),
+            Step::FinishClosing(connection, side) => {
+                self.connections[connection].ends[side].state = State::Gone;
+                let doomed = side == TARGET && !self.connections[connection].puts.is_empty();
+                self.note(Situation::PutDiesWithConnection, doomed);
+            }
+            Step::Land(connection) => self.land(connection),
+            Step::Vouch(connection) => {
+                // A flush fails only on a closed link, which sends nothing.
+                let (_, answer) = self.connections[connection].vouchers.remove(0);
+                self.send(connection, TARGET, answer);
+            }
+            Step::Source(offer) => {
+                let input = self.offers[offer].mailbox.pop_front().expect("it was listed");
+                self.run_source(offer, input);
+            }
+            Step::Produce(offer) => self.produce(offer),
+            Step::Turn(offer, leg) => {
+                self.offers[offer].legs[leg].wants_turn = false;
+                self.offers[offer].mailbox.push_back(SourceInput::Transmit(leg));
+            }
+            Step::Flush(offer, leg) => {
+                let state = &mut self.offers[offer];
+                state.legs[leg].flush = None;
+                let landed = self.connections[state.claims[leg].connection].is_open(SOURCE);
+                let input =
+                    if landed { SourceInput::Flushed(leg) } else { SourceInput::Stop(leg, lost()) };
+                self.run_source(offer, input);
+            }
+            Step::Route(delivery) => self.run_target(delivery, TargetInput::Routed),
+            Step::Target(delivery) => {
+                let input = self.deliveries[delivery].mailbox.pop_front().expect("it was listed");
+                self.run_target(delivery, input);
+            }
+            Step::Seek(delivery, leg) => self.run_target(delivery, TargetInput::Seek(leg)),
+            Step::Grace(delivery) => {
+                self.deliveries[delivery].grace_set = false;
+                self.run_target(delivery, TargetInput::GraceOver);
+            }
+        }
+    }
+}
