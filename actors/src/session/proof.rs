@@ -8,6 +8,7 @@ use super::connection::Connection;
 use super::directory::Directory;
 use super::driver::Core;
 use crate::ledger::SilentSource;
+use crate::protocol::can_vouch;
 
 pub(super) enum Proof {
     /// It exited, said goodbye, or the caller vouched that it is dead.
@@ -28,9 +29,15 @@ pub(super) async fn seek(core: Rc<Core>, address: SocketAddr, lost: Rc<Connectio
         loop {
             match Directory::connect(&core, address).await {
                 // Another engine at the same address says nothing about the old one.
-                Ok(new) if new.peer.incarnation != incarnation => pending().await,
-                Ok(new) if new.link.is_open() => return new,
-                _ => {}
+                Ok(new) if !can_vouch(incarnation, new.peer.incarnation) => pending().await,
+                Ok(new) => {
+                    core.network.closes_finished().await;
+                    // Checked last: a link that has closed would never tell the session so.
+                    if new.link.is_open() {
+                        return new;
+                    }
+                }
+                Err(_) => {}
             }
         }
     };
@@ -42,6 +49,8 @@ pub(super) async fn seek(core: Rc<Core>, address: SocketAddr, lost: Rc<Connectio
         connection = reconnected => Proof::Reconnected(connection),
     };
     // Puts that had already left the source can land until our end of the old link is gone.
-    core.network.closes_finished().await;
+    if matches!(proof, Proof::Stopped) {
+        core.network.closes_finished().await;
+    }
     proof
 }
