@@ -200,7 +200,11 @@ impl World {
         match action {
             SourceAction::Format(leg) => state.mailbox.push_back(SourceInput::Format(leg)),
             SourceAction::Preprocess(leg) => state.mailbox.push_back(SourceInput::Preprocess(leg)),
-            SourceAction::Postprocess => state.mailbox.push_back(SourceInput::Postprocess),
+            SourceAction::Postprocess => {
+                let again = state.mailbox.iter().any(|it| matches!(it, SourceInput::Postprocess));
+                assert!(!again, "S4: the machine asked twice for the pins to be released");
+                state.mailbox.push_back(SourceInput::Postprocess);
+            }
             SourceAction::Transmit(leg) => state.legs[leg].wants_turn = true,
             SourceAction::Flush(leg) => {
                 let connection = &self.connections[state.claims[leg].connection];
