@@ -58,8 +58,8 @@ impl Config {
         Self { shard: Some(shard), ..self }
     }
 
-    /// Where to listen for peers. Defaults to a free port on loopback, which also keeps UCX on
-    /// loopback unless `UCX_NET_DEVICES` says otherwise.
+    /// Where to listen for peers. Defaults to a free port on loopback. Unless `UCX_NET_DEVICES`
+    /// says otherwise, UCX uses this address's interface and, beyond loopback, every RDMA port.
     ///
     /// Any other address needs a [`secret`](Self::secret), or [`insecure`](Self::insecure).
     pub fn listen(self, address: SocketAddr) -> Self {

@@ -108,7 +108,7 @@ fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
         _ => Error::Ucx(error.to_string()),
     };
     let with_ucx = || {
-        let context = Context::new(shared.address.ip().is_loopback())?;
+        let context = Context::new(shared.address.ip())?;
         Ok((Network::new(Some(Arc::clone(&context)))?, Ok(context)))
     };
     let without = |reason| Ok((Network::new(None).map_err(explain)?, Err(reason)));

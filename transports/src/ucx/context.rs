@@ -1,15 +1,15 @@
 //! A UCX context, and the memory that it allocates.
 
 use std::ffi::CString;
-
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
 use kvferry_ucx_sys as sys;
 
-use super::Registration;
 use super::library::Library;
 use super::settings::Settings;
+use super::{Registration, devices};
 use crate::TransportError;
 use crate::memory::{Region, Span, check_room};
 
@@ -29,11 +29,11 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Loads UCX and starts it. With `loopback`, it uses no other network device.
-    pub fn new(loopback: bool) -> Result<Arc<Self>, TransportError> {
+    /// Loads UCX and starts it. Over TCP it uses only the interface that has `listen`.
+    pub fn new(listen: IpAddr) -> Result<Arc<Self>, TransportError> {
         let library = Library::get()?;
         let api = &library.api;
-        let settings = Settings::from_environment(library.version, loopback);
+        let settings = Settings::from_environment(library.version, devices::for_address(listen));
         let params = sys::ucp_params_t {
             field_mask: u64::from(
                 sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,

@@ -11,6 +11,7 @@
 //! - U5. Bytes from a peer reach UCX only through [`Sealed`], since UCX reads them unchecked.
 
 mod context;
+mod devices;
 mod doorway;
 mod endpoint;
 mod library;

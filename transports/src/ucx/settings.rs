@@ -21,13 +21,13 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn from_environment(version: (u32, u32, u32), loopback: bool) -> Self {
-        Self::new(version, loopback, &|name| env::var(format!("UCX_{name}")).ok())
+    pub(super) fn from_environment(version: (u32, u32, u32), devices: Option<String>) -> Self {
+        Self::new(version, devices, &|name| env::var(format!("UCX_{name}")).ok())
     }
 
     fn new(
         version: (u32, u32, u32),
-        loopback: bool,
+        devices: Option<String>,
         user: &dyn Fn(&str) -> Option<String>,
     ) -> Self {
         let untouched = |names: &[&str]| names.iter().all(|name| user(name).is_none());
@@ -35,8 +35,8 @@ impl Settings {
         let mut set = |key: &str, value: &dyn ToString| {
             overrides.push((key.to_owned(), value.to_string()));
         };
-        if loopback && untouched(&["NET_DEVICES"]) {
-            set("NET_DEVICES", &"lo");
+        if let Some(devices) = devices.filter(|_| untouched(&["NET_DEVICES"])) {
+            set("NET_DEVICES", &devices);
         }
         // The default 8 KiB segments cost a system call each. UCX needs RX to be at least TX, so
         // setting either leaves both to the user. Older versions match a transport's keys without
@@ -91,7 +91,7 @@ mod tests {
 
     fn with_user(loopback: bool, pairs: &[(&str, &str)]) -> Settings {
         let user = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
-        Settings::new((1, 22, 0), loopback, &user)
+        Settings::new((1, 22, 0), loopback.then(|| "lo".into()), &user)
     }
 
     fn sets(settings: &Settings, fragment: &str) -> bool {
@@ -99,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_loopback_engine_is_kept_on_loopback() {
+    fn devices_are_named_only_where_they_are_known() {
         assert!(with_user(true, &[]).overrides.contains(&("NET_DEVICES".into(), "lo".into())));
         assert!(!sets(&with_user(false, &[]), "NET_DEVICES"));
     }
