@@ -9,7 +9,7 @@ use kvferry_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::Endpoint;
-use super::{Context, Sealed, Worker};
+use super::{Context, Sealed, Worker, devices};
 use crate::TransportError;
 use crate::memory::Span;
 
@@ -94,15 +94,21 @@ impl Drop for Registration {
 
 /// RDMA pins what it registers, and UCX reports the limit on that as a mere I/O error.
 pub(super) fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    let has_rdma =
-        || std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
-    match limit {
-        Some(limit) if has_rdma() => {
-            TransportError::LockedMemory { error: error.into(), limit, needed }
-        }
-        _ => error,
+    match rdma_memlock_limit() {
+        Some(limit) => TransportError::LockedMemory { error: error.into(), limit, needed },
+        None => error,
     }
+}
+
+/// Tries whether `len` more bytes can be locked, where that is in doubt. Only a trial takes account
+/// of what is locked already, of privileges, and of which devices UCX uses.
+pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), TransportError> {
+    rdma_memlock_limit().map_or(Ok(()), |_| Registration::new(context, None, len).map(drop))
+}
+
+fn rdma_memlock_limit() -> Option<u64> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    limit.filter(|_| !devices::rdma_ports().is_empty())
 }
 
 /// A peer's key, unpacked.

@@ -6,7 +6,6 @@ use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
 use std::{ptr, slice};
 
 use foldhash::HashMap;
@@ -18,19 +17,18 @@ use tokio::sync::watch;
 use super::doorway::{Inbox, Label};
 use super::library::Library;
 use super::put::callback;
-use super::registration::blame_memlock;
+use super::registration::{blame_memlock, check_lockable};
 use super::{Context, Sealed, send};
 use crate::TransportError;
 
 /// The one active-message id that all frames use.
 pub(super) const FRAME_ID: u32 = 0;
-/// Refusals to arm, with no progress between, after which we nap rather than spin.
+/// Refusals to arm, with no progress between, after which we sleep rather than spin.
 const ARM_ATTEMPTS: usize = 64;
 /// Other peers may keep the worker busy for ever, so draining is bounded.
 const DRAIN_POLLS: usize = 1024;
 /// Roughly what a worker locks for an RDMA device's queues.
 const QUEUE_BYTES: usize = 16 << 20;
-const BUSY_NAP: Duration = Duration::from_millis(1);
 
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
@@ -48,6 +46,8 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn new(context: Arc<Context>) -> Result<Rc<Self>, TransportError> {
+        // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
+        check_lockable(&context, QUEUE_BYTES)?;
         let library = context.library;
         let params = sys::ucp_worker_params_t {
             field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
@@ -170,7 +170,8 @@ impl Worker {
         (0..DRAIN_POLLS).find(|_| !self.progress());
     }
 
-    /// Returns once `progress` has been called or may have something to do.
+    /// Returns once `progress` has been called or may have something to do. The caller must bound
+    /// the wait, since not every such thing raises an event.
     pub(crate) async fn wait_for_event(&self) {
         let Some(events) = self.events.get() else { return };
         // Readiness is cleared before arming, so that an event right after arming is not lost.
@@ -179,15 +180,15 @@ impl Worker {
         for _ in 0..ARM_ATTEMPTS {
             // SAFETY: we are the engine thread (U2).
             if unsafe { self.library().api.ucp_worker_arm(self.handle) } == sys::UCS_OK {
-                let _ = events.readable().await;
-                return;
+                break;
             }
             if self.progress() {
                 return;
             }
         }
-        // Shared memory refuses for as long as a stalled receiver has our sends backed up.
-        tokio::time::sleep(BUSY_NAP).await;
+        // Shared memory refuses for as long as a stalled receiver has our sends backed up. The
+        // caller's bound, which grows with the stall, then ends the wait.
+        let _ = events.readable().await;
     }
 }
 
