@@ -77,6 +77,6 @@ fn enter(holder: &Child) -> Vec<String> {
     ["nsenter", &target, "--net"].iter().chain(user).map(|word| word.to_string()).collect()
 }
 
-fn is_root() -> bool {
+pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

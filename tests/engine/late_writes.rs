@@ -40,12 +40,12 @@ fn interrupt(source: &mut Rank, target: &mut Rank, when: u32, (victim, signal): 
     });
 }
 
-fn canary(slot: u32) -> impl Fn(u32) -> Option<u64> {
+pub(crate) fn canary(slot: u32) -> impl Fn(u32) -> Option<u64> {
     move |row| Some(cache::hash([u64::MAX, slot.into(), row.into()]))
 }
 
 /// Checks the prefix, then does as an allocator would: reuses every slot that came back.
-fn reuse_free_slots(local: &mut Local) -> Vec<u32> {
+pub(crate) fn reuse_free_slots(local: &mut Local) -> Vec<u32> {
     let outcome = local.outcome("r").clone();
     local.assert_holds(0..outcome.committed_blocks);
     let held = outcome.quarantine.as_ref().map_or(&[][..], |held| held.slots(KV));
@@ -61,7 +61,7 @@ fn reuse_free_slots(local: &mut Local) -> Vec<u32> {
 }
 
 /// Reuses the other slots the moment that their quarantine is lifted.
-fn reuse_the_rest(local: &mut Local) {
+pub(crate) fn reuse_the_rest(local: &mut Local) {
     let Some(held) = local.outcome("r").quarantine.clone() else { return };
     until(|| held.is_lifted());
     held.slots(KV)
@@ -206,7 +206,7 @@ fn shutdown_reports_what_is_unresolved_and_keeps_its_memory(way: Way) {
     source.assert_settles();
 }
 
-fn on_two_hosts(hosts: &Hosts, way: Way) -> [Rank; 2] {
+pub(crate) fn on_two_hosts(hosts: &Hosts, way: Way) -> [Rank; 2] {
     [0, 1].map(|host| {
         let wrapper = hosts.wrapper(host);
         let listen = SocketAddr::new(ADDRESSES[host].parse().unwrap(), 0);

@@ -2,17 +2,24 @@
 
 #[path = "../../src/bin/kvferry/cache.rs"]
 mod cache;
+mod confine;
 mod hosts;
 mod process;
 mod rank;
+mod relay;
 
+mod admission;
+mod delays;
 mod embedding;
 mod endings;
 mod group;
 mod input;
 mod late_writes;
+mod load;
 mod provider;
 mod shards;
 mod streaming;
+mod surroundings;
 mod timing;
 mod transfer;
+mod verbs;

@@ -18,7 +18,7 @@ use crate::rank::Local;
 
 /// Far longer than anything should take. It turns a hang into a failure.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
-const SOCKET_VARIABLE: &str = "KVFERRY_TEST_SOCKET";
+pub(crate) const SOCKET_VARIABLE: &str = "KVFERRY_TEST_SOCKET";
 
 type Entry = fn(&mut Local, &str) -> String;
 

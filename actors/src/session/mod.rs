@@ -13,6 +13,8 @@ mod handle;
 mod handshake;
 mod landing;
 mod mover;
+#[cfg(test)]
+mod panics;
 mod peer;
 mod peer_pool;
 mod promise;
