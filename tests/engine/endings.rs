@@ -157,10 +157,8 @@ fn a_damaged_chunk_ends_the_prefix_before_it(way: Way) {
             let (access, flags) =
                 (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
             // SAFETY: both pages lie in the pool, which nothing is using, and stay writable.
-            assert_eq!(
-                unsafe { libc::mmap(at.cast(), page, access, flags, file.as_raw_fd(), 0) },
-                at.cast()
-            );
+            let mapped = unsafe { libc::mmap(at.cast(), page, access, flags, file.as_raw_fd(), 0) };
+            assert_eq!(mapped, at.cast());
         }
     });
     source.offer("sound", 30..60);
