@@ -73,3 +73,10 @@ from_pypi() {
   python3 -m venv "$1"
   "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
 }
+
+# built NAME SELECTION...: builds as `cargo test SELECTION...` would, and prints NAME's path.
+built() {
+  need_rust
+  cargo test --workspace --locked --no-run --message-format json-render-diagnostics "${@:2}" |
+    sed -nE "s|.*\"executable\":\"([^\"]*/$1(-[0-9a-f]+)?)\".*|\1|p" | grep .
+}
