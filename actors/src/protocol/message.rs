@@ -134,6 +134,7 @@ impl RequestInfo {
             lane,
             priority: 0,
             timeout: Duration::from_secs(1),
+            trace: Some(TraceContext { trace_id: [1; 16], span_id: [2; 8], sampled: true }),
         }
     }
 }

@@ -13,6 +13,8 @@ mod handle;
 pub(crate) mod handshake;
 mod landing;
 mod mover;
+#[cfg(test)]
+mod panics;
 mod peer;
 mod peer_pool;
 mod promise;
