@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry_transports::memory::{Region, Stores, Strided, scatter};
 
@@ -19,8 +19,22 @@ pub(super) struct Landing {
     pub(super) stores: Stores,
     pub(super) placed: Watermarks,
     pub(super) cursor: Option<Cursor>,
-    /// When the first chunk since the source's last pause arrived.
-    pub(super) burst_began: Option<Instant>,
+    pub(super) burst: Option<Burst>,
+}
+
+/// The chunks since the source's last pause.
+pub(super) struct Burst {
+    first_arrived: Instant,
+    first_bytes: usize,
+    later_bytes: usize,
+}
+
+impl Burst {
+    /// A chunk is seen only once it is whole, so the first is taken to have come at the others' rate.
+    pub(super) fn duration(&self, now: Instant) -> Duration {
+        let share = self.first_bytes as f64 / self.later_bytes.max(self.first_bytes).max(1) as f64;
+        (now - self.first_arrived).mul_f64(1.0 + share)
+    }
 }
 
 impl Landing {
@@ -31,7 +45,16 @@ impl Landing {
         mut body: &[u8],
         boxes: &mut Vec<Strided<1>>,
     ) -> bool {
-        self.burst_began.get_or_insert_with(Instant::now);
+        match &mut self.burst {
+            Some(burst) => burst.later_bytes += body.len(),
+            none => {
+                *none = Some(Burst {
+                    first_arrived: Instant::now(),
+                    first_bytes: body.len(),
+                    later_bytes: 0,
+                })
+            }
+        }
         let cursor = match &mut self.cursor {
             Some(cursor) if *cursor.slice() == slice => cursor,
             None if self.placed.admits(&slice) => self.cursor.insert(Cursor::new(slice)),

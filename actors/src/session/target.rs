@@ -172,7 +172,7 @@ impl TargetSession {
                 stores,
                 placed: Watermarks::new(&leg.source.share.layers, self.extent.blocks()),
                 cursor: None,
-                burst_began: None,
+                burst: None,
             });
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
             deliveries.entry(self.id).and_modify(|route| route.landing = landing);
@@ -200,9 +200,10 @@ impl TargetSession {
         (reported.0, reported.2) = (done.completed_count.max(reported.0), Some(now));
         if let Some(burst) = done.burst {
             // The source times its sending, and only this end sees how long arriving took.
-            let sent = now - burst.min(now - self.ticket.record.started());
-            let arrived = landing.and_then(|landing| landing.burst_began.take());
-            self.ticket.record.moved(sent.min(arrived.unwrap_or(now))..now);
+            let arriving =
+                landing.and_then(|landing| landing.burst.take()).map(|it| it.duration(now));
+            let moving = burst.max(arriving.unwrap_or_default());
+            self.ticket.record.moved(now - moving.min(now - self.ticket.record.started())..now);
         }
         let rank = source.connection.peer.shard.rank();
         if !done.payload.is_empty() && rank >= self.payload.0 {

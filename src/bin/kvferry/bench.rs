@@ -1,7 +1,7 @@
 //! `kvferry bench`: one of the workloads of `bench/peer_bench.py`, timed in the same way.
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use kvferry::{
@@ -98,6 +98,7 @@ struct Report {
     p50_us: f64,
     p99_us: f64,
     gb_per_s: f64,
+    dropped_telemetry: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     tracing_adds_us: Option<f64>,
 }
@@ -124,14 +125,23 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let start = |config| args.engine.start_together(&mut group, (config, &spec), is_target);
     let ends = [config].into_iter().chain(untraced).map(start).collect::<Result<Vec<_>, _>>()?;
     if !is_target {
-        return work.serve(&mut group, &ends);
+        work.serve(&mut group, &ends)?;
+        return shut_down(&mut group, ends).map(drop);
     }
     let (times, last) = work.time(&mut group, &ends)?;
     let fault =
         ends.iter().find_map(|(_, pool, _)| work.find_fault(pool).transpose()).transpose()?;
-    let report = Report::new(args, &times, &last, fault.is_none())?;
+    let dropped_telemetry = shut_down(&mut group, ends)?;
+    let report = Report { dropped_telemetry, ..Report::new(args, &times, &last, fault.is_none())? };
     print(if args.json { serde_json::json!(report).to_string() } else { report.to_string() })?;
     fault.map_or(Ok(()), |fault| Err(Failure::Transfer(format!("verification failed: {fault}"))))
+}
+
+/// Returns how much telemetry the two ranks dropped.
+fn shut_down(group: &mut Group, ends: Vec<End>) -> Result<u64, Failure> {
+    let dropped =
+        ends.into_iter().map(|(engine, ..)| engine.shutdown(Duration::ZERO).dropped_telemetry);
+    Ok(group.all_gather(&dropped.sum::<u64>())?.into_iter().sum())
 }
 
 impl Work {
@@ -261,6 +271,7 @@ impl Report {
             p50_us: median,
             p99_us: percentile(times[0].clone(), 99),
             gb_per_s: (last.bytes as f64 / median).round() / 1e3,
+            dropped_telemetry: 0,
             tracing_adds_us: times.get(1).map(|untraced| percentile(added(untraced), 50)),
         })
     }

@@ -11,7 +11,7 @@ use super::report::Session;
 use crate::{Failure, cache};
 
 /// How long a staged stall lasts.
-const STALL: Duration = Duration::from_millis(300);
+const STALL: Duration = Duration::from_secs(1);
 
 pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>, Failure> {
     let (job, dealt) = (own.job, own.deal(wave));
