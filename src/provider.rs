@@ -3,11 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::task::{Wake, Waker};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
+use kvferry_actors::formatter::BlockTable;
 use kvferry_actors::session::{Handle, PinAnswer, PinQuery};
 
 use crate::{Blocks, Error, Outcome, Request};
@@ -95,7 +98,8 @@ impl Drop for PinRequest {
 }
 
 enum Job {
-    Ask(PinRequest),
+    /// The table is held weakly, so a request that ends in the queue frees it and is skipped.
+    Ask(Weak<BlockTable>, Box<dyn FnOnce(Arc<BlockTable>) -> PinRequest + Send>),
     Run(Box<dyn FnOnce() + Send>),
 }
 
@@ -114,6 +118,8 @@ impl Wake for Release {
 #[derive(Debug)]
 pub(crate) struct Provider {
     jobs: mpsc::Sender<Job>,
+    /// Requests that the provider has yet to be asked about.
+    queued: Arc<AtomicUsize>,
     thread: ThreadId,
 }
 
@@ -121,26 +127,40 @@ impl Provider {
     pub(crate) fn start(
         mut provider: impl FnMut(PinRequest) + Send + 'static,
     ) -> Result<Self, Error> {
-        let (jobs, queue) = mpsc::channel();
+        let ((jobs, queue), queued) = (mpsc::channel(), Arc::<AtomicUsize>::default());
+        let waiting = Arc::clone(&queued);
         let serve = move || {
             for job in queue {
                 // A panic fails the one request, through its drop.
                 let _ = catch_unwind(AssertUnwindSafe(|| match job {
-                    Job::Ask(request) => provider(request),
+                    Job::Ask(table, request) => {
+                        waiting.fetch_sub(1, Relaxed);
+                        if let Some(table) = table.upgrade() {
+                            provider(request(table));
+                        }
+                    }
                     Job::Run(run) => run(),
                 }));
             }
         };
         let thread = thread::Builder::new().name("kvferry-pins".into()).spawn(serve);
-        Ok(Self { jobs, thread: thread.map_err(Error::System)?.thread().id() })
+        Ok(Self { jobs, queued, thread: thread.map_err(Error::System)?.thread().id() })
     }
 
     pub(crate) fn install(&self, handle: &Handle) {
-        let (engine, jobs) = (handle.clone(), self.jobs.clone());
-        handle.install_provider(move |query| {
-            let request =
-                PinRequest { query, engine: engine.clone(), jobs: jobs.clone(), answered: false };
-            let _ = jobs.send(Job::Ask(request));
+        let (engine, jobs, queued) = (handle.clone(), self.jobs.clone(), Arc::clone(&self.queued));
+        handle.install_provider(move |PinQuery { id, request_id, table }| {
+            if queued.load(Relaxed) >= engine.settings().max_sessions {
+                let reason = "the pin provider is `max_sessions` requests behind; answer sooner";
+                return engine.answer_pin(id, PinAnswer::Refuse(reason.into()));
+            }
+            queued.fetch_add(1, Relaxed);
+            let (engine, answers) = (engine.clone(), jobs.clone());
+            let request = move |table| {
+                let query = PinQuery { id, request_id, table };
+                PinRequest { query, engine, jobs: answers, answered: false }
+            };
+            let _ = jobs.send(Job::Ask(Arc::downgrade(&table), Box::new(request)));
         });
     }
 

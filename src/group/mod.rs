@@ -80,7 +80,7 @@ impl Group {
         group.meet(door, &venue, &membership.job)?;
         group.calibrate()?;
         group.find_host()?;
-        group.job = group.all_gather(&{ group.job })?[0];
+        group.job = group.all_gather(&rendezvous::random_id())?[0];
         Ok(group)
     }
 
@@ -147,6 +147,7 @@ impl Group {
         let venue = venue.and_then(|(venue, _)| venue).ok_or(GroupError::OutOfStep)?;
         let mut group = Self { rank, size, channels: Ok(Vec::new()), ..*self };
         group.meet(door, &venue, "")?;
+        group.job = group.all_gather(&rendezvous::random_id())?[0];
         Ok(group)
     }
 

@@ -173,10 +173,16 @@ pub(super) fn visit(
         let itself = socket.local_addr()? == socket.peer_addr()?;
         if itself { Err(io::ErrorKind::ConnectionRefused.into()) } else { Channel::new(socket) }
     };
-    let (addresses, mut pause) = (venue.resolve()?, BACKOFF.0);
+    // Rank 0's name may not resolve until it has started.
+    let attempt = || {
+        let mut addresses =
+            venue.resolve().map_err(|_| io::Error::other("the name does not resolve"))?.into_iter();
+        let first = connect(&addresses.next().ok_or(io::ErrorKind::NotFound)?);
+        first.or_else(|error| addresses.find_map(|address| connect(&address).ok()).ok_or(error))
+    };
+    let mut pause = BACKOFF.0;
     let mut channel = loop {
-        let attempts = addresses.iter().map(connect);
-        match attempts.reduce(Result::or).unwrap_or(Err(io::ErrorKind::NotFound.into())) {
+        match attempt() {
             Ok(channel) => break channel,
             Err(error) if Instant::now() + pause > deadline => {
                 let remedy = "check that it is running, and the address";

@@ -26,6 +26,7 @@ pub(super) enum Entry {
 pub(super) struct Backlog {
     state: Mutex<State>,
     changed: Condvar,
+    /// Of every kind of telemetry.
     dropped: AtomicU64,
 }
 
@@ -33,6 +34,7 @@ pub(super) struct Backlog {
 struct State {
     entries: Vec<Entry>,
     closed: bool,
+    refused: u64,
 }
 
 impl Backlog {
@@ -40,6 +42,7 @@ impl Backlog {
     pub(super) fn push(&self, entry: Entry) {
         let mut state = self.lock();
         if state.closed || state.entries.len() == MAX_ENTRIES {
+            state.refused += 1;
             return self.count_dropped(1);
         }
         state.entries.push(entry);
@@ -58,6 +61,11 @@ impl Backlog {
         let (mut state, _) =
             self.changed.wait_timeout_while(state, linger, fewer_than(FULL_BATCH)).ok()?;
         Some(std::mem::take(&mut state.entries)).filter(|entries| !entries.is_empty())
+    }
+
+    /// Entries that found no room.
+    pub(super) fn refused(&self) -> u64 {
+        self.lock().refused
     }
 
     pub(super) fn close(&self) {

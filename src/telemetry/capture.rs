@@ -21,13 +21,13 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    /// The job in its name keeps an earlier run's file safe.
+    /// The incarnation in its name keeps an earlier run's file safe.
     pub(super) fn create(
         folder: &Path,
-        (rank, job): (u32, u64),
+        (rank, incarnation): (u32, u64),
         resource: &Resource,
     ) -> Result<Self, Error> {
-        let path = folder.join(format!("rank_{rank}_{job:016x}.jsonl"));
+        let path = folder.join(format!("rank_{rank}_{incarnation:016x}.jsonl"));
         let file = fs::create_dir_all(folder).and_then(|()| File::create_new(path));
         let file = file.map_err(|error| kvferry_actors::errors::output(folder.into(), error))?;
         Ok(Self { file, resource: resource.into() })

@@ -6,6 +6,7 @@
 mod backlog;
 mod capture;
 mod context;
+mod errand;
 mod metrics;
 mod options;
 mod otlp;
@@ -22,7 +23,7 @@ use kvferry_actors::session::Handle;
 use kvferry_actors::trace::{Observer, Sequel, TraceContext, Trail};
 
 use crate::{Error, Outcome};
-use backlog::Entry;
+use backlog::{Backlog, Entry};
 pub use context::RequestSpan;
 pub(crate) use context::parse_traceparent;
 use options::Plan;
@@ -32,6 +33,7 @@ pub(crate) use pipeline::scope;
 use timing::TimingWriter;
 
 pub(crate) struct Telemetry {
+    backlog: Arc<Backlog>,
     timing: Option<TimingWriter>,
     plan: Option<Plan>,
     pipeline: OnceLock<Pipeline>,
@@ -41,11 +43,14 @@ impl Telemetry {
     /// `None` if there is nothing to record.
     pub(crate) fn new(options: Options, rank: u32) -> Result<Option<Arc<Self>>, Error> {
         let rank = options.membership.as_ref().map_or(rank, |membership| membership.rank);
-        let timing =
-            options.time_folder().map(|folder| TimingWriter::start(folder, rank)).transpose()?;
+        let backlog = Arc::<Backlog>::default();
+        let timing = options
+            .time_folder()
+            .map(|folder| TimingWriter::start(folder, rank, Arc::clone(&backlog)))
+            .transpose()?;
         let plan = options.plan(rank)?;
         let wanted = timing.is_some() || plan.is_some();
-        Ok(wanted.then(|| Arc::new(Self { timing, plan, pipeline: OnceLock::new() })))
+        Ok(wanted.then(|| Arc::new(Self { backlog, timing, plan, pipeline: OnceLock::new() })))
     }
 
     pub(crate) fn level(&self) -> crate::TraceLevel {
@@ -55,7 +60,7 @@ impl Telemetry {
     /// Starts exporting, once the engine has an identity.
     pub(crate) fn attach(&self, engine: &Handle) -> Result<(), Error> {
         let Some(plan) = &self.plan else { return Ok(()) };
-        let pipeline = Pipeline::start(plan, engine)?;
+        let pipeline = Pipeline::start(plan, engine, Arc::clone(&self.backlog))?;
         self.pipeline.get_or_init(|| pipeline);
         Ok(())
     }
@@ -69,8 +74,7 @@ impl Telemetry {
     }
 
     pub(crate) fn dropped(&self) -> u64 {
-        let rows = self.timing.as_ref().map_or(0, TimingWriter::dropped);
-        rows + self.pipeline.get().map_or(0, |pipeline| pipeline.backlog.dropped())
+        self.backlog.dropped()
     }
 
     /// Writes and sends what is queued, waiting at most two seconds for a collector.

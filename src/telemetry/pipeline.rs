@@ -1,7 +1,7 @@
 //! The thread that makes spans and passes them on, and the providers that it uses.
 
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+
 use std::time::{Duration, Instant, SystemTime};
 
 use kvferry_actors::session::Handle;
@@ -17,6 +17,7 @@ use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData, SpanProcess
 use super::RequestSpan;
 use super::backlog::{Backlog, Entry};
 use super::capture::{Capture, FORMAT_VERSION};
+use super::errand::Errand;
 use super::metrics::{Ledger, Metrics};
 use super::options::{Plan, number, variable};
 use super::otlp::Collector;
@@ -26,7 +27,7 @@ use crate::{Clock, Error};
 pub(super) struct Pipeline {
     pub(super) backlog: Arc<Backlog>,
     pub(super) spans: Arc<Spans>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Errand,
 }
 
 struct Worker {
@@ -51,15 +52,19 @@ pub(crate) fn scope() -> InstrumentationScope {
 }
 
 impl Pipeline {
-    pub(super) fn start(plan: &Plan, engine: &Handle) -> Result<Self, Error> {
+    pub(super) fn start(
+        plan: &Plan,
+        engine: &Handle,
+        backlog: Arc<Backlog>,
+    ) -> Result<Self, Error> {
         let (options, incarnation) = (&plan.options, engine.incarnation());
-        let (backlog, ended) = (Arc::<Backlog>::default(), Ended::default());
+        let ended = Ended::default();
         let job = options.membership.map_or(incarnation, |membership| membership.job);
         let resource = describe(plan, incarnation, job);
         let capture = options
             .capture
             .as_ref()
-            .map(|folder| Capture::create(folder, (plan.rank, job), &resource));
+            .map(|folder| Capture::create(folder, (plan.rank, incarnation), &resource));
         let capture = capture.transpose()?;
         let collector =
             plan.otlp.contains(&true).then(|| Collector::start(plan.otlp, &resource, &backlog));
@@ -101,8 +106,7 @@ impl Pipeline {
             ledger,
             captured: 0,
         };
-        let thread = thread::Builder::new().name("kvferry-trace".into()).spawn(|| worker.run());
-        Ok(Self { backlog, spans, thread: Mutex::new(Some(thread.map_err(Error::System)?)) })
+        Ok(Self { backlog, spans, thread: Errand::start("kvferry-trace", || worker.run())? })
     }
 
     pub(super) fn begin_request(
@@ -116,7 +120,7 @@ impl Pipeline {
 
     pub(super) fn stop(&self) {
         self.backlog.close();
-        self.thread.lock().ok().and_then(|mut thread| thread.take()).map(JoinHandle::join);
+        self.thread.wait(&self.backlog);
     }
 }
 
@@ -200,7 +204,7 @@ impl Worker {
             count("kvferry.bytes.written", stats.source_write.bytes),
             count("kvferry.bytes.delivered", stats.remote_deliver.bytes),
             count("kvferry.slots.quarantined", stats.quarantined_slots as u64),
-            count("kvferry.telemetry.dropped", stats.dropped_telemetry),
+            count("kvferry.records.dropped", self.backlog.refused()),
         ];
         let span =
             tracer.span_builder("kvferry.engine").with_start_time(started).with_attributes(totals);

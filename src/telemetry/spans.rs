@@ -121,11 +121,13 @@ impl Spans {
             formatter.end_with_timestamp(self.clock.at(during.end));
         }
         let (parent, during) = moving.unwrap_or((session.clone(), whole.clone()));
-        let peers = (0..trail.counterparts.len()).filter(|&peer| in_trace(peer));
+        // A session that panicked has no transmissions.
+        let peers = (0..trail.counterparts.len().min(outcome.transmissions.len()))
+            .filter(|&peer| in_trace(peer));
         peers.for_each(|peer| self.peer(outcome, trail, peer, (&parent, &during)));
 
         span.set_attributes(identify(&outcome.request_id).into_iter().chain(self.engine.clone()));
-        span.set_attributes(amounts(outcome));
+        span.set_attributes(amounts(outcome, trail));
         for (at, event) in &trail.events {
             match event {
                 Event::HintSubmitted => self.hint(*at..whole.start, &session),
@@ -257,16 +259,23 @@ fn explain(cause: &Cause) -> [KeyValue; 2] {
     ]
 }
 
-fn amounts(outcome: &Outcome) -> Vec<KeyValue> {
+fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
     let status = KeyValue::new("kvferry.status", outcome.status.to_string());
-    let mut amounts = vec![status, count("kvferry.bytes", outcome.bytes)];
+    let peers = outcome.transmissions.len();
+    let mut amounts =
+        vec![status, count("kvferry.bytes", outcome.bytes), count("kvferry.peers", peers as u64)];
     // An offer that nobody claimed was never told how many blocks were wanted.
     if outcome.role == Role::Target || !outcome.transmissions.is_empty() {
         amounts.push(count("kvferry.blocks.requested", outcome.requested_blocks));
         amounts.push(count("kvferry.blocks", outcome.committed_blocks));
     }
     if outcome.role == Role::Target {
-        amounts.push(count("kvferry.bytes.discarded", outcome.discarded_bytes));
+        // Without every source's last word, a count of none would be a guess.
+        let last =
+            |(_, event): &&(_, Event)| matches!(event, Event::WriteDoneReceived { last: true, .. });
+        let known =
+            outcome.discarded_bytes > 0 || trail.events.iter().filter(last).count() == peers;
+        amounts.extend(known.then(|| count("kvferry.bytes.discarded", outcome.discarded_bytes)));
         amounts.push(count("kvferry.tokens.usable", outcome.usable_tokens));
     }
     amounts

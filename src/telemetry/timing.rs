@@ -3,15 +3,14 @@
 use std::borrow::Cow;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, PoisonError, RwLock, mpsc};
 use std::time::Duration;
 
 use kvferry_actors::errors::output;
 use rustix::fs::Access;
 
+use super::backlog::Backlog;
+use super::errand::Errand;
 use crate::{Error, Outcome, Role};
 
 const COLUMNS: [&str; 6] =
@@ -21,10 +20,10 @@ const PEER_COLUMNS: [&str; 3] = ["Delay", "Duration", "Bandwidth(Gbps)"];
 const BACKLOG: usize = 32_768;
 
 pub(super) struct TimingWriter {
-    /// `None` ends the thread.
-    rows: mpsc::SyncSender<Option<Box<Row>>>,
-    dropped: AtomicU64,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    /// Dropping the sender ends the thread.
+    rows: RwLock<Option<mpsc::SyncSender<Box<Row>>>>,
+    losses: Arc<Backlog>,
+    thread: Errand,
 }
 
 #[derive(Debug)]
@@ -37,42 +36,39 @@ struct Row {
 }
 
 impl TimingWriter {
-    pub(super) fn start(folder: PathBuf, rank: u32) -> Result<Self, Error> {
+    pub(super) fn start(folder: PathBuf, rank: u32, losses: Arc<Backlog>) -> Result<Self, Error> {
         let writable = || Ok(rustix::fs::access(&folder, Access::WRITE_OK)?);
         if let Err(error) = fs::create_dir_all(&folder).and_then(|()| writable()) {
             return Err(output(folder, error));
         }
-        let (rows, queue) = mpsc::sync_channel::<Option<Box<Row>>>(BACKLOG);
+        let ((rows, queue), counted) =
+            (mpsc::sync_channel::<Box<Row>>(BACKLOG), Arc::clone(&losses));
         let write = move || {
             let mut files = [None, None];
-            for row in queue.into_iter().map_while(|row| row) {
+            for row in queue {
                 let (index, name) =
                     if row.role == Role::Source { (0, "send") } else { (1, "recv") };
                 let path = folder.join(format!("rank_{rank}_{name}.csv"));
                 if let Err(error) = row.append(&mut files[index], &path) {
                     tracing::warn!(path = %path.display(), %error, "a row of timings was lost");
+                    counted.count_dropped(1);
                 }
             }
         };
-        let thread = thread::Builder::new().name("kvferry-csv".into()).spawn(write);
-        let thread = Mutex::new(Some(thread.map_err(Error::System)?));
-        Ok(Self { rows, dropped: AtomicU64::new(0), thread })
+        Ok(Self { rows: Some(rows).into(), losses, thread: Errand::start("kvferry-csv", write)? })
     }
 
     pub(super) fn add(&self, outcome: &Outcome) {
-        if self.rows.try_send(Some(Box::new(Row::new(outcome)))).is_err() {
-            self.dropped.fetch_add(1, Relaxed);
+        let rows = self.rows.read().unwrap_or_else(PoisonError::into_inner);
+        if rows.as_ref().is_none_or(|rows| rows.try_send(Box::new(Row::new(outcome))).is_err()) {
+            self.losses.count_dropped(1);
         }
-    }
-
-    pub(super) fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed)
     }
 
     /// Writes the rows that are still queued.
     pub(super) fn stop(&self) {
-        let _ = self.rows.send(None);
-        self.thread.lock().ok().and_then(|mut thread| thread.take()).map(JoinHandle::join);
+        self.rows.write().unwrap_or_else(PoisonError::into_inner).take();
+        self.thread.wait(&self.losses);
     }
 }
 

@@ -39,7 +39,7 @@ impl Collector {
             format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
         let flags = format!(
             "start --otlp-grpc-endpoint {host}:14317 --otlp-http-endpoint {host}:14318 --batch-timeout 20ms \
-             --otlp-exporter-protocol http --otlp-exporter-compression none --otlp-exporter-endpoint http://{}",
+             --otlp-exporter-protocol http --otlp-exporter-endpoint http://{}",
             sink.local_addr().unwrap()
         );
         let agent = Command::new(agent)
@@ -130,7 +130,9 @@ fn answer(mut socket: &TcpStream, forward: &mpsc::Sender<(String, Vec<u8>)>) -> 
             .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok())?;
         let mut body = vec![0; length];
         reader.read_exact(&mut body).ok()?;
-        forward.send((head[0].clone(), body)).ok()?;
+        let mut plain = Vec::new();
+        flate2::read::GzDecoder::new(&body[..]).read_to_end(&mut plain).unwrap();
+        forward.send((head[0].clone(), plain)).ok()?;
         socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-type: application/x-protobuf\r\ncontent-length: 0\r\n\r\n").ok()?;
     }
 }

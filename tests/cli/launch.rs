@@ -80,3 +80,10 @@ fn a_missing_program_is_bad_input() {
     finish(&mut kvferry("launch -n 2 -- /nowhere/server")).assert_error(2, "/nowhere/server");
     finish(&mut kvferry("launch -n 0 -- true")).assert_error(2, "1..=4096");
 }
+
+#[test]
+fn a_child_that_the_launcher_inherited_is_left_alone() {
+    // `cat` is a child of the shell that becomes the launcher, and ends only after it.
+    let script = format!("exec {KVFERRY} launch -n 1 -- echo kept > >(cat; echo done)");
+    assert_eq!(finish(Command::new("bash").args(["-c", &script])).stdout, "[0] kept\ndone\n");
+}

@@ -70,12 +70,7 @@ fn a_missing_cut_or_changed_stream_fails_the_check_by_name() {
         for (changed, words) in [
             (whole.replace("\"mine\"", "\"ours\""), "does not match its hash"),
             (whole.replace(bytes, &format!("{bytes}1")), "bytes arrived"),
-            (
-                whole
-                    .replace("\"timeUnixNano\":\"1", "\"timeUnixNano\":\"2")
-                    .replace("pin.taken", "x"),
-                "",
-            ),
+            (whole.replace("\"timeUnixNano\":\"1", "\"timeUnixNano\":\"2"), "after its end"),
             (all_but_last.into(), "cut short"),
             (whole[..whole.len() / 3].into(), "is not OTLP JSON"),
             (whole.repeat(2), "spans, and its engine wrote"),
@@ -86,8 +81,7 @@ fn a_missing_cut_or_changed_stream_fails_the_check_by_name() {
             finished.assert_error(1, words);
         }
         fs::remove_file(&path).unwrap();
-        trace("check", folder.path())
-            .assert_error(1, &format!("{name}: rank {rank}'s stream is missing"));
+        trace("check", folder.path()).assert_error(1, &format!("rank {rank}'s stream is missing"));
         fs::write(&path, format!("\u{FEFF}{}", whole.replace('\n', "\r\n\r\n"))).unwrap();
         assert_eq!(trace("check", folder.path()).status, 0);
     }

@@ -147,10 +147,10 @@ fn the_most_keys_pass_and_one_more_is_refused_by_the_call() {
     });
 }
 
-/// 4 MiB of blocks whose K and V are each one run of `run_bytes`, and one block before them.
+/// 2 MiB, which is within the credits, of blocks whose K and V are each one run of `run_bytes`, and one block before them.
 fn in_runs_of(run_bytes: u32, way: Way) -> (Setup, u32) {
     let attention = Component::attention(0..1, 1, run_bytes / 32, Dtype::Bf16);
-    let (model, blocks) = (Model::new("test", 1, [attention]).unwrap(), (2 << 20) / run_bytes);
+    let (model, blocks) = (Model::new("test", 1, [attention]).unwrap(), (1 << 20) / run_bytes);
     (Setup { model, ..Setup::new(way) }.slots(blocks + 2), blocks)
 }
 
@@ -171,7 +171,7 @@ fn the_number_of_writes_follows_the_bytes_however_they_are_scattered() {
         offer_spread(&mut source, blocks, step);
         target.deliver("r", &[relay.address], 1..blocks + 1);
         let frames = relay.take_through_message();
-        assert_eq!(frames.iter().filter(|frame| frame.is_data()).count(), 16);
+        assert_eq!(frames.iter().filter(|frame| frame.is_data()).count(), 8);
         relay.pass(&frames);
         target.outcome("r").assert("success", blocks, None);
         target.assert_holds_only(0..blocks + 1);

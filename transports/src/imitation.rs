@@ -24,7 +24,7 @@ pub(crate) struct Imitation {
 impl Imitation {
     pub(crate) fn expose(&self, region: &Arc<Region>) {
         let mut exposed = self.exposed.borrow_mut();
-        exposed.retain(|region| region.strong_count() > 0);
+        exposed.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(region));
         exposed.push(Arc::downgrade(region));
     }
 

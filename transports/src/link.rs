@@ -56,6 +56,8 @@ pub(crate) trait Carrier {
     fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError>;
     /// Whether every chunk sent so far has been read out of its region, and more puts would fit.
     fn is_drained(&self) -> bool;
+    /// Copies the chunks that are still to be gathered out of their regions.
+    fn stop_reading(&self) {}
     /// The memory that unsent frames take.
     fn backlog(&self) -> usize;
     fn one_sided(self: Rc<Self>) -> Option<OneSided>;
@@ -119,6 +121,12 @@ impl Link {
     /// Whether every chunk sent so far has been read out of its region (S4).
     pub fn is_drained(&self) -> bool {
         self.carrier().is_some_and(|carrier| carrier.is_drained())
+    }
+
+    /// Call this before giving back memory that a chunk may not have left yet (M3). The kernel or
+    /// an adapter may still read what it was handed, but no code of this process will.
+    pub fn stop_reading(&self) {
+        self.carrier().inspect(|carrier| carrier.stop_reading());
     }
 
     /// Whether there is room for another chunk.

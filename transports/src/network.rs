@@ -124,8 +124,8 @@ impl Network {
         self.workers.borrow().iter().for_each(|worker| worker.drain());
     }
 
-    /// Resolves once UCX has let go of every link that has closed, and so neither sends nor takes
-    /// their puts (S3).
+    /// Resolves once UCX reports that it has closed the endpoint of every closed link. It gives no
+    /// later signal than this that their puts are over (S3).
     pub async fn closes_finished(&self) {
         let closing: Vec<_> =
             self.workers.borrow().iter().map(|one| one.closes_finished()).collect();

@@ -144,9 +144,8 @@ impl Connection {
         forced: Option<Lane>,
     ) -> impl Future<Output = Result<Lane, Cause>> + use<> {
         let announce = || {
-            let (lanes, exports) =
-                (allowed_lanes(forced, self.peer.exit.is_some()), pool.region.exports());
-            self.link.expose(&pool.region);
+            let lanes = allowed_lanes(forced, self.peer.exit.is_some());
+            let exports = if lanes == [Lane::Packed] { Vec::new() } else { pool.region.exports() };
             self.send(&Message::Pool {
                 id: pool.id,
                 layout: Arc::clone(&pool.layout),
@@ -160,7 +159,7 @@ impl Connection {
             .link
             .is_open()
             .then(|| announced.entry(pool.id).or_insert_with(announce).subscribe());
-        let connection = Rc::clone(self);
+        let (connection, region) = (Rc::clone(self), Arc::clone(&pool.region));
         async move {
             let mut answer = answer.ok_or_else(|| connection.closed())?;
             let answer = answer.wait_for(Option::is_some).await.ok().and_then(|lane| lane.clone());
@@ -172,10 +171,12 @@ impl Connection {
                 lane => lane,
             };
             if forced.is_some_and(|forced| forced != lane) {
-                Err(unavailable(forced))
-            } else {
-                Ok(lane)
+                return Err(unavailable(forced));
             }
+            if lane == Lane::Put {
+                connection.link.expose(&region);
+            }
+            Ok(lane)
         }
     }
 

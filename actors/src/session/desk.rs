@@ -18,6 +18,7 @@ use super::peer_pool::PeerPool;
 use super::source::{SourceInput, SourceSession};
 use super::{Label, PinAnswer, PinQuery};
 use crate::formatter::{BlockTable, Extent, Share};
+use crate::ledger::Point;
 use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
 use crate::trace::{Counterpart, Event};
 use crate::{Cause, Parallelism, Role, limits};
@@ -60,10 +61,10 @@ struct Waiting {
 pub(super) struct Desk {
     offers: RefCell<HashMap<String, Vec<Open>>>,
     waiting: RefCell<HashMap<String, Vec<Waiting>>>,
-    /// Waiting requests that have a share, and those that are silent. Each kind has its own limit,
+    /// Waiting requests that have a share, and those that are silent. Each kind has its own limits,
     /// since a silent one waits in vain for its whole timeout when a provider serves the others.
     counts: [Cell<usize>; 2],
-    waiting_bytes: Cell<usize>,
+    waiting_bytes: [Cell<usize>; 2],
     queries: RefCell<HashMap<u64, String>>,
     provider: RefCell<Option<Provider>>,
     sweeping: Cell<bool>,
@@ -91,7 +92,10 @@ impl Desk {
         }
         for by_key in [true, false] {
             let fits = |open: &Open, Waiting { claim, query }: &Waiting| {
-                query.is_none() && open.has_room_for(claim) && (!by_key || open.matches(claim))
+                // Where providers serve, a silent request outlasts its delivery (S5).
+                let maybe_stale = claim.share.is_silent() && self.provider.borrow().is_some();
+                let keyed = (!by_key && !maybe_stale) || open.matches(claim);
+                query.is_none() && open.has_room_for(claim) && keyed
             };
             while let Some(claim) =
                 self.take_waiting(core, &request_id, |waiting| fits(&open, waiting))
@@ -174,12 +178,13 @@ impl Desk {
             let reason = format!("{limit} requests already wait for offers; raise `max_sessions`");
             return claim.fail(core, Cause::Refused(reason));
         }
-        let bytes = self.waiting_bytes.get() + claim.request.table.footprint();
+        let waiting_bytes = &self.waiting_bytes[usize::from(silent)];
+        let bytes = waiting_bytes.get() + claim.request.table.footprint();
         if bytes > limits::WAITING_BYTES {
             let reason = "256 MiB of requests already wait for offers; offer first, or ask later";
             return claim.fail(core, Cause::Refused(reason.into()));
         }
-        self.waiting_bytes.set(bytes);
+        waiting_bytes.set(bytes);
         count.update(|count| count + 1);
         core.shared.ledger.stats().waiting_requests += 1;
         let provider = self.provider.borrow();
@@ -218,8 +223,9 @@ impl Desk {
     ) -> Option<Claim> {
         let Waiting { claim, query } =
             take_from(&mut self.waiting.borrow_mut(), request_id, wanted)?;
-        self.counts[usize::from(claim.share.is_silent())].update(|count| count - 1);
-        self.waiting_bytes.update(|bytes| bytes - claim.request.table.footprint());
+        let kind = usize::from(claim.share.is_silent());
+        self.counts[kind].update(|count| count - 1);
+        self.waiting_bytes[kind].update(|bytes| bytes - claim.request.table.footprint());
         core.shared.ledger.stats().waiting_requests -= 1;
         query.inspect(|query| drop(self.queries.borrow_mut().remove(query)));
         Some(claim)
@@ -311,6 +317,7 @@ impl Claim {
         let (_, mut ticket) = core.shared.open_session(Role::Source, label, self.arrived);
         ticket.requested_blocks = self.extent().blocks();
         ticket.trace(|trail| trail.counterparts.push(self.counterpart()));
+        ticket.record.stamp(Point::RequestInfo);
         ticket.note(|| Event::Stopped(cause.clone()));
         ticket.note(|| Event::WriteFinished { peer: 0 });
         self.refuse(cause.clone(), true);

@@ -87,10 +87,11 @@ fn a_panic_fails_its_session_and_no_other() {
             assert!(quarantine.lifted.wait(Some(PATIENCE)));
         }
 
-        // Its request has gone out, and nobody is left to hear that the source has stopped (S3).
+        // Its request has gone out, so its slot comes back only once the source has stopped (S3).
         let delivery = outcome(&target.deliver("panic at the target", 2, &source));
         assert_panicked(&delivery);
-        assert_eq!(delivery.quarantine.is_some(), lane == Lane::Mapped);
+        assert!(delivery.quarantine.is_none_or(|held| held.lifted.wait(Some(PATIENCE))));
+        assert!(target.1.lease_slot(0, 2, crate::pool::Access::Write).is_ok());
 
         let offer = source.offer("bystander", 0);
         assert_eq!([outcome(&bystander).cause, outcome(&offer).cause], [None, None]);

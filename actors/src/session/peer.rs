@@ -261,6 +261,10 @@ impl Handler<PeerInput> for Peer {
     type Result = ();
 
     fn handle(&mut self, input: PeerInput, context: &mut Context<Self>) {
+        // actix drains the mailbox of an actor that is unwinding, and a second panic would abort.
+        if std::thread::panicking() {
+            return;
+        }
         match input {
             PeerInput::Message(Some(message)) => self.dispatch(message),
             PeerInput::Message(None) => {

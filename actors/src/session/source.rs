@@ -205,6 +205,9 @@ impl SourceSession {
     }
 
     fn release_pins(&mut self) {
+        if self.machine.cause().is_some() {
+            self.legs.iter().for_each(|leg| leg.claim.connection.link.stop_reading());
+        }
         let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
         self.core.shared.ledger.stats().pinned_slots -= slots;
         self.pool = None;
@@ -317,6 +320,10 @@ impl Handler<SourceInput> for SourceSession {
     type Result = ();
 
     fn handle(&mut self, input: SourceInput, context: &mut Context<Self>) {
+        // actix drains the mailbox of an actor that is unwinding, and a second panic would abort.
+        if std::thread::panicking() {
+            return;
+        }
         if let SourceInput::Stop(_, cause) | SourceInput::Abort(cause) = &input {
             self.ticket.note(|| Event::Stopped(cause.clone()));
         }

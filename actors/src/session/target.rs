@@ -1,5 +1,6 @@
 //! The target's actor: it feeds [`TargetMachine`], and carries out what comes back.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -345,7 +346,7 @@ impl Handler<TargetInput> for TargetSession {
     type Result = ();
 
     fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
-        match input {
+        let step = || match input {
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
@@ -355,6 +356,10 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::PeerLost(leg, cause) => self.machine.peer_lost(leg, cause),
             TargetInput::Abort(cause) => self.machine.abort(cause),
             TargetInput::GraceOver => self.machine.grace_over(),
+        };
+        // The session outlives a panic, since only it can get proof and give its slots back (S3).
+        if catch_unwind(AssertUnwindSafe(step)).is_err() {
+            self.machine.abort(Cause::Internal("the session panicked".into()));
         }
         self.act(context);
         if self.lease.is_none() {
@@ -374,7 +379,7 @@ impl Drop for TargetSession {
                     .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
             }
         }
-        // A shutdown or a panic has cut the session short, and no proof can come any more. The
+        // A shutdown has cut the session short, and no proof can come any more. The
         // slots, and with them the pool's memory, are kept for ever (S3).
         if let Some(mut lease) = self.lease.take().filter(|_| self.machine.is_exposed()) {
             if self.ticket.quarantine.is_none() {

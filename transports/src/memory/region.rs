@@ -75,6 +75,14 @@ impl Region {
     }
 }
 
+impl From<Vec<u8>> for Region {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        // SAFETY: the vector owns the bytes, and nothing touches it again until it drops (M1, M3).
+        unsafe { Self::new(vec![Span { start, len: bytes.len() }], bytes) }
+    }
+}
+
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Region").field("spans", &self.spans).finish_non_exhaustive()

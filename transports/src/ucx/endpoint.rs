@@ -65,8 +65,12 @@ impl Drop for Endpoint {
 
 fn read_report(report: &str) -> (String, bool) {
     let path = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
-    let is_rdma = |lane: &str| ["rc_", "dc_", "gga_", "srd/"].iter().any(|tl| lane.starts_with(tl));
-    let puts_take_rdma = lanes_for(report, |role| role.starts_with("rma")).any(is_rdma);
+    // Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
+    let carries_puts = |transports: &[&str]| {
+        let mut lanes = lanes_for(report, |role| role.starts_with("rma"));
+        lanes.any(|lane| transports.iter().any(|name| lane.starts_with(name)))
+    };
+    let puts_take_rdma = carries_puts(&["rc_"]) && !carries_puts(&["dc_", "gga_", "srd/"]);
     // On one host, shared memory beats a trip through the adapter.
     (path.into(), puts_take_rdma && !path.ends_with("/memory"))
 }
@@ -90,6 +94,8 @@ mod tests {
     #[test]
     fn the_message_lane_and_rdma_are_found_among_others() {
         assert_eq!(read_report(&format!("{TCP}\n{VERBS} am")), ("rc_verbs/mlx5_0:1".into(), true));
+        let connectionless = VERBS.replace("rc_verbs", "dc_mlx5");
+        assert!(!read_report(&format!("{VERBS} am\n{connectionless}")).1);
         assert_eq!(read_report(&format!("{TCP} am")), ("tcp/lo".into(), false));
         assert_eq!(read_report(&format!("{SHARED} am\n{VERBS}")), ("sysv/memory".into(), false));
     }

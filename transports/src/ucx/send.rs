@@ -3,10 +3,10 @@
 //! Every frame is one eager message, so the receiver sees it in its handler and may decline it.
 //! Rendezvous would expose the target's slots to a write that cannot be recalled (S3).
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use kvferry_ucx_sys as sys;
@@ -21,7 +21,9 @@ use super::worker::FRAME_ID;
 use super::{Export, PeerRegion, RemoteRegion};
 use crate::TransportError;
 use crate::link::{Body, Carrier, MAX_HEADER_BYTES};
-use crate::memory::{Region, Strided, check_bounds, gather_raw, list_runs, total_len};
+use crate::memory::{
+    AXES, Place, Region, Strided, check_bounds, gather, gather_raw, list_runs, total_len,
+};
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
@@ -36,6 +38,8 @@ pub(super) struct Sender {
     next_label: Cell<Label>,
     route: Route,
     unread: Rc<Unread>,
+    /// Chunks that UCX will gather when it has room.
+    ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
     puts: Rc<Puts>,
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
     introduce: Cell<bool>,
@@ -62,7 +66,7 @@ struct Posted {
     header: [u8; Label::BYTES + MAX_HEADER_BYTES],
     bytes: Vec<u8>,
     vector: Vec<sys::ucp_dt_iov_t>,
-    chunk: Option<Chunk>,
+    chunk: Option<Rc<RefCell<Chunk>>>,
     unread: Rc<Unread>,
 }
 
@@ -80,8 +84,8 @@ impl Sender {
         watching: JoinHandle<()>,
     ) -> Self {
         let next_label = Cell::new(Label { token, sequence: 0 });
-        let (unread, puts, introduce) = Default::default();
-        Self { endpoint, inbox, next_label, route, unread, puts, introduce, watching }
+        let (unread, ungathered, puts, introduce) = Default::default();
+        Self { endpoint, inbox, next_label, route, unread, ungathered, puts, introduce, watching }
     }
 
     /// Moves `body` into `posted`, and returns UCX's datatype, buffer and count for it.
@@ -101,7 +105,8 @@ impl Sender {
         };
         check_bounds(region, boxes)?;
         self.unread.chunks.update(|chunks| chunks + 1);
-        let chunk = posted.chunk.insert(Chunk { region: Arc::clone(region), boxes: Vec::new() });
+        let chunk = Chunk { region: Arc::clone(region), boxes: Vec::new() };
+        let chunk = posted.chunk.insert(Rc::new(RefCell::new(chunk)));
         if self.route.over_tcp
             && let Some(runs) = list_runs(region, boxes, MAX_VECTORED_RUNS)?
         {
@@ -111,7 +116,10 @@ impl Sender {
             let datatype = sys::UCP_DATATYPE_IOV.into();
             return Ok((datatype, Some(posted.vector.as_ptr().cast()), posted.vector.len()));
         }
-        chunk.boxes = boxes.to_vec();
+        chunk.borrow_mut().boxes = boxes.to_vec();
+        let mut ungathered = self.ungathered.borrow_mut();
+        ungathered.retain(|chunk| chunk.strong_count() > 0);
+        ungathered.push(Rc::downgrade(chunk));
         let strided = self.endpoint.worker.strided_datatype.get();
         Ok((*strided.ok_or(TransportError::Closed)?, None, 1))
     }
@@ -159,6 +167,14 @@ impl Carrier for Sender {
 
     fn is_drained(&self) -> bool {
         self.unread.chunks.get() == 0 && self.puts.has_room()
+    }
+
+    fn stop_reading(&self) {
+        for chunk in self.ungathered.take().iter().filter_map(Weak::upgrade) {
+            let copy = chunk.borrow().copy();
+            // `describe` has checked the bounds, which is the only way to fail.
+            let _ = copy.map(|copy| chunk.replace(copy));
+        }
     }
 
     fn backlog(&self) -> usize {
@@ -217,6 +233,15 @@ impl Drop for Sender {
     }
 }
 
+impl Chunk {
+    fn copy(&self) -> Result<Self, TransportError> {
+        let mut bytes = Vec::new();
+        gather(&self.region, &self.boxes, &mut bytes)?;
+        let boxes = vec![Strided::new(bytes.len(), [1; AXES], [Place::default()])];
+        Ok(Self { region: Arc::new(Region::from(bytes)), boxes })
+    }
+}
+
 impl Drop for Posted {
     fn drop(&mut self) {
         self.unread.chunks.update(|chunks| chunks - usize::from(self.chunk.is_some()));
@@ -248,7 +273,7 @@ pub(super) fn create_strided_datatype(
     unsafe extern "C" fn size(posted: *mut c_void) -> usize {
         // SAFETY: the send that owns `posted` has not completed (U4).
         let chunk = unsafe { &(*posted.cast::<Posted>()).chunk };
-        chunk.as_ref().map_or(0, |chunk| total_len(&chunk.boxes))
+        chunk.as_ref().map_or(0, |chunk| total_len(&chunk.borrow().boxes))
     }
     unsafe extern "C" fn pack(
         posted: *mut c_void,
@@ -258,9 +283,8 @@ pub(super) fn create_strided_datatype(
     ) -> usize {
         // SAFETY: the send has not completed (U4), and UCX offers `most` bytes at `to`.
         unsafe {
-            let Some(Chunk { region, boxes, .. }) = &(*posted.cast::<Posted>()).chunk else {
-                return 0;
-            };
+            let Some(chunk) = &(*posted.cast::<Posted>()).chunk else { return 0 };
+            let Chunk { region, boxes } = &*chunk.borrow();
             let wanted = at..total_len(boxes).min(at.saturating_add(most));
             // `describe` has checked the bounds, which is the only way to fail.
             gather_raw(region, boxes, wanted.clone(), to.cast()).map_or(0, |()| wanted.len())

@@ -7,11 +7,12 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process_group, wait};
+use rustix::process::{
+    Pid, Signal, WaitOptions, WaitStatus, kill_process_group, set_parent_process_death_signal, wait,
+};
 use signal_hook::consts::SIGCHLD;
-use signal_hook::iterator::Signals;
 
-use super::{Ranks, SIGNALS, cannot_launch, orphans, output};
+use super::{Ranks, cannot_launch, orphans, output, signals};
 use crate::Failure;
 use crate::failure::say;
 
@@ -33,20 +34,20 @@ struct Keeper {
 }
 
 pub(crate) fn keep(ranks: &Ranks) -> Result<(), Failure> {
+    let guardian = orphans::Guardian::new().map_err(cannot_launch)?;
     let events = listen().map_err(cannot_launch)?;
     let mut keeper = Keeper::default();
     let started = (0..ranks.count).try_for_each(|index| keeper.start(ranks, index));
     if started.is_ok() {
         keeper.watch(&events, ranks.labelled);
     }
-    orphans::end_all();
+    guardian.end_all();
     keeper.relays.into_iter().for_each(|relay| drop(relay.join()));
     started.and(keeper.stopping.map_or(Ok(()), |(status, _)| Err(Failure::Reported(status))))
 }
 
 fn listen() -> io::Result<mpsc::Receiver<Event>> {
-    orphans::adopt()?;
-    let ((on_signal, events), mut signals) = (mpsc::channel(), Signals::new(SIGNALS)?);
+    let ((on_signal, events), mut signals) = (mpsc::channel(), signals()?);
     let on_close = on_signal.clone();
     thread::Builder::new().spawn(move || {
         signals.forever().try_for_each(|signal| on_signal.send(Event::Signal(signal)))
@@ -63,7 +64,10 @@ impl Keeper {
         let rank = ranks.first + index;
         let (program, arguments) = (&ranks.command[0], &ranks.command[1..]);
         let stream = || if ranks.labelled { Stdio::piped() } else { Stdio::inherit() };
-        let child = Command::new(program)
+        let mut command = Command::new(program);
+        let die_with_us = || Ok(set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: one system call, which is safe between fork and exec.
+        let child = unsafe { command.pre_exec(die_with_us) }
             .args(arguments)
             .env("KVFERRY_RANK", rank.to_string())
             .env("KVFERRY_WORLD_SIZE", ranks.size.to_string())

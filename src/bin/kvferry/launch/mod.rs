@@ -19,8 +19,6 @@ use signal_hook::iterator::Signals;
 use crate::Failure;
 pub(crate) use keeper::keep;
 
-const SIGNALS: [i32; 5] = [SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT];
-
 #[derive(clap::Args)]
 #[command(after_help = "\
 Each rank finds KVFERRY_RANK and KVFERRY_WORLD_SIZE in its environment, and `Group::join` reads \
@@ -71,8 +69,8 @@ impl Ranks {
 
     /// Runs the ranks to their end, with `variables` added to their environment.
     pub(crate) fn launch(&self, variables: &[(&str, &str)]) -> Result<(), Failure> {
-        let mut signals = Signals::new(SIGNALS).map_err(cannot_launch)?;
-        orphans::adopt().map_err(cannot_launch)?;
+        let mut signals = signals().map_err(cannot_launch)?;
+        let guardian = orphans::Guardian::new().map_err(cannot_launch)?;
         let mut keeper = Command::new(own_program()?)
             .arg("keep-ranks")
             .args([self.first, self.count, self.size].map(|number| number.to_string()))
@@ -94,12 +92,25 @@ impl Ranks {
                 let _ = kill_process(Pid::from_child(&keeper), signal);
             }
         };
-        orphans::end_all();
+        // A keeper that ended by itself has left nothing of the ranks'.
+        if status.code().is_none() {
+            guardian.end_all();
+        }
         match status.code().unwrap_or(128 + status.signal().unwrap_or(0)) {
             0 => Ok(()),
             status => Err(Failure::Reported(status as u8)),
         }
     }
+}
+
+/// Under `nohup` a hang-up stays ignored, for the ranks too.
+fn signals() -> std::io::Result<Signals> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let hang_up = (ignored.unwrap_or(0) & 1 << (SIGHUP - 1) == 0).then_some(SIGHUP);
+    Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGQUIT].into_iter().chain(hang_up))
 }
 
 fn own_program() -> Result<OsString, Failure> {

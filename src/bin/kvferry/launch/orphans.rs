@@ -6,22 +6,28 @@ use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
 };
 
-/// Makes this process the parent of any descendant whose own parent ends.
-pub(super) fn adopt() -> io::Result<()> {
-    Ok(set_child_subreaper(Some(getpid()))?)
-}
+/// The children that were there before any rank, as they are after a shell's `exec`.
+pub(super) struct Guardian(Vec<Pid>);
 
-/// Kills the children, then theirs as they are adopted. A child's id is safe to use until it is
-/// reaped, which only this process can do.
-pub(super) fn end_all() {
-    loop {
-        let killed = children().into_iter().filter(|&pid| kill_process(pid, Signal::KILL).is_ok());
-        let killed: Vec<_> = killed.collect();
-        if killed.is_empty() {
-            return;
-        }
-        for pid in killed {
-            let _ = waitpid(Some(pid), WaitOptions::empty());
+impl Guardian {
+    /// Makes this process the parent of any descendant whose own parent ends.
+    pub(super) fn new() -> io::Result<Self> {
+        set_child_subreaper(Some(getpid()))?;
+        Ok(Self(children()))
+    }
+
+    /// Kills the later children, then theirs as they are adopted. A child's id is safe to use until
+    /// it is reaped, which only this process can do.
+    pub(super) fn end_all(&self) {
+        loop {
+            let mut killed = children();
+            killed.retain(|pid| !self.0.contains(pid) && kill_process(*pid, Signal::KILL).is_ok());
+            if killed.is_empty() {
+                return;
+            }
+            for pid in killed {
+                let _ = waitpid(Some(pid), WaitOptions::empty());
+            }
         }
     }
 }

@@ -42,7 +42,9 @@ fn missing_streams(capture: &Capture) -> Vec<String> {
     }
     let missing = jobs.iter().flat_map(|(job, (size, ranks))| {
         let absent = (0..*size).filter(|rank| !ranks.contains(rank));
-        absent.map(move |rank| format!("rank_{rank}_{job}.jsonl: rank {rank}'s stream is missing"))
+        absent.map(move |rank| {
+            format!("rank_{rank}_*.jsonl: rank {rank}'s stream is missing from job {job}")
+        })
     });
     missing.collect()
 }
@@ -56,6 +58,10 @@ fn check_stream(stream: &Stream, sessions: &Sessions<'_>) -> Vec<String> {
             problems.push(format!("it holds {found} spans, and its engine wrote {written}"));
         }
         Some(_) => {}
+    }
+    if let Some(lost @ 1..) = stream.seal().and_then(|seal| seal.number("kvferry.records.dropped"))
+    {
+        problems.push(format!("its engine dropped {lost} records, because the disk was slow"));
     }
     for span in &stream.spans {
         if is_session(span) || span.name == "kvferry.request" {
@@ -78,6 +84,13 @@ fn check_session(session: &Session<'_>, sessions: &Sessions<'_>) -> Vec<String> 
     let above = sessions.parent(span).and_then(|parent| parent.text("kvferry.request.id"));
     if let Some(other) = above.filter(|&other| other != session.request_id()) {
         problems.push(format!("its parent span is of request {other:?}"));
+    }
+    if !session.is_target && !session.peers.is_empty() && above.is_none() {
+        problems.push("it is under no delivery".into());
+    }
+    let mut own_events = session.peers.iter().chain([&span]).flat_map(|span| &span.events);
+    if let Some(late) = own_events.find(|event| event.time > span.end) {
+        problems.push(format!("{} comes after its end", late.name));
     }
     let mut phases = session.phases.iter().flatten();
     if phases.try_fold(span.start, |at, phase| (phase.start == at).then_some(phase.end))
@@ -129,7 +142,8 @@ fn check_session(session: &Session<'_>, sessions: &Sessions<'_>) -> Vec<String> 
     let by_peer = total(&session.peers, "kvferry.bytes");
     let own = total(&[span], "kvferry.bytes") + total(&[span], "kvferry.bytes.discarded");
     // A source's other targets may be in other traces.
-    if by_peer > own || (session.is_target && by_peer < own) {
+    let all_here = span.number("kvferry.peers") == Some(session.peers.len() as i64);
+    if by_peer > own || (all_here && by_peer < own) {
         problems.push(format!("it counts {own} bytes, and its peers' spans {by_peer}"));
     }
     problems

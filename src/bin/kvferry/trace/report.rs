@@ -120,7 +120,12 @@ impl<'a> Request<'a> {
                 stretches.extend(source.map(|source| (overlap, source, name)));
                 own = own.saturating_sub(overlap);
             }
-            stretches.push((own, target, PHASES[index]));
+            // A target that never got as far as asking has all its time in postprocess.
+            stretches.push((
+                own,
+                target,
+                PHASES[if target.phases[0].is_some() { index } else { 0 }],
+            ));
         }
         stretches.into_iter().max_by_key(|stretch| stretch.0)
     }
