@@ -18,16 +18,18 @@ import time
 
 LEVELS = ["off", "low", "medium"]
 RUNS = 5
+# Milliseconds between exports. A short run is over before the default one, so the second makes the
+# exporter and the collector compete with the deliveries.
+DEFAULT_DELAY, BUSY_DELAY = 500, 5
 COLLECTOR = "127.0.0.43"
 HTTP_PORT = 14318
 
 
-def bench(kvferry: str, workload: str, level: str, *flags: str) -> dict[str, float]:
+def bench(kvferry: str, workload: str, level: str, delay: int, *flags: str) -> dict[str, float]:
     command = [kvferry, "bench", "--json", "--transport", "ucx", "--warm-ups", "20"]
     command += ["--requests", "200", "--workload", workload, "--trace-level", level, *flags]
     endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{COLLECTOR}:{HTTP_PORT}"}
-    # The exporter must run during the deliveries, not after them.
-    environment = os.environ | endpoint | {"OTEL_BSP_SCHEDULE_DELAY": "5"}
+    environment = os.environ | endpoint | {"OTEL_BSP_SCHEDULE_DELAY": str(delay)}
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     row: dict[str, float] = json.loads(done.stdout)
     if row["dropped_telemetry"]:
@@ -44,16 +46,22 @@ def await_collector() -> None:
     raise SystemExit("the collector does not listen")
 
 
-def measure(kvferry: str) -> None:
+def rotate(kvferry: str, delay: int) -> None:
     times: dict[str, list[float]] = {level: [] for level in LEVELS}
     for run in range(RUNS):
         for level in LEVELS[run % 3 :] + LEVELS[: run % 3]:
-            times[level].append(bench(kvferry, "small", level)["p50_us"])
+            times[level].append(bench(kvferry, "small", level, delay)["p50_us"])
     for level, runs in times.items():
-        spread = f"{min(runs):.1f} to {max(runs):.1f}"
+        spread = f"{min(runs):.1f} to {max(runs):.1f}, export every {delay} ms"
         print(f"rotated  small {level:6} {statistics.median(runs):8.1f} us (runs: {spread})")
+
+
+def measure(kvferry: str) -> None:
+    rotate(kvferry, DEFAULT_DELAY)
+    rotate(kvferry, BUSY_DELAY)
     for workload, level in [("small", "low"), ("small", "medium"), ("qwen3", "low")]:
-        rows = [bench(kvferry, workload, level, "--against-untraced") for _ in range(RUNS)]
+        paired = (kvferry, workload, level, BUSY_DELAY, "--against-untraced")
+        rows = [bench(*paired) for _ in range(RUNS)]
         added = statistics.median(row["tracing_adds_us"] for row in rows)
         share = added / statistics.median(row["p50_us"] for row in rows)
         print(f"paired   {workload} {level:6} {added:+8.1f} us ({share:+.1%})")

@@ -17,6 +17,7 @@ impl Errand {
     pub(super) fn start(name: &str, run: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
         let (running, ended) = mpsc::channel();
         let run = move || {
+            give_way();
             run();
             drop(running);
         };
@@ -31,4 +32,9 @@ impl Errand {
             losses.count_dropped(1);
         }
     }
+}
+
+/// Lowers this thread's priority, so that on a busy host transfers go first.
+pub(super) fn give_way() {
+    let _ = rustix::process::nice(10);
 }

@@ -57,6 +57,7 @@ impl Collector {
         let (resource, counted, left) =
             (resource.clone(), Arc::clone(backlog), Arc::clone(&unsent));
         let serve = move || {
+            super::errand::give_way();
             let (courier, exporter, meters) =
                 match Courier::start([traces, metrics], resource, counted) {
                     Ok(started) => started,

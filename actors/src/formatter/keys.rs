@@ -70,10 +70,9 @@ impl Keys {
         check_limit("keys a request", self.len(), limits::BLOCKS)?;
         check_limit("bytes of keys a request", self.bytes.len(), limits::ALL_KEY_BYTES)?;
         // No early exit, so that the usual case runs on vector instructions.
-        let (shortest, longest, total) =
-            self.lengths.iter().fold((1, 0, 0), |(min, max, sum), &len| {
-                (len.min(min), len.max(max), u32::from(len).wrapping_add(sum))
-            });
+        let lengths = || self.lengths.iter().copied();
+        let (shortest, longest) = (lengths().fold(1, u16::min), lengths().fold(0, u16::max));
+        let total = lengths().map(u32::from).fold(0, u32::wrapping_add);
         let (bad, problem) = match (shortest, usize::from(longest)) {
             (0, _) => (shortest, "empty"),
             (_, len) if len > limits::KEY_BYTES => (longest, "too long"),

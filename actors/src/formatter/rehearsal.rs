@@ -25,7 +25,7 @@ impl Rehearsal<'_> {
         let (own, extent, mut bytes) = (from.side(position), self.extent(), 0);
         offer.check(model, own.layout)?;
         for target in counterparts(own.shard, to.parallelism()).into_iter().map(|at| to.side(at)) {
-            request.check(model, target.layout)?;
+            request.check_bounds(model, target.layout)?;
             let share = Share::new(model, own.shard, target.shard, 0);
             let plan = black_box(Plan::packing(model, &share, [own, target]));
             let found = black_box(offer.find(request, model, &share));
