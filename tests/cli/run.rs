@@ -153,7 +153,9 @@ fn bad_input_is_named_once_with_status_2() {
         ("--tokens 4000000000", "limit"),
         ("--tokens 16000000 --model llama-3.1-70b", "is free"),
         ("--transport tcp --lane mapped", "only the packed lane"),
-        ("--connect localhost", "needs a port"),
+        ("--connect localhost", "a host and a port"),
+        ("--listen http://127.0.0.1:1", "a host and a port"),
+        ("--lane mapped --memory caller", "needs --memory engine"),
     ] {
         let finished = finish(&mut kvferry(&format!("run --json {flags}")));
         finished.assert_error(2, words);

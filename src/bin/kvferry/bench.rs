@@ -104,6 +104,7 @@ struct Report {
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    args.engine.check()?;
     let work = Work::new(args)?;
     let spec = PoolSpec::new(work.slots(), work.block_tokens);
     let shard = |tp| Parallelism::new(tp, 1).shard(&work.model, 0);

@@ -64,6 +64,16 @@ pub(crate) enum Memory {
 }
 
 impl EngineOptions {
+    /// Refuses flags that contradict each other, before any rank starts.
+    pub(crate) fn check(&self) -> Result<(), Failure> {
+        match (self.lane, self.memory) {
+            (LaneChoice::Mapped, Memory::Caller) => {
+                Err(Failure::Input("--lane mapped needs --memory engine; drop one of them".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
         let config = Config::new(model.clone()).shard(shard).group(group).checksums(self.checksums);
         let config = self.capture.iter().fold(config, Config::capture);
@@ -74,6 +84,10 @@ impl EngineOptions {
             Some(Level::Medium) => config.trace_level(TraceLevel::Medium),
         };
         let config = match self.transport {
+            // These lanes need UCX, so its absence is the error, not a reason to fall back.
+            TransportChoice::Auto if matches!(self.lane, LaneChoice::Mapped | LaneChoice::Put) => {
+                config.transport(Transport::Ucx)
+            }
             TransportChoice::Auto => config,
             TransportChoice::Ucx => config.transport(Transport::Ucx),
             TransportChoice::Tcp => config.transport(Transport::Tcp),

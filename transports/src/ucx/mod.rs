@@ -8,7 +8,7 @@
 //!   wrap them are not `Send`. The context is created for use from any thread.
 //! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
 //! - U4. A posted send or put owns everything that UCX may read, until UCX completes it.
-//! - U5. Bytes from a peer reach UCX only through [`Sealed`], since UCX reads them unchecked.
+//! - U5. Bytes from a peer reach UCX only through `Sealed`, since UCX reads them unchecked.
 
 mod context;
 mod devices;

@@ -87,7 +87,8 @@ impl<'a> Job<'a> {
         );
         flags.extend(self.args.request_id.iter().map(|id| format!(" --request-id {id}")));
         flags.extend(source_blocks.map(|blocks| format!(" --source-blocks {blocks}")));
-        flags.extend(stage.map(|fault| format!(" --stage {fault:?}")));
+        let stage = stage.and_then(|fault| clap::ValueEnum::to_possible_value(&fault));
+        flags.extend(stage.map(|fault| format!(" --stage {}", fault.get_name())));
         flags
     }
 
@@ -95,7 +96,7 @@ impl<'a> Job<'a> {
         match descriptions.iter().find(|other| **other != descriptions[0]) {
             None => Ok(()),
             Some(other) => Err(Failure::Input(format!(
-                "the sides differ; give both the same flags\n  {}\n  {other}",
+                "the sides differ; give both the same flags\n  prefill: {}\n  decode:  {other}",
                 descriptions[0]
             ))),
         }

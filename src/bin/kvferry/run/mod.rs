@@ -66,7 +66,8 @@ pub(crate) struct Args {
 
 #[derive(ValueEnum, Debug, Clone, Copy, PartialEq)]
 enum Fault {
-    /// Prefill flips one bit, which verification must find
+    /// Prefill flips one bit before it offers, so the transfer and its checksums pass, and only
+    /// verification can find it
     Corrupt,
     /// Prefill's pin provider refuses
     FailedPin,
@@ -77,6 +78,7 @@ enum Fault {
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    args.engine.check()?;
     let job = Job::new(args)?;
     let (sources, size) = (job.prefill.ranks(), job.prefill.ranks() + job.decode.ranks());
     if is_a_rank(size)? {
@@ -91,8 +93,12 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     check_memory(bytes, "use fewer --tokens, or a smaller --in-flight")?;
     let ranks = Ranks::of_this_command(size)?;
     let Some(address) = address else { return ranks.launch(&[]) };
-    if address.rsplit_once(':').is_none_or(|(_, port)| !matches!(port.parse::<u16>(), Ok(1..))) {
-        return Err(Failure::Input(format!("`{address}` needs a port, as in 10.0.0.1:29400")));
+    let is_address = |(host, port): (&str, &str)| {
+        !host.is_empty() && !host.contains('/') && matches!(port.parse::<u16>(), Ok(1..))
+    };
+    if !address.rsplit_once(':').is_some_and(is_address) {
+        let form = "a host and a port from 1 to 65535, as in 10.0.0.1:29400";
+        return Err(Failure::Input(format!("`{address}` must be {form}")));
     }
     say(format_args!("waiting for the other side at {address}"));
     ranks.only(local, address).launch(&[])

@@ -44,7 +44,10 @@ pub(super) fn render(job: &Job<'_>, report: &Report) -> String {
     lines.extend(report.cause.as_ref().map(|cause| format!("cause    {cause}")));
     lines.push(format!("bytes    {sent} sent, {received} committed, {rate:.2} GB/s"));
     lines.push(match (&report.fault, report.poisoned_blocks) {
-        (Some(_), _) => "verified NO".into(),
+        (Some(_), _) => "verified NO: the bytes are not those that prefill should have made".into(),
+        (None, blocks) if report.committed_blocks == 0 => {
+            format!("verified nothing was committed; {blocks} slots still poisoned")
+        }
         (None, 0) => "verified every committed byte".into(),
         (None, blocks) => format!("verified every committed byte; {blocks} slots still poisoned"),
     });

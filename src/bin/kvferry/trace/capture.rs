@@ -119,6 +119,7 @@ impl Capture {
         };
         let mut reader = BufReader::new(File::open(path).map_err(|error| refuse(&error))?);
         let (mut resource, mut spans, mut line) = (None, Vec::new(), Vec::new());
+        let earlier_damage = self.damage.len();
         for number in 1.. {
             line.clear();
             let read = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
@@ -137,7 +138,11 @@ impl Capture {
                 Ok(line) => line.resource_spans,
                 Err(_) if text.is_empty() => continue,
                 Err(error) => {
-                    self.damage.push(format!("{file}: line {number} is not OTLP JSON: {error}"));
+                    let remedy = "each line must be one whole export";
+                    let damage =
+                        format!("{file}: line {number} is not OTLP JSON: {error}; {remedy}");
+                    // A file that was reformatted would give one of these for every line.
+                    self.damage.extend((self.damage.len() == earlier_damage).then_some(damage));
                     continue;
                 }
             };

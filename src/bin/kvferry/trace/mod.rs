@@ -88,14 +88,17 @@ impl Conversion {
                 path.display()
             ))
         };
-        if capture::is_stream(&path) || path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(refuse(&"it is named like a rank's stream, or is not a regular file"));
+        if capture::is_stream(&path) {
+            return Err(refuse(&"it is named like a rank's stream"));
         }
-        capture
-            .damage
-            .iter()
-            .take(PROBLEMS_SHOWN)
-            .for_each(|line| say(format_args!("note: {line}")));
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return Err(refuse(&"it is not a regular file"));
+        }
+        if let Some(first) = check::problems(&capture, &sessions::index(&capture)).first() {
+            say(format_args!(
+                "note: the result may be incomplete; see `kvferry trace check`: {first}"
+            ));
+        }
         let folder =
             path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
         let draft = new_draft(folder).map_err(|error| refuse(&error))?;
