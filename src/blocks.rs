@@ -103,7 +103,7 @@ impl Blocks {
         self.into_table()
     }
 
-    fn into_table(self) -> Result<(Pool, BlockTable), Error> {
+    pub(crate) fn into_table(self) -> Result<(Pool, BlockTable), Error> {
         let core = self.pool.core();
         let key_tokens = self.key_tokens.unwrap_or(core.block_tokens());
         let tokens = self.tokens.unwrap_or(0..key_tokens.saturating_mul(self.keys.len() as u32));

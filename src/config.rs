@@ -13,7 +13,7 @@ use opentelemetry::metrics::MeterProvider;
 use opentelemetry::trace::{Tracer, TracerProvider};
 
 use crate::telemetry::{self, Membership, Options, Telemetry};
-use crate::{Error, Group, Lane, Model, Parallelism, Shard, TraceLevel, Transport};
+use crate::{Error, Group, Lane, Model, Parallelism, Shard, StoreConfig, TraceLevel, Transport};
 
 /// More threads than this gain little, since a copy is bound by memory.
 const DEFAULT_MAX_COPY_THREADS: usize = 4;
@@ -32,6 +32,7 @@ pub struct Config {
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
+    pub(crate) store: Option<StoreConfig>,
     telemetry: Options,
 }
 
@@ -49,6 +50,7 @@ impl Config {
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
+            store: None,
             telemetry: Options::default(),
         }
     }
@@ -114,6 +116,11 @@ impl Config {
     /// the number of cores, up to 4. They run only during such a copy.
     pub fn copy_threads(self, threads: usize) -> Self {
         Self { copy_threads: Some(threads), ..self }
+    }
+
+    /// Gives the engine a block store. Without one it starts no thread and takes no memory for it.
+    pub fn store(self, store: StoreConfig) -> Self {
+        Self { store: Some(store), ..self }
     }
 
     /// A folder for `rank_N_send.csv` and `rank_N_recv.csv`, with a row of phase times for each

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -9,13 +10,13 @@ use std::time::Duration;
 use dashmap::DashMap;
 use kvferry_actors::errors::check_limit;
 use kvferry_actors::limits;
-use kvferry_actors::session::{Handle, Hint};
+use kvferry_actors::session::{Handle, Hint, Label};
 
 use crate::provider::Provider;
 use crate::telemetry::Telemetry;
 use crate::{
-    Blocks, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request,
-    RequestSpan, Shard, SilentSource, Stats, Strides, Transfer,
+    Blocks, Claim, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request,
+    RequestSpan, Shard, SilentSource, Stats, Strides, Tier, Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -34,11 +35,13 @@ pub struct Engine {
 
 impl Engine {
     /// Starts the engine's thread, and listens for peers.
-    pub fn start(config: Config) -> Result<Self, Error> {
+    pub fn start(mut config: Config) -> Result<Self, Error> {
+        let store = config.store.take();
         let (settings, telemetry) = config.resolve()?;
         let (handle, thread) = Handle::start(settings)?;
         let (hints, provider) = (DashMap::with_shard_amount(4), OnceLock::new());
         let engine = Self { handle, thread: Some(thread), hints, provider, telemetry };
+        store.iter().try_for_each(|store| engine.handle.open_store(store))?;
         engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
         Ok(engine)
     }
@@ -157,8 +160,8 @@ impl Engine {
     /// Says where the keys of `request_id` live, and connects early. Nothing moves.
     ///
     /// `sources` are the addresses of the source group's ranks, in rank order; under attention DP,
-    /// of the one group that holds the request. The next delivery of that id uses the hint up,
-    /// and a second hint before then replaces it.
+    /// of the one group that holds the request. The next delivery or fetch of that id uses the hint
+    /// up, and a second hint before then replaces it.
     pub fn hint(&self, request_id: &str, sources: &[SocketAddr]) -> Result<(), Error> {
         if sources.is_empty() {
             return Err(Error::NoHint(request_id.into()));
@@ -176,20 +179,62 @@ impl Engine {
         self.hints.remove(request_id);
     }
 
-    /// Has the hinted sources write `blocks` into this rank's slots.
+    /// Fills the slots of `blocks`, each from the nearest place that has its key: this rank's
+    /// store, or else the hinted sources. With a store, the hint may be left out.
     ///
-    /// Leave out the keys that this rank already holds. The slots belong to the engine until the
+    /// Leave out the keys that the pool already holds. The slots belong to the engine until the
     /// transfer ends; its outcome then says which prefix of them is committed.
     pub fn deliver(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
-        let Request(label) = request.into();
         let (pool, table) = blocks.wanted()?;
-        let missing = || Error::NoHint(label.request_id.clone());
-        let (request_id, sources) = self.hints.remove(&label.request_id).ok_or_else(missing)?;
-        let submitted = self.handle.deliver(label, Arc::clone(&sources), pool.core(), table);
+        let deliver = |label, hint| self.handle.deliver(label, hint, pool.core(), table);
+        self.using_hint(request.into(), deliver).map(Transfer::new)
+    }
+
+    /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
+    ///
+    /// Name a prompt's blocks from its first: those that the store has are not copied again, and
+    /// it then knows to evict the later ones first. Windows and recurrent state are not stored.
+    pub fn deposit(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+        let (pool, table) = blocks.into_table()?;
+        self.handle.deposit(request.into().0, pool.core(), table).map(Transfer::new)
+    }
+
+    /// The fastest tier that holds each key now. This claims nothing, and does not count as a use.
+    pub fn query(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<Vec<Option<Tier>>, Error> {
+        self.handle.query(&keys.into_iter().collect())
+    }
+
+    /// Brings the blocks that hold `tokens` into the store's memory, from its disk or else the
+    /// hinted sources, so that a later delivery finds them there. There is one key a block.
+    ///
+    /// The prefix that the transfer commits is not evicted until the claim is released.
+    pub fn fetch(
+        &self,
+        request: impl Into<Request>,
+        keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        tokens: Range<u32>,
+    ) -> Result<(Transfer, Claim), Error> {
+        let fetch =
+            |label, hint| self.handle.fetch(label, hint, (keys.into_iter().collect(), tokens));
+        let (submitted, claim) = self.using_hint(request.into(), fetch)?;
+        Ok((Transfer::new(submitted), claim))
+    }
+
+    fn using_hint<T>(
+        &self,
+        Request(label): Request,
+        submit: impl FnOnce(Label, Option<Arc<Hint>>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let hinted = self.hints.remove(&label.request_id);
+        let submitted = submit(label, hinted.as_ref().map(|(_, hint)| Arc::clone(hint)));
         // A refused call changes nothing.
+        if let Some((request_id, hint)) = hinted.filter(|_| submitted.is_err()) {
+            self.hints.entry(request_id).or_insert(hint);
+        }
         submitted
-            .inspect_err(|_| drop(self.hints.entry(request_id).or_insert(sources)))
-            .map(Transfer::new)
     }
 
     /// The sources that hold slots here in quarantine and cannot be reached. The engine keeps
@@ -225,6 +270,7 @@ impl Engine {
         if thread.thread().id() != std::thread::current().id() && thread.join().is_err() {
             tracing::error!("the engine's thread panicked");
         }
+        self.handle.close_store();
         self.provider.get().inspect(|provider| provider.flush());
         self.telemetry.iter().for_each(|telemetry| telemetry.stop());
     }

@@ -38,9 +38,10 @@ pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
-    Cause, Component, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError, Outcome, Packing,
-    Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec, Quarantine, Retention, Role, Shard,
-    SilentSource, Stats, Status, Strides, Tally, Transmission, Transport,
+    Cause, Claim, Component, DiskError, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError,
+    Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec, Quarantine,
+    Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig, StoreStats, Strides, Tally,
+    Tier, TierStats, Traffic, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
@@ -54,5 +55,5 @@ pub use transfer_set::TransferSet;
 const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
-    shareable::<(SlotRef, SlotMut<'static>, Outcome, Error)>();
+    shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, Error)>();
 };

@@ -29,6 +29,12 @@ impl Request {
         Self(Label { priority, ..self.0 })
     }
 
+    /// Asks the hinted sources for what they hold now, in their stores or through their pin
+    /// providers, instead of waiting for an offer. An offer that is already there still serves it.
+    pub fn stored(self) -> Self {
+        Self(Label { stored: true, ..self.0 })
+    }
+
     /// Makes a delivery, and its sources' sessions, a part of the caller's trace. Give every target
     /// rank the same W3C `traceparent`. One that is not valid is ignored, as the standard says.
     pub fn traceparent(self, header: &str) -> Self {

@@ -115,8 +115,10 @@ pub enum Error {
         /// The system's error.
         source: io::Error,
     },
-    /// A pool cannot be allocated, or pinned for RDMA.
-    #[error("cannot make a pool of {bytes} bytes: {reason}; use fewer slots or free some memory")]
+    /// A pool or a tier cannot be allocated, or pinned for RDMA.
+    #[error(
+        "cannot take {bytes} bytes of memory: {reason}; use a smaller pool or tier, or free some"
+    )]
     #[non_exhaustive]
     Memory {
         /// The size asked for.
@@ -132,6 +134,15 @@ pub enum Error {
         path: PathBuf,
         /// The system's error.
         source: io::Error,
+    },
+    /// The disk tier's folder is unusable.
+    #[error("cannot keep the disk tier in {}: {source}", path.display())]
+    #[non_exhaustive]
+    Disk {
+        /// The folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        source: crate::DiskError,
     },
     /// The system refused a thread or a descriptor.
     #[error("the system refused a thread or descriptor: {0}; raise the process's limits")]

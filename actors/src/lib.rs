@@ -1,4 +1,4 @@
-//! What kvferry moves and when: the planner, the protocol, the session actors and the ledger.
+//! What kvferry moves and when: the planner, the protocol, the actors, the store and the ledger.
 //!
 //! This crate is a part of `kvferry`, with no stable API of its own. Rules S1 to S8, which its
 //! comments cite, are stated in `docs/protocol.md`.
@@ -15,6 +15,7 @@ pub mod limits;
 pub mod pool;
 mod protocol;
 pub mod session;
+mod store;
 
 pub use error::{Error, errors};
 pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
@@ -23,6 +24,8 @@ pub use formatter::{
 };
 pub use ledger::trail as trace;
 pub use ledger::{
-    Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, Tally, Transmission,
+    Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, StoreStats, Tally, Tier,
+    TierStats, Traffic, Transmission,
 };
 pub use protocol::{Admission, Cause, Lane, Prover, Status, Transport, Trial, decode};
+pub use store::{Claim, DiskError, StoreConfig};

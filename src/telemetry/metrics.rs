@@ -5,16 +5,14 @@ use std::sync::Arc;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Histogram, Meter};
 
-use crate::{Outcome, Role, Stats, Tally};
-
-const PHASES: [&str; 5] =
-    ["request_info", "preparation", "preprocess", "transmission", "postprocess"];
+use super::tier_metrics::TierMetrics;
+use crate::{Outcome, Phases, Role, Stats, Tally};
 
 /// `None` once the engine is gone.
 pub(super) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
 
 /// A name, a unit, a description, and how to read it.
-type Instrument<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);
+pub(super) type Instrument<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);
 
 const BY_SCOPE: [Instrument<Tally>; 2] = [
     ("kvferry.transfer.blocks", "{block}", "Blocks written or committed", |tally| tally.blocks),
@@ -39,6 +37,7 @@ const GAUGES: [Instrument<Stats>; 5] = [
 pub(super) struct Metrics {
     sessions: Histogram<f64>,
     phases: Histogram<f64>,
+    tiers: Option<TierMetrics>,
     rank: KeyValue,
 }
 
@@ -50,9 +49,11 @@ impl Metrics {
                 meter.u64_observable_counter(name).with_unit(unit).with_description(description);
             let counter = counter.with_callback(move |counter| {
                 let Some(now) = ledger() else { return };
-                for (role, tally) in
-                    [(Role::Source, now.source_write), (Role::Target, now.remote_deliver)]
-                {
+                for (role, tally) in [
+                    (Role::Source, now.source_write),
+                    (Role::Target, now.remote_deliver),
+                    (Role::Fetch, now.remote_fetch),
+                ] {
                     counter.observe(read(&tally), &[scope(role), rank.clone()]);
                 }
             });
@@ -72,14 +73,9 @@ impl Metrics {
             let gauge = meter.u64_observable_gauge(name).with_unit(unit);
             gauge.with_description(description).with_callback(reading(read)).build();
         }
-        let histogram = |name, description| {
-            // From 10 µs to 100 s.
-            let bounds =
-                (-5..2).flat_map(|power| [1.0, 2.5, 5.0].map(|step| step * 10_f64.powi(power)));
-            let histogram = meter.f64_histogram(name).with_unit("s").with_description(description);
-            histogram.with_boundaries(bounds.chain([100.0]).collect()).build()
-        };
+        let histogram = |name, description| seconds(meter, name, description);
         Self {
+            tiers: TierMetrics::new(meter, ledger, &rank),
             sessions: histogram(
                 "kvferry.session.duration",
                 "From a session's start to its outcome",
@@ -90,20 +86,37 @@ impl Metrics {
     }
 
     pub(super) fn record(&self, outcome: &Outcome) {
+        self.tiers.iter().zip(&outcome.store).for_each(|(tiers, store)| tiers.record(store));
         let status = KeyValue::new("kvferry.status", outcome.status.to_string());
         let mut labels =
             [scope(outcome.role), self.rank.clone(), status, KeyValue::new("kvferry.phase", "")];
         self.sessions.record(outcome.duration.as_secs_f64(), &labels[..3]);
-        for (phase, time) in PHASES.into_iter().zip(outcome.phases.intervals()) {
+        for (phase, time) in Phases::NAMES.into_iter().zip(outcome.phases.intervals()) {
             labels[3].value = phase.into();
             time.inspect(|time| self.phases.record(time.as_secs_f64(), &labels));
         }
     }
 }
 
+/// A histogram from 10 µs to 100 s.
+pub(super) fn seconds(
+    meter: &Meter,
+    name: &'static str,
+    description: &'static str,
+) -> Histogram<f64> {
+    let bounds = (-5..2).flat_map(|power| [1.0, 2.5, 5.0].map(|step| step * 10_f64.powi(power)));
+    let histogram = meter.f64_histogram(name).with_unit("s").with_description(description);
+    histogram.with_boundaries(bounds.chain([100.0]).collect()).build()
+}
+
 fn scope(role: Role) -> KeyValue {
     KeyValue::new(
         "kvferry.scope",
-        if role == Role::Source { "source_write" } else { "remote_deliver" },
+        match role {
+            Role::Source => "source_write",
+            Role::Deposit => "deposit",
+            Role::Fetch => "remote_fetch",
+            _ => "remote_deliver",
+        },
     )
 }

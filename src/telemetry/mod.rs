@@ -12,6 +12,7 @@ mod options;
 mod otlp;
 mod pipeline;
 mod spans;
+mod tier_metrics;
 mod timing;
 
 use std::any::Any;
@@ -93,16 +94,18 @@ impl std::fmt::Debug for Telemetry {
 impl Observer for Telemetry {
     fn delivery_began(
         &self,
+        role: crate::Role,
         parent: Option<TraceContext>,
         at: Instant,
     ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>) {
         self.pipeline
             .get()
-            .map_or((parent, None), |pipeline| pipeline.spans.begin_delivery(parent, at))
+            .map_or((parent, None), |pipeline| pipeline.spans.begin_delivery(role, parent, at))
     }
 
     fn session_ended(&self, outcome: &Outcome, trail: Option<Box<Trail>>) {
-        self.timing.iter().for_each(|timing| timing.add(outcome));
+        let is_transfer = outcome.role != crate::Role::Deposit;
+        self.timing.iter().filter(|_| is_transfer).for_each(|timing| timing.add(outcome));
         if let Some(pipeline) = self.pipeline.get() {
             pipeline.backlog.push(Entry::Session(Box::new(outcome.clone()), trail));
         }

@@ -12,7 +12,7 @@ use opentelemetry::{Context, KeyValue, Value};
 use sha2::{Digest, Sha256};
 
 use super::context::{from_wire, to_wire, under};
-use crate::{Cause, Clock, Outcome, Role, TraceLevel};
+use crate::{Cause, Clock, Outcome, Role, Tier, TierStats, TraceLevel};
 
 const PHASE_SPANS: [&str; 5] = [
     "kvferry.request_info",
@@ -45,17 +45,23 @@ impl Spans {
 
     pub(super) fn begin_delivery(
         &self,
+        role: Role,
         parent: Option<TraceContext>,
         at: Instant,
     ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>) {
         let context = under(parent.map(|parent| from_wire(parent, true)));
-        let span = self.start("kvferry.deliver", SpanKind::Client, at, &context);
+        let (name, kind) = match role {
+            Role::Deposit => ("kvferry.deposit", SpanKind::Internal),
+            Role::Fetch => ("kvferry.fetch", SpanKind::Client),
+            _ => ("kvferry.deliver", SpanKind::Client),
+        };
+        let span = self.start(name, kind, at, &context);
         let own = to_wire(span.span_context()).or(parent);
         (own, span.is_recording().then(|| Box::new(span) as _))
     }
 
     pub(super) fn session(&self, outcome: &Outcome, mut trail: Trail) {
-        if outcome.role == Role::Target {
+        if outcome.role != Role::Source {
             let span = trail.span.take().and_then(|span| span.downcast::<BoxedSpan>().ok());
             return span.map_or((), |span| self.fill(*span, outcome, &trail, |_| true));
         }
@@ -126,6 +132,12 @@ impl Spans {
             .filter(|&peer| in_trace(peer));
         peers.for_each(|peer| self.peer(outcome, trail, peer, (&parent, &during)));
 
+        for (tier, used) in outcome.store.iter().flat_map(|store| store.tiers()) {
+            let mut child = self.start("kvferry.tier", SpanKind::Internal, whole.start, &session);
+            child.set_attributes(tier_amounts(tier, &used));
+            child.end_with_timestamp(self.clock.at(whole.end));
+        }
+
         span.set_attributes(identify(&outcome.request_id).into_iter().chain(self.engine.clone()));
         span.set_attributes(amounts(outcome, trail));
         for (at, event) in &trail.events {
@@ -144,7 +156,10 @@ impl Spans {
         self.mark(&mut span, "completion.queued", whole.end, []);
         span.set_attributes(why());
         let ordinary = |cause: &&Cause| {
-            matches!(cause, Cause::NotFound | Cause::StateMissing | Cause::Cancelled)
+            matches!(
+                cause,
+                Cause::NotFound | Cause::StateMissing | Cause::Cancelled | Cause::StoreFull
+            )
         };
         if let Some(cause) = outcome.cause.as_ref().filter(|cause| !ordinary(cause)) {
             span.set_status(SpanStatus::error(cause.to_string()));
@@ -265,11 +280,15 @@ fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
     let mut amounts =
         vec![status, count("kvferry.bytes", outcome.bytes), count("kvferry.peers", peers as u64)];
     // An offer that nobody claimed was never told how many blocks were wanted.
-    if outcome.role == Role::Target || !outcome.transmissions.is_empty() {
+    if outcome.role != Role::Source || !outcome.transmissions.is_empty() {
         amounts.push(count("kvferry.blocks.requested", outcome.requested_blocks));
         amounts.push(count("kvferry.blocks", outcome.committed_blocks));
     }
-    if outcome.role == Role::Target {
+    if let Some(store) = &outcome.store {
+        amounts.push(count("kvferry.store.misses", store.misses));
+        amounts.push(count("kvferry.bytes.local", trail.local_bytes));
+    }
+    if matches!(outcome.role, Role::Target | Role::Fetch) {
         // Without every source's last word, a count of none would be a guess.
         let last =
             |(_, event): &&(_, Event)| matches!(event, Event::WriteDoneReceived { last: true, .. });
@@ -279,4 +298,20 @@ fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
         amounts.push(count("kvferry.tokens.usable", outcome.usable_tokens));
     }
     amounts
+}
+
+fn tier_amounts(tier: Tier, used: &TierStats) -> [KeyValue; 11] {
+    [
+        KeyValue::new("kvferry.tier", tier.to_string()),
+        count("kvferry.hits", used.hits),
+        count("kvferry.evictions", used.evictions),
+        count("kvferry.lost", used.lost),
+        count("kvferry.occupancy", used.blocks),
+        count("kvferry.read.blocks", used.read.blocks),
+        count("kvferry.read.bytes", used.read.bytes),
+        count("kvferry.read.time_ns", used.read.time.as_nanos() as u64),
+        count("kvferry.written.blocks", used.written.blocks),
+        count("kvferry.written.bytes", used.written.bytes),
+        count("kvferry.written.time_ns", used.written.time.as_nanos() as u64),
+    ]
 }

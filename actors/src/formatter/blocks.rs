@@ -36,6 +36,17 @@ impl Extent {
         edge(blocks.start)..edge(blocks.end)
     }
 
+    /// The request's tokens in the block that a key names.
+    pub(crate) fn tokens_of_key(&self, key: u32) -> Range<u32> {
+        let first = self.tokens.start / self.source_block;
+        let edge = |key: u32| {
+            (first + key)
+                .saturating_mul(self.source_block)
+                .clamp(self.tokens.start, self.tokens.end)
+        };
+        edge(key)..edge(key + 1)
+    }
+
     /// The tokens, or rows, that a component has for this request.
     pub(crate) fn live(&self, retention: Retention) -> Range<u32> {
         live(&self.tokens, retention)
@@ -85,6 +96,17 @@ impl BlockTable {
         })
     }
 
+    /// Whether the table asks for any window or recurrent state.
+    pub(crate) fn names_state(&self, model: &Model) -> bool {
+        let mut components = model.components().iter().zip(&self.slots);
+        components.any(|(it, slots)| it.retention() != Retention::Paged && slots.is_some())
+    }
+
+    /// A table that names nothing, for the same model.
+    pub(crate) fn emptied(&self) -> Self {
+        Self { key_tokens: self.key_tokens, slots: vec![None; self.slots.len()], ..Self::default() }
+    }
+
     /// Checks a caller's table against the pool that it is about.
     pub(crate) fn check(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
         self.keys.check()?;
@@ -99,17 +121,7 @@ impl BlockTable {
     /// that peer, and a source with many targets would pay for that search many times.
     pub(crate) fn check_bounds(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
         self.keys.check_bounds()?;
-        let (Range { start, end }, block) = (self.tokens.clone(), pool.block_tokens);
-        check_limit("tokens a prompt", end as usize, limits::TOKENS)?;
-        if !(1..=limits::TOKENS).contains(&(self.key_tokens as usize)) {
-            return Err(Error::Blocks("a key must name at least one token".into()));
-        }
-        if start > end || (start < end && start % block != 0) {
-            return Err(Error::Blocks(format!(
-                "tokens {start}..{end} must rise from a multiple of the pool's {block} a block"
-            )));
-        }
-        check_length("keys", blocks_touched(&self.tokens, self.key_tokens), self.keys.len())?;
+        self.check_tokens(pool.block_tokens)?;
         check_length("slot lists", model.components().len(), self.slots.len())?;
         for ((component, layout), slots) in
             model.components().iter().zip(&pool.components).zip(&self.slots)
@@ -137,6 +149,21 @@ impl BlockTable {
             }
         }
         Ok(())
+    }
+
+    /// Checks that the tokens start with a block of a pool, and have a key each.
+    pub(crate) fn check_tokens(&self, block: u32) -> Result<(), Error> {
+        let Range { start, end } = self.tokens;
+        check_limit("tokens a prompt", end as usize, limits::TOKENS)?;
+        if !(1..=limits::TOKENS).contains(&(self.key_tokens as usize)) {
+            return Err(Error::Blocks("a key must name at least one token".into()));
+        }
+        if start > end || (start < end && start % block != 0) {
+            return Err(Error::Blocks(format!(
+                "tokens {start}..{end} must rise from a multiple of the pool's {block} a block"
+            )));
+        }
+        check_length("keys", blocks_touched(&self.tokens, self.key_tokens), self.keys.len())
     }
 
     /// Whether this table only adds to `earlier`, as a streamed offer's tables must.

@@ -15,6 +15,7 @@ mod plan;
 mod rehearsal;
 mod route;
 mod shard;
+mod split;
 mod survey;
 
 pub use blocks::{BlockTable, SlotTable};
@@ -27,4 +28,5 @@ pub(crate) use plan::{Cost, Plan, Side};
 pub use rehearsal::Rehearsal;
 pub(crate) use route::{Share, counterparts, covers_exactly, turns};
 pub use shard::{Parallelism, Shard};
+pub(crate) use split::Split;
 pub use survey::{Flow, Group, survey};

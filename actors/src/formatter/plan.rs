@@ -51,7 +51,8 @@ impl Plan<2> {
             let (retention, parts) = (component.retention(), component.parts());
             let (mut planes, mut token_bytes) = (Vec::new(), 0);
             let held = sides.map(|side| side.shard.layers_of(component));
-            for &layer in held[1].iter().filter(|layer| share.layers.contains(layer)) {
+            let in_both = sides.iter().all(|side| side.layout.components[index].slots > 0);
+            for &layer in held[1].iter().filter(|layer| in_both && share.layers.contains(layer)) {
                 for (part_index, (part, heads)) in parts.iter().zip(&share.heads[index]).enumerate()
                 {
                     if heads.is_empty() {

@@ -3,6 +3,7 @@
 mod outcome;
 mod quarantine;
 mod record;
+mod tiers;
 pub mod trail;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,8 @@ use crate::Status;
 pub use outcome::{Outcome, Phases, Role, Transmission};
 pub use quarantine::{Quarantine, SilentSource};
 pub(crate) use record::{Point, Record};
+pub(crate) use tiers::Path;
+pub use tiers::{StoreStats, Tier, TierStats, Traffic};
 
 /// An engine's totals since it started, and what it holds now.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,12 +24,16 @@ pub(crate) use record::{Point, Record};
 pub struct Stats {
     /// What this engine wrote as a source. Each copy to each target rank counts.
     pub source_write: Tally,
-    /// What this engine committed as a target.
+    /// What this engine committed from peers into its pools.
     pub remote_deliver: Tally,
-    /// Bytes that sources wrote here past the committed prefix. With `remote_deliver`'s, they add
-    /// up to the sources' `source_write`.
+    /// What this engine committed from peers into its store.
+    pub remote_fetch: Tally,
+    /// Bytes that sources wrote here past the committed prefix. With those of `remote_deliver` and
+    /// `remote_fetch`, they add up to the sources' `source_write`.
     pub discarded_bytes: u64,
-    /// Offers and deliveries that have no outcome yet.
+    /// What the store has done and holds. It is all 0 for an engine without one.
+    pub store: StoreStats,
+    /// Sessions that have no outcome yet.
     pub sessions: usize,
     /// Slots that offers have pinned, counted once for each offer.
     pub pinned_slots: usize,
@@ -49,7 +56,7 @@ pub struct Tally {
     pub blocks: u64,
     /// Bytes of valid tokens.
     pub bytes: u64,
-    /// The sum of the sessions' [`Outcome::moving_time`].
+    /// The sum of the sessions' [`Outcome::moving_time`], as far as peers were moving the bytes.
     pub moving_time: Duration,
     times: [PhaseTotals; 3],
 }
@@ -104,19 +111,27 @@ impl Ledger {
         Listed(self, source)
     }
 
-    /// The one place where blocks and bytes are added up.
-    pub(crate) fn close_session(&self, outcome: &Outcome) {
+    /// The one place where the blocks and bytes between peers are added up. `remote` is the part of
+    /// the outcome's that peers moved, if the store had a part too.
+    pub(crate) fn close_session(&self, outcome: &Outcome, remote: Option<Traffic>) {
         let mut stats = self.stats();
         stats.sessions -= 1;
         stats.discarded_bytes = stats.discarded_bytes.saturating_add(outcome.discarded_bytes);
         let copies = outcome.transmissions.iter().map(|sent| u64::from(sent.blocks));
+        let (blocks, bytes, time) =
+            (outcome.committed_blocks.into(), outcome.bytes, outcome.moving_time);
+        let Traffic { blocks: received, bytes, time } =
+            remote.unwrap_or(Traffic { blocks, bytes, time });
         let (tally, blocks) = match outcome.role {
             Role::Source => (&mut stats.source_write, copies.sum::<u64>()),
-            Role::Target => (&mut stats.remote_deliver, outcome.committed_blocks.into()),
+            _ if outcome.store.is_some() && outcome.transmissions.is_empty() => return,
+            Role::Target => (&mut stats.remote_deliver, received),
+            Role::Fetch => (&mut stats.remote_fetch, received),
+            Role::Deposit => return,
         };
         tally.blocks += blocks;
-        tally.bytes += outcome.bytes;
-        tally.moving_time += outcome.moving_time;
+        tally.bytes += bytes;
+        tally.moving_time += time;
         let times = &mut tally.times[outcome.status as usize];
         times.sessions += 1;
         for (total, interval) in times.intervals.iter_mut().zip(outcome.phases.intervals()) {

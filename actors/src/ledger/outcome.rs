@@ -3,20 +3,24 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::Quarantine;
+use super::{Quarantine, StoreStats};
 use crate::{Cause, Lane, Status, Transport};
 
-/// Which end of a transfer a session is.
+/// What a session does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Role {
     /// It offered or pinned the blocks.
     Source,
-    /// It asked for them.
+    /// It has them delivered into a pool.
     Target,
+    /// It copies them from a pool into the store.
+    Deposit,
+    /// It brings them into the store's memory.
+    Fetch,
 }
 
-/// How an offer or a delivery ended.
+/// How an offer, a delivery, a deposit or a fetch ended.
 ///
 /// By the time a caller sees this, a source's pins are released, and a target's slots are the
 /// caller's again, except for those in [`quarantine`](Self::quarantine).
@@ -25,7 +29,7 @@ pub enum Role {
 pub struct Outcome {
     /// The id that the caller gave.
     pub request_id: String,
-    /// Which end this is.
+    /// What the session was.
     pub role: Role,
     /// Whether all, some or none of the blocks arrived.
     pub status: Status,
@@ -38,7 +42,7 @@ pub struct Outcome {
     /// At a target, the delivered tokens that need not be computed again. It is 0, whatever was
     /// committed, unless every component that this rank holds arrived.
     pub usable_tokens: u32,
-    /// Bytes that a source wrote, or that a target committed.
+    /// Bytes that a source wrote or a target committed, or that were new to the store.
     pub bytes: u64,
     /// At a target, bytes that sources reported past the committed prefix.
     pub discarded_bytes: u64,
@@ -57,6 +61,8 @@ pub struct Outcome {
     pub moving_time: Duration,
     /// One entry for each peer that had a share to move.
     pub transmissions: Vec<Transmission>,
+    /// What the store did for this session, if it had a part in it.
+    pub store: Option<Box<StoreStats>>,
 }
 
 impl Outcome {
@@ -87,6 +93,10 @@ pub struct Phases {
 }
 
 impl Phases {
+    /// The names of the five intervals, as traces and metrics give them.
+    pub const NAMES: [&str; 5] =
+        ["request_info", "preparation", "preprocess", "transmission", "postprocess"];
+
     /// The five intervals, in order.
     pub fn intervals(&self) -> [Option<Duration>; 5] {
         [self.request_info, self.preparation, self.preprocess, self.transmission, self.postprocess]

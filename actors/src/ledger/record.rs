@@ -43,6 +43,10 @@ impl Record {
         *self.points[point as usize].get_or_insert_with(Instant::now)
     }
 
+    pub(crate) fn stamp_at(&mut self, point: Point, at: Instant) {
+        self.points[point as usize] = Some(at);
+    }
+
     /// Ends the transmission phase if it began, and returns when it did.
     pub(crate) fn end_transmission(&mut self) -> Option<Instant> {
         let ready = self.at(Point::Ready)?;
@@ -58,12 +62,18 @@ impl Record {
         self.points[point as usize]
     }
 
-    /// Notes that bytes were moving in `interval`, which must end no earlier than any before it.
+    /// Notes that bytes were moving in `interval`.
     pub(crate) fn moved(&mut self, mut interval: Range<Instant>) {
-        while let Some(overlapped) = self.moving.pop_if(|earlier| earlier.end >= interval.start) {
-            interval.start = interval.start.min(overlapped.start);
+        let first = self.moving.partition_point(|known| known.end < interval.start);
+        let end = self.moving.partition_point(|known| known.start <= interval.end);
+        for overlapped in self.moving.drain(first..end) {
+            interval = interval.start.min(overlapped.start)..interval.end.max(overlapped.end);
         }
-        self.moving.push(interval);
+        self.moving.insert(first, interval);
+    }
+
+    pub(crate) fn moving_time(&self) -> Duration {
+        self.moving.iter().map(|span| span.end - span.start).sum()
     }
 
     /// Stamps the end. The caller fills in the amounts.
@@ -102,8 +112,9 @@ impl Record {
             started: self.started,
             duration: ended - self.started,
             phases,
-            moving_time: self.moving.iter().map(|span| span.end - span.start).sum::<Duration>(),
+            moving_time: self.moving_time(),
             transmissions: Vec::new(),
+            store: None,
         }
     }
 }
@@ -117,7 +128,7 @@ mod tests {
         let start = Instant::now();
         let at = |ms| start + Duration::from_millis(ms);
         let mut record = Record::new(start);
-        for (from, to) in [(0, 10), (30, 40), (45, 50), (35, 60), (100, 101)] {
+        for (from, to) in [(0, 10), (30, 40), (45, 50), (100, 101), (35, 60)] {
             record.moved(at(from)..at(to));
         }
         let outcome = record.conclude(String::new(), Role::Source, 0, None);

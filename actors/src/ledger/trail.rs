@@ -79,6 +79,8 @@ pub struct Trail {
     pub span: Option<Box<dyn Any + Send>>,
     /// When the formatter ran.
     pub formatter: Option<Range<Instant>>,
+    /// The outcome's bytes that went between a pool and this rank's store.
+    pub local_bytes: u64,
     pub(crate) level: TraceLevel,
 }
 
@@ -111,10 +113,11 @@ pub enum Sequel {
 
 /// Hears of every session, mostly on the engine thread, so it must not block.
 pub trait Observer: Send + Sync {
-    /// Starts a delivery's span, whose id must cross the wire before the rest is known. The span
+    /// Starts the span of any session but a source's, whose id may have to cross the wire. The span
     /// itself is returned only if it is sampled.
     fn delivery_began(
         &self,
+        role: super::Role,
         parent: Option<TraceContext>,
         at: Instant,
     ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>);

@@ -3,13 +3,13 @@
 mod lease;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvferry_transports::memory::Region;
 
 use crate::Error;
 use crate::formatter::layout::PoolLayout;
-use crate::formatter::{BlockTable, Model, Retention, SlotTable};
+use crate::formatter::{BlockTable, Model, Plan, Retention, SlotTable};
 use lease::SlotStates;
 pub use lease::{Access, Lease, SlotUse};
 
@@ -21,6 +21,8 @@ pub struct PoolCore {
     pub(crate) model: Arc<Model>,
     pub(crate) layout: Arc<PoolLayout>,
     pub(crate) region: Arc<Region>,
+    /// Into the engine's store, and out of it.
+    pub(crate) store_plans: OnceLock<[Plan<2>; 2]>,
     states: SlotStates,
     on_drop: Box<dyn Fn() + Send + Sync>,
 }
@@ -35,7 +37,16 @@ impl PoolCore {
     ) -> Arc<Self> {
         let states = SlotStates::new(layout.components.iter().map(|component| component.slots));
         let (layout, region, on_drop) = (Arc::new(layout), Arc::new(region), Box::new(on_drop));
-        Arc::new(Self { owner, id, model, layout, region, states, on_drop })
+        Arc::new(Self {
+            owner,
+            id,
+            model,
+            layout,
+            region,
+            store_plans: OnceLock::new(),
+            states,
+            on_drop,
+        })
     }
 
     /// The model whose cache it holds.
@@ -64,6 +75,11 @@ impl PoolCore {
         let mut slots: SlotTable = vec![None; self.layout.components.len()];
         slots[component] = Some(vec![slot]);
         Lease::take(self, slots, access)
+    }
+
+    /// A lease on no slot.
+    pub(crate) fn lease_nothing(self: &Arc<Self>) -> Result<Lease, Error> {
+        Lease::take(self, Vec::new(), Access::Read)
     }
 
     /// Checks a caller's table, and takes all or none of the slots that `earlier` does not have.

@@ -77,6 +77,8 @@ pub(crate) struct RequestInfo {
     pub(crate) timeout: Duration,
     /// The delivery's span.
     pub(crate) trace: Option<TraceContext>,
+    /// With no offer for it, take what the source's store holds instead of waiting for one.
+    pub(crate) stored: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -135,6 +137,7 @@ impl RequestInfo {
             priority: 0,
             timeout: Duration::from_secs(1),
             trace: Some(TraceContext { trace_id: [1; 16], span_id: [2; 8], sampled: true }),
+            stored: false,
         }
     }
 }

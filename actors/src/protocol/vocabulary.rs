@@ -71,6 +71,12 @@ pub enum Cause {
     /// A peer broke the protocol, or kvferry has a bug.
     #[error("internal error, please report it: {0}")]
     Internal(String),
+    /// The store has no room for the next block, since all that it could evict is claimed.
+    #[error("the store has no room that is not claimed; release some claims, or make it larger")]
+    StoreFull,
+    /// A store could not write or copy a block.
+    #[error("the store failed: {0}")]
+    Storage(String),
 }
 
 impl Cause {
@@ -89,6 +95,8 @@ impl Cause {
             Self::StaleRoute(_) => "stale_route",
             Self::Corrupt => "corrupt",
             Self::Internal(_) => "internal",
+            Self::StoreFull => "store_full",
+            Self::Storage(_) => "storage",
         }
     }
 

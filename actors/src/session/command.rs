@@ -5,9 +5,12 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::join::Join;
+use super::stocking::Stocking;
 use super::ticket::Ticket;
 use crate::formatter::BlockTable;
 use crate::pool::Lease;
+use crate::store::Pending;
 
 pub(super) type Provider = Box<dyn Fn(PinQuery) + Send>;
 
@@ -16,6 +19,7 @@ pub(super) enum Command {
     ConfirmDead(u64),
     Deliver(Box<Delivery>),
     Offer(Box<Offer>),
+    Stock(Box<Stocking>, Pending),
     Grow(u64, Growth),
     Cancel(u64),
     InstallProvider(Provider),
@@ -34,8 +38,12 @@ pub struct Hint {
 }
 
 pub(super) struct Delivery {
-    pub(super) sources: Arc<Hint>,
+    /// `None` if the store is all there is to ask.
+    pub(super) sources: Option<Arc<Hint>>,
+    /// What is asked of the sources.
     pub(super) table: Arc<BlockTable>,
+    /// It goes before the lease, since the store may be writing to the slots.
+    pub(super) join: Option<Box<Join>>,
     pub(super) lease: Lease,
     pub(super) ticket: Ticket,
 }

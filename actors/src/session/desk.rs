@@ -15,11 +15,14 @@ use super::command::{Offer, Provider};
 use super::connection::{Connection, Serving};
 use super::driver::Core;
 use super::peer_pool::PeerPool;
+use super::serving::Fed;
 use super::source::{SourceInput, SourceSession};
+use super::stocking::in_host_slots;
 use super::{Label, PinAnswer, PinQuery};
 use crate::formatter::{BlockTable, Extent, Share};
 use crate::ledger::Point;
 use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
+use crate::store::Store;
 use crate::trace::{Counterpart, Event};
 use crate::{Cause, Parallelism, Role, limits};
 
@@ -78,7 +81,7 @@ impl Desk {
     pub(super) fn offer(&self, core: &Rc<Core>, offer: Offer) {
         let (id, query, table) = (offer.ticket.id, offer.query, Arc::clone(&offer.table));
         let request_id = offer.ticket.request_id.clone();
-        let (session, admitted) = SourceSession::launch(core, offer);
+        let (session, admitted) = SourceSession::launch(core, offer, None);
         let mut open = Open { id, session, admitted, table, claimed: None, legs: 0 };
         if let Some(query) = query {
             return match self.take_queried(core, query) {
@@ -171,6 +174,12 @@ impl Desk {
                 take_from(&mut offers, &request_id, |open| open.id == id);
             }
             return;
+        }
+        let no_provider = !ask_provider || self.provider.borrow().is_none();
+        if claim.request.stored
+            && (no_provider || claim.share.is_silent() || is_in_store(core, &claim))
+        {
+            return serve_from_store(core, claim);
         }
         let (silent, limit) = (claim.share.is_silent(), core.settings().max_sessions);
         let count = &self.counts[usize::from(silent)];
@@ -324,6 +333,43 @@ impl Claim {
         let nothing = self.connection.transmission(self.request.lane);
         ticket.answer(0, Some(cause), |outcome| outcome.transmissions.push(nothing));
     }
+}
+
+fn store_for<'a>(core: &'a Core, claim: &Claim) -> Option<&'a Arc<Store>> {
+    core.shared.store.get().filter(|store| store.block_tokens == claim.request.table.key_tokens)
+}
+
+fn is_in_store(core: &Core, claim: &Claim) -> bool {
+    let first = claim.request.table.keys.iter().take(1);
+    store_for(core, claim).is_some_and(|store| store.query(first).iter().any(Option::is_some))
+}
+
+/// Like a pin provider's grant, the session serves this one request.
+fn serve_from_store(core: &Rc<Core>, claim: Claim) {
+    let store = store_for(core, &claim).filter(|_| !claim.share.is_silent());
+    let no_pins = store.and_then(|store| store.host_pool()?.lease_nothing().ok());
+    let Some((store, no_pins)) = store.zip(no_pins.map(Arc::new)) else {
+        return claim.fail(core, Cause::NotFound);
+    };
+    let limit = core.settings().max_sessions;
+    if core.shared.ledger.stats().sessions >= limit {
+        let reason = format!("the source already has {limit} sessions; raise `max_sessions`");
+        return claim.fail(core, Cause::Refused(reason));
+    }
+    let RequestInfo { request_id, table, timeout, priority, .. } = &claim.request;
+    let label =
+        Label { request_id: request_id.clone(), timeout: Some(*timeout), ..Label::default() };
+    let (_, mut ticket) = core.shared.open_session(Role::Source, label, claim.arrived);
+    ticket.note(|| Event::PinTaken);
+    let (id, fed) = (ticket.id, Fed::new(store, table, claim.pool.layout.block_tokens));
+    let start_feeding = fed.feeder(Arc::clone(&no_pins), *priority);
+    let table = Arc::new(in_host_slots(table, no_pins.pool(), &[]));
+    let offer =
+        Offer { query: None, table: Arc::clone(&table), pins: no_pins, payload: None, ticket };
+    let (session, admitted) = SourceSession::launch(core, offer, Some(fed));
+    start_feeding(session.clone());
+    Open { id, session, admitted, table, claimed: None, legs: 0 }
+        .admit(Claim { claimants: 1, ..claim });
 }
 
 fn take_from<T>(

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use kvferry_transports::ucx::Context;
 use kvferry_transports::{Network, TransportError};
 use tokio::sync::Notify;
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::timeout;
 
@@ -24,10 +24,10 @@ use super::desk::Desk;
 use super::directory::Directory;
 use super::handle::{Settings, Shared};
 use super::mover::Workbench;
-use super::routing;
 use super::source::{SourceInput, SourceSession};
 use super::target::{GRACE, TargetInput, TargetSession};
 use super::turns::Turns;
+use super::{routing, stocking};
 use crate::protocol::{Message, SessionId};
 use crate::{Cause, Error, Transport};
 
@@ -48,6 +48,8 @@ type Ucx = Result<Arc<Context>, Option<Error>>;
 pub(super) enum Session {
     Source(Addr<SourceSession>),
     Target(Addr<TargetSession>),
+    /// One that waits for the store takes only the cause to stop for.
+    Store(UnboundedSender<Cause>),
 }
 
 pub(super) struct Core {
@@ -214,9 +216,10 @@ impl Core {
 
     fn obey(self: &Rc<Self>, command: Command) {
         match command {
-            Command::Deliver(_) | Command::Offer(_) if self.closing.get() => {}
+            Command::Deliver(_) | Command::Offer(_) | Command::Stock(..) if self.closing.get() => {}
             Command::Deliver(delivery) => TargetSession::launch(self, *delivery),
             Command::Offer(offer) => self.desk.offer(self, *offer),
+            Command::Stock(stocking, pending) => stocking::launch(self, *stocking, pending),
             Command::Connect(sources) => {
                 spawn_local(routing::prepare(Rc::clone(self), sources));
             }
@@ -283,6 +286,7 @@ impl Session {
         match self {
             Self::Source(session) => session.do_send(SourceInput::Abort(cause)),
             Self::Target(session) => session.do_send(TargetInput::Abort(cause)),
+            Self::Store(session) => drop(session.send(cause)),
         }
     }
 }

@@ -14,6 +14,7 @@ use kvferry_transports::ucx::Context;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::command::{Command, Delivery, Offer};
+use super::join::Join;
 use super::ticket::Ticket;
 use super::{Growth, Hint, Label, PinAnswer, PinQuery, Submitted, driver};
 use crate::errors::check_limit;
@@ -21,6 +22,7 @@ use crate::formatter::BlockTable;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
+use crate::store::{Leased, Store};
 use crate::trace::{Event, Observer, Sequel, TraceContext, TraceLevel};
 use crate::{Admission, Error, Lane, Model, Role, Shard, SilentSource, Stats, Transport, limits};
 
@@ -47,6 +49,7 @@ pub(super) struct Shared {
     pub(super) incarnation: u64,
     pub(super) address: SocketAddr,
     pub(super) ledger: Ledger,
+    pub(super) store: OnceLock<Arc<Store>>,
     /// Its length is bounded by the limit on sessions, but for commands that end at once.
     commands: UnboundedSender<Command>,
     /// A hint tells its sources of these, so that mapping them is over before a delivery.
@@ -67,6 +70,11 @@ impl Shared {
 
     pub(super) fn pools(&self) -> MutexGuard<'_, Vec<Weak<PoolCore>>> {
         self.pools.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn stats(&self) -> Stats {
+        let store = self.store.get().map(|store| store.totals()).unwrap_or_default();
+        Stats { store, ..*self.ledger.stats() }
     }
 
     pub(super) fn next_id(&self) -> u64 {
@@ -103,7 +111,7 @@ impl fmt::Debug for Shared {
 /// A caller's way to a running engine.
 #[derive(Debug, Clone)]
 pub struct Handle {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     ucx: Result<Arc<Context>, Option<Arc<Error>>>,
 }
 
@@ -119,9 +127,18 @@ impl Handle {
         let incarnation =
             getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
         let (commands, inbox) = unbounded_channel();
-        let (ledger, pools, next_id, stopping) = Default::default();
-        let shared =
-            Shared { settings, incarnation, address, ledger, commands, pools, next_id, stopping };
+        let (ledger, store, pools, next_id, stopping) = Default::default();
+        let shared = Shared {
+            settings,
+            incarnation,
+            address,
+            ledger,
+            store,
+            commands,
+            pools,
+            next_id,
+            stopping,
+        };
         let shared = Arc::new(shared);
 
         let (report, started) = mpsc::channel();
@@ -150,13 +167,13 @@ impl Handle {
 
     /// The ledger's totals.
     pub fn stats(&self) -> Stats {
-        *self.shared.ledger.stats()
+        self.shared.stats()
     }
 
     /// Reads the ledger for as long as the engine exists, without keeping it alive.
     pub fn stats_reader(&self) -> impl Fn() -> Option<Stats> + Send + Sync + use<> {
         let shared = Arc::downgrade(&self.shared);
-        move || shared.upgrade().map(|shared| *shared.ledger.stats())
+        move || shared.upgrade().map(|shared| shared.stats())
     }
 
     /// Allocates memory that peers on this host can map, where the transport allows.
@@ -213,21 +230,41 @@ impl Handle {
         self.shared.send(Command::ConfirmDead(incarnation));
     }
 
-    /// Starts a delivery.
+    /// Starts a delivery, from the store as far as it has the keys and otherwise from `sources`.
     pub fn deliver(
         &self,
         label: Label,
-        sources: Arc<Hint>,
+        sources: Option<Arc<Hint>>,
         pool: &Arc<PoolCore>,
         table: BlockTable,
     ) -> Result<Submitted, Error> {
         let started = Instant::now();
         self.admit(&label, pool)?;
+        let store = self.shared.store.get();
+        match store.map(|store| store.block_tokens).filter(|_| sources.is_none()) {
+            Some(stored) if stored != table.key_tokens => {
+                return Err(Error::Blocks(format!(
+                    "the store's keys name {stored} tokens each; say so with `Blocks::key_tokens`"
+                )));
+            }
+            None if sources.is_none() => return Err(Error::NoHint(label.request_id)),
+            _ => {}
+        }
         let lease = pool.lease_table(&table, None, Access::Deliver)?;
         let (submitted, mut ticket) = self.shared.open_session(Role::Target, label, started);
         ticket.requested_blocks = table.extent(pool.block_tokens()).blocks();
-        ticket.trace(|trail| trail.events.push((sources.submitted, Event::HintSubmitted)));
-        let delivery = Delivery { sources, table: Arc::new(table), lease, ticket };
+        if let Some(hint) = &sources {
+            ticket.trace(|trail| trail.events.push((hint.submitted, Event::HintSubmitted)));
+        }
+        let mut delivery = Delivery { sources, table: Arc::new(table), join: None, lease, ticket };
+        if let Some(store) = store.filter(|store| store.block_tokens == delivery.table.key_tokens) {
+            let Delivery { sources, table, join, ticket, .. } = &mut delivery;
+            let leased = Leased { pool: Arc::clone(pool), table: Arc::clone(table) };
+            let (begun, remote) = Join::deliver(store, leased, sources.is_some(), ticket.priority);
+            // Even an empty request releases an offer and brings its payload.
+            sources.take_if(|_| ticket.stored && remote.keys.is_empty());
+            (*join, *table) = (Some(begun), Arc::new(remote));
+        }
         self.shared.send(Command::Deliver(Box::new(delivery)));
         Ok(submitted)
     }
@@ -285,7 +322,7 @@ impl Handle {
         self.shared.send(Command::Shutdown(drain.min(limits::TIMEOUT)));
     }
 
-    fn admit(&self, label: &Label, pool: &PoolCore) -> Result<(), Error> {
+    pub(super) fn admit(&self, label: &Label, pool: &PoolCore) -> Result<(), Error> {
         if self.shared.is_stopping() {
             return Err(Error::Shutdown);
         }

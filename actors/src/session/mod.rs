@@ -11,6 +11,7 @@ mod directory;
 mod driver;
 mod handle;
 pub(crate) mod handshake;
+mod join;
 mod landing;
 mod mover;
 #[cfg(test)]
@@ -20,7 +21,10 @@ mod peer_pool;
 mod promise;
 mod proof;
 mod routing;
+mod serving;
 mod source;
+mod stocking;
+mod store_calls;
 mod target;
 mod ticket;
 mod turns;

@@ -49,7 +49,9 @@ impl Rank {
     }
 
     fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
-        self.0.deliver(label(id), self.0.hint(&[source.0.address()]), &self.1, table(slot)).unwrap()
+        self.0
+            .deliver(label(id), Some(self.0.hint(&[source.0.address()])), &self.1, table(slot))
+            .unwrap()
     }
 }
 

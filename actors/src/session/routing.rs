@@ -27,9 +27,10 @@ pub(super) struct Source {
 
 pub(super) async fn route(
     core: Rc<Core>,
-    hint: Arc<Hint>,
+    hint: Option<Arc<Hint>>,
     pool: Arc<PoolCore>,
 ) -> Result<Routes, Cause> {
+    let Some(hint) = hint else { return Ok(Routes { turn: 0, sources: Vec::new() }) };
     let (model, own) = (&core.settings().model, &core.settings().shard);
     let delivery = core.deliveries.replace(core.deliveries.get().wrapping_add(1));
     let peers = connect_counterparts(&core, &hint.addresses).await?;

@@ -14,6 +14,7 @@ use super::command::Offer;
 use super::desk::{Admitted, Claim};
 use super::driver::{Core, Session};
 use super::mover::Mover;
+use super::serving::Fed;
 use super::ticket::Ticket;
 use crate::formatter::{BlockTable, Found, Slice};
 use crate::ledger::Point;
@@ -59,6 +60,8 @@ pub(super) struct SourceSession {
     /// `None` until the offer is finished.
     payload: Option<Vec<u8>>,
     pins: Vec<Arc<Lease>>,
+    /// Stands for the pins where the blocks are the store's.
+    fed: Option<Fed>,
     ticket: Ticket,
 }
 
@@ -74,7 +77,11 @@ struct Leg {
 }
 
 impl SourceSession {
-    pub(super) fn launch(core: &Rc<Core>, offer: Offer) -> (Addr<Self>, Admitted) {
+    pub(super) fn launch(
+        core: &Rc<Core>,
+        offer: Offer,
+        fed: Option<Fed>,
+    ) -> (Addr<Self>, Admitted) {
         let Offer { table, pins, payload, ticket, .. } = offer;
         let (id, admitted) = (ticket.id, Admitted::default());
         let streamed_layers = if payload.is_some() { 0 } else { core.settings().model.layers() };
@@ -88,6 +95,7 @@ impl SourceSession {
             ready: vec![0; streamed_layers as usize],
             payload,
             pins: Vec::new(),
+            fed,
             ticket,
         };
         session.pin(pins);
@@ -199,6 +207,15 @@ impl SourceSession {
         }
     }
 
+    fn release_sent(&self, leg: usize) {
+        if let (Some(fed), Leg { mover: Some(mover), began: Some(began), .. }) =
+            (&self.fed, &self.legs[leg])
+        {
+            let sent = mover.extent.tokens_of(0..self.machine.written(leg).0);
+            fed.sent_until(sent.end, mover.cost.token_bytes, *began);
+        }
+    }
+
     fn pin(&mut self, pins: Arc<Lease>) {
         self.core.shared.ledger.stats().pinned_slots += pins.len();
         self.pins.push(pins);
@@ -210,6 +227,7 @@ impl SourceSession {
         }
         let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
         self.core.shared.ledger.stats().pinned_slots -= slots;
+        self.ticket.store = self.fed.take().and_then(Fed::finish);
         self.pool = None;
     }
 
@@ -283,7 +301,10 @@ impl SourceSession {
                     });
                 context.spawn(flushing);
             }
-            SourceAction::Written(leg, slice) => self.send_checksum(leg, slice),
+            SourceAction::Written(leg, slice) => {
+                self.send_checksum(leg, slice);
+                self.release_sent(leg);
+            }
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
                 let Leg { claim, mover, bursts, bursting, .. } = &mut self.legs[leg];
                 if last.is_some() {

@@ -12,6 +12,7 @@ use super::checksum;
 use super::command::Delivery;
 use super::connection::{Connection, Route};
 use super::driver::{Core, Session};
+use super::join::{Join, Joined};
 use super::landing::Landing;
 use super::proof::{self, Proof};
 use super::routing::{self, Routes, Source};
@@ -22,6 +23,7 @@ use crate::pool::Lease;
 use crate::protocol::{
     Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
 };
+use crate::store::Report;
 use crate::trace::{Counterpart, Event, Sequel};
 use crate::{Cause, Lane, Quarantine, Transmission};
 
@@ -33,6 +35,7 @@ pub(super) enum TargetInput {
     Format,
     Preprocess,
     WriteDone(usize, WriteDone),
+    Copied(Box<Report>),
     Postprocess(Verdict),
     LiftQuarantine,
     Checksum(usize, Slice, u32),
@@ -57,6 +60,8 @@ pub(super) struct TargetSession {
     silent: Vec<Rc<Connection>>,
     /// The payload of the highest source rank that sent one.
     payload: (u32, Vec<u8>),
+    /// With this, `table`, `extent` and `machine` are of the peers' part alone.
+    join: Option<Box<Join>>,
     lease: Option<Lease>,
     ticket: Ticket,
 }
@@ -74,18 +79,24 @@ struct Leg {
 }
 
 impl TargetSession {
-    pub(super) fn launch(core: &Rc<Core>, Delivery { sources, table, lease, ticket }: Delivery) {
+    pub(super) fn launch(
+        core: &Rc<Core>,
+        Delivery { sources, table, mut join, lease, ticket }: Delivery,
+    ) {
         let (id, pool) = (ticket.id, Arc::clone(lease.pool()));
+        let (extent, copying) =
+            (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
         let session = Self {
             core: Rc::clone(core),
             id: SessionId { incarnation: core.shared.incarnation, counter: id },
-            machine: TargetMachine::new(ticket.requested_blocks),
-            extent: table.extent(pool.block_tokens()),
+            machine: TargetMachine::new(extent.blocks()),
+            extent,
             table,
             turn: 0,
             legs: Vec::new(),
             silent: Vec::new(),
             payload: (0, Vec::new()),
+            join,
             lease: Some(lease),
             ticket,
         };
@@ -98,6 +109,12 @@ impl TargetSession {
                 }
                 session.act(context);
             }));
+            if let Some(copying) = copying {
+                let copying = copying.report().into_actor(&session);
+                context.spawn(copying.map(|report, _, context| {
+                    context.notify(TargetInput::Copied(Box::new(report)))
+                }));
+            }
             context.notify_later(TargetInput::Abort(Cause::Deadline), session.ticket.time_left());
             session
         });
@@ -123,6 +140,7 @@ impl TargetSession {
                 priority: self.ticket.priority,
                 timeout: self.ticket.time_left(),
                 trace: self.ticket.context,
+                stored: self.ticket.stored,
             }));
             if source.share.is_silent() {
                 self.silent.push(source.connection);
@@ -230,29 +248,64 @@ impl TargetSession {
         }
     }
 
-    fn postprocess(&mut self, Verdict { blocks, cause, quarantine }: Verdict) {
-        let Some(mut lease) = self.lease.take() else { return };
-        let ready = self.ticket.record.end_transmission();
-        self.ticket.note(|| Event::JoinComplete);
+    fn copied(&mut self, report: Report) {
+        let Some(join) = &mut self.join else { return };
+        join.copied(report);
+        if let Some(verdict) = join.deferred.take() {
+            self.postprocess(verdict);
+        }
+    }
+
+    fn abort(&mut self, cause: Cause) {
+        self.join.iter().for_each(|join| join.cancel(&cause));
+        self.machine.abort(cause);
+    }
+
+    fn postprocess(&mut self, remote: Verdict) {
         for leg in &self.legs {
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
             deliveries.entry(self.id).and_modify(|route| route.landing = None);
         }
+        if let Some(join) = self.join.as_mut().filter(|join| join.is_copying()) {
+            join.deferred = Some(remote);
+            return;
+        }
+        let Some(mut lease) = self.lease.take() else { return };
+        let ready = self.ticket.record.end_transmission();
+        self.ticket.note(|| Event::JoinComplete);
         // Left waiting, the request could claim the offer of a later attempt with the same id (S5).
-        if let Some(cause) = cause.as_ref().filter(|cause| !cause.is_shortfall()) {
+        if let Some(cause) = remote.cause.as_ref().filter(|cause| !cause.is_shortfall()) {
             let withdrawal = Message::Probe { session: self.id, cause: cause.clone() };
             self.silent.iter().for_each(|replica| replica.send(&withdrawal));
         }
-        let whole = cause.is_none();
-        let usable = lease.pool().is_usable(&self.table, whole);
+        let Joined { verdict: Verdict { blocks, cause, quarantine }, remote_blocks } =
+            match &self.join {
+                Some(join) => join.join(remote),
+                None => Joined { remote_blocks: remote.blocks, verdict: remote },
+            };
+        let (whole, is_fetch) =
+            (cause.is_none(), self.join.as_ref().is_some_and(|join| join.is_fetch()));
+        let table = self.join.as_ref().map_or(&self.table, |join| &join.table);
+        let usable = !is_fetch && lease.pool().is_usable(table, whole);
+        let tokens = table.extent(self.extent.target_block).tokens_of(0..blocks).len();
         if quarantine {
-            lease.quarantine_after(blocks as usize);
+            // A fetch leases only the slots that peers write.
+            lease.quarantine_after(if is_fetch { remote_blocks } else { blocks } as usize);
             self.report_quarantine(&lease);
             self.lease = Some(lease);
         } else {
             drop(lease);
         }
-        let committed = self.bytes(blocks, whole);
+        let received = self.bytes(remote_blocks, whole);
+        let local = self.join.as_mut().map_or(0, |join| {
+            let remote_tokens = self.extent.tokens_of(0..remote_blocks).len();
+            join.commit(
+                &mut self.ticket,
+                (blocks, tokens - remote_tokens),
+                (remote_blocks, received),
+            )
+        });
+        self.join.take_if(|_| !quarantine);
         self.ticket.answer(blocks, cause, |outcome| {
             outcome.transmissions.extend(self.legs.iter().map(|leg| {
                 let (blocks, bytes, last) = leg.reported;
@@ -266,10 +319,11 @@ impl TargetSession {
             }));
             let written = self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum));
             (outcome.bytes, outcome.discarded_bytes) =
-                (committed, written.saturating_sub(committed));
-            outcome.usable_tokens =
-                if usable { self.extent.tokens_of(0..blocks).len() as u32 } else { 0 };
+                (received + local, written.saturating_sub(received));
+            outcome.usable_tokens = if usable { tokens as u32 } else { 0 };
             outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
+            // The store's slots are not the caller's to look after.
+            outcome.quarantine.take_if(|_| is_fetch);
         });
     }
 
@@ -284,7 +338,11 @@ impl TargetSession {
     }
 
     fn lift_quarantine(&mut self) {
-        self.lease = None;
+        if let Some(verdict) = self.join.as_mut().and_then(|join| join.deferred.as_mut()) {
+            verdict.quarantine = false;
+            return;
+        }
+        (self.lease, self.join) = (None, None);
         self.ticket.end_quarantine(&self.core.shared, Sequel::Quiesced);
         if let Some(quarantine) = &self.ticket.quarantine {
             self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
@@ -354,12 +412,13 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::LiftQuarantine => self.lift_quarantine(),
             TargetInput::Checksum(leg, slice, sum) => self.checksum(leg, &slice, sum),
             TargetInput::PeerLost(leg, cause) => self.machine.peer_lost(leg, cause),
-            TargetInput::Abort(cause) => self.machine.abort(cause),
+            TargetInput::Abort(cause) => self.abort(cause),
+            TargetInput::Copied(report) => self.copied(*report),
             TargetInput::GraceOver => self.machine.grace_over(),
         };
         // The session outlives a panic, since only it can get proof and give its slots back (S3).
         if catch_unwind(AssertUnwindSafe(step)).is_err() {
-            self.machine.abort(Cause::Internal("the session panicked".into()));
+            self.abort(Cause::Internal("the session panicked".into()));
         }
         self.act(context);
         if self.lease.is_none() {
@@ -379,6 +438,7 @@ impl Drop for TargetSession {
                     .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
             }
         }
+        self.join.take_if(|join| join.is_copying());
         // A shutdown has cut the session short, and no proof can come any more. The
         // slots, and with them the pool's memory, are kept for ever (S3).
         if let Some(mut lease) = self.lease.take().filter(|_| self.machine.is_exposed()) {
@@ -387,7 +447,7 @@ impl Drop for TargetSession {
                 self.report_quarantine(&lease);
             }
             self.ticket.end_quarantine(&self.core.shared, Sequel::Unresolved);
-            std::mem::forget(lease);
+            std::mem::forget((lease, self.join.take()));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Promise;
 use super::command::Command;
 use super::handle::Shared;
-use crate::ledger::Record;
+use crate::ledger::{Record, StoreStats, Traffic};
 use crate::trace::{Event, Sequel, TraceContext, TraceLevel, Trail};
 use crate::{Cause, Outcome, Quarantine, Role};
 
@@ -22,6 +22,8 @@ pub struct Label {
     pub priority: i8,
     /// The caller's span.
     pub trace: Option<TraceContext>,
+    /// Whether sources should serve it from their stores, and not wait for an offer.
+    pub stored: bool,
 }
 
 /// The caller's half.
@@ -55,6 +57,10 @@ pub(super) struct Ticket {
     pub(super) id: u64,
     pub(super) request_id: String,
     pub(super) priority: i8,
+    pub(super) stored: bool,
+    /// What the store has done for the session, and then what peers have.
+    pub(super) store: Option<Box<StoreStats>>,
+    pub(super) remote: Option<Traffic>,
     pub(super) deadline: Instant,
     pub(super) record: Record,
     pub(super) requested_blocks: u32,
@@ -78,9 +84,9 @@ impl Ticket {
     ) -> Self {
         let settings = &submitted.engine.settings;
         let timeout = label.timeout.unwrap_or(settings.timeout);
-        let observer = settings.observer.as_ref().filter(|_| role == Role::Target);
-        let (context, span) =
-            observer.map_or((label.trace, None), |it| it.delivery_began(label.trace, started));
+        let observer = settings.observer.as_ref().filter(|_| role != Role::Source);
+        let (context, span) = observer
+            .map_or((label.trace, None), |it| it.delivery_began(role, label.trace, started));
         submitted.traced = context.filter(|_| span.is_some());
         let level = settings.trace_level;
         let traced = span.is_some() || (role == Role::Source && level > TraceLevel::Off);
@@ -90,6 +96,9 @@ impl Ticket {
             id: submitted.id,
             request_id: label.request_id,
             priority: label.priority,
+            stored: label.stored,
+            store: None,
+            remote: None,
             deadline: started + timeout.min(crate::limits::TIMEOUT),
             record: Record::new(started),
             requested_blocks: 0,
@@ -136,11 +145,12 @@ impl Ticket {
         let mut outcome = self.record.conclude(self.request_id.clone(), self.role, blocks, cause);
         (outcome.requested_blocks, outcome.quarantine) =
             (self.requested_blocks, self.quarantine.clone());
+        outcome.store = self.store.take();
         fill(&mut outcome);
         let Some(Submitted { engine, outcome: promise, traced, .. }) = self.answer.take() else {
             return;
         };
-        engine.ledger.close_session(&outcome);
+        engine.ledger.close_session(&outcome, self.remote);
         self.ended = traced.map(|context| (context, outcome.started + outcome.duration));
         let mut trail = self.trail.take();
         trail.iter_mut().for_each(|trail| trail.formatter = self.record.formatter());

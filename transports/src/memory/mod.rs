@@ -10,6 +10,7 @@
 
 mod copy;
 mod crew;
+mod file;
 mod kernel;
 mod region;
 mod strided;
@@ -17,6 +18,7 @@ mod strided;
 pub use copy::{Stores, gather, scatter};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
 pub use crew::Crew;
+pub use file::{read_file, write_file};
 pub(crate) use region::check_room;
 pub use region::{Region, Span};
 pub use strided::{AXES, Place, Strided};

@@ -3,6 +3,7 @@
 mod named;
 mod placement;
 mod spec;
+mod stored;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,7 @@ use crate::{Error, limits};
 pub use named::Layout;
 pub use placement::{Arrangement, arrange};
 pub use spec::{Plane, PoolSpec, planes};
+pub(crate) use stored::StoredBlock;
 
 /// Far above any machine's memory, and low enough that sums of offsets cannot overflow.
 const MAX_BYTES: u64 = 1 << 56;
@@ -62,6 +64,7 @@ pub struct PoolLayout {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ComponentLayout {
+    /// With no slots and no planes, the pool lacks the component, as a store lacks state.
     pub(crate) slots: u32,
     /// By the rank's layer, then by part.
     pub(crate) planes: Vec<PlaneLayout>,
@@ -86,7 +89,8 @@ impl PoolLayout {
             && self.components.len() == model.components().len();
         for (component, layout) in model.components().iter().zip(&self.components) {
             let parts = component.parts();
-            fits &= layout.planes.len() == shard.layers_of(component).len() * parts.len();
+            let layers = if layout.slots == 0 { 0 } else { shard.layers_of(component).len() };
+            fits &= layout.planes.len() == layers * parts.len();
             for (plane, part) in layout.planes.iter().zip(parts.iter().cycle()) {
                 let (heads, rows) =
                     (shard.heads(part).len() as u32, self.rows(component.retention()));
@@ -109,6 +113,13 @@ pub(super) fn one_buffer(
     let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
     let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
     Ok(arrange(model, spec, &planes, &offsets, Some(0..len))?.layout)
+}
+
+fn check_block_tokens(tokens: u32) -> Result<(), Error> {
+    if (1..=limits::BLOCKS).contains(&(tokens as usize)) {
+        return Ok(());
+    }
+    Err(Error::Pool(format!("a block must hold 1 to {} tokens", limits::BLOCKS)))
 }
 
 fn rows(retention: Retention, block_tokens: u32) -> u32 {

@@ -98,9 +98,7 @@ impl Plane {
 
 /// The planes of `shard` in one dense buffer, by component, layer and part.
 pub fn planes(model: &Model, shard: &Shard, spec: &PoolSpec) -> Result<Vec<Plane>, Error> {
-    if !(1..=limits::BLOCKS).contains(&(spec.block_tokens as usize)) {
-        return Err(Error::Pool(format!("a block must hold 1 to {} tokens", limits::BLOCKS)));
-    }
+    super::check_block_tokens(spec.block_tokens)?;
     let known = |name: &str| model.components().iter().any(|component| component.name() == name);
     if let Some((name, _)) = spec.component_slots.iter().find(|(name, _)| !known(name)) {
         return Err(Error::NotHeld(format!("component `{name}`")));

@@ -140,7 +140,8 @@ fn check_session(session: &Session<'_>, sessions: &Sessions<'_>) -> Vec<String> 
         spans.iter().filter_map(|span| span.number(key)).map(i128::from).sum::<i128>()
     };
     let by_peer = total(&session.peers, "kvferry.bytes");
-    let own = total(&[span], "kvferry.bytes") + total(&[span], "kvferry.bytes.discarded");
+    let own = total(&[span], "kvferry.bytes") + total(&[span], "kvferry.bytes.discarded")
+        - total(&[span], "kvferry.bytes.local");
     // A source's other targets may be in other traces.
     let all_here = span.number("kvferry.peers") == Some(session.peers.len() as i64);
     if by_peer > own || (all_here && by_peer < own) {

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use super::capture::{Capture, Span, Stream};
 
-pub(super) const PHASES: [&str; 5] =
-    ["request_info", "preparation", "preprocess", "transmission", "postprocess"];
+pub(super) const PHASES: [&str; 5] = kvferry::Phases::NAMES;
 pub(super) const TRANSMISSION: usize = 3;
 
 /// A trace's id, and a span's.
@@ -47,7 +46,7 @@ pub(super) fn index(capture: &Capture) -> Sessions<'_> {
     let (mut all, mut transmissions) = (Vec::new(), HashMap::new());
     for (stream, span) in every_span().filter(|(_, span)| is_session(span)) {
         let (phases, is_target) =
-            (PHASES.map(|phase| named(span, phase).pop()), span.name == "kvferry.deliver");
+            (PHASES.map(|phase| named(span, phase).pop()), span.name != "kvferry.serve");
         let peers = named(phases[TRANSMISSION].unwrap_or(span), "peer");
         for &peer in &peers {
             let [session, other] = ends(peer);
@@ -60,7 +59,7 @@ pub(super) fn index(capture: &Capture) -> Sessions<'_> {
 }
 
 pub(super) fn is_session(span: &Span) -> bool {
-    matches!(&*span.name, "kvferry.deliver" | "kvferry.serve")
+    matches!(&*span.name, "kvferry.deliver" | "kvferry.serve" | "kvferry.fetch" | "kvferry.deposit")
 }
 
 fn ends(peer: &Span) -> [&str; 2] {
@@ -91,7 +90,12 @@ impl Session<'_> {
     }
 
     pub(super) fn role(&self) -> &'static str {
-        if self.is_target { "target" } else { "source" }
+        match &*self.span.name {
+            "kvferry.serve" => "source",
+            "kvferry.fetch" => "fetch",
+            "kvferry.deposit" => "deposit",
+            _ => "target",
+        }
     }
 
     pub(super) fn rank(&self) -> i64 {

@@ -1,0 +1,68 @@
+//! What a caller asks of a store.
+
+use std::path::PathBuf;
+
+use crate::formatter::layout::StoredBlock;
+use crate::{Error, Layout, Model, Shard, Tier, limits};
+
+/// The block size of a store, and the size of each of its tiers. A tier that is not named is absent.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
+pub struct StoreConfig {
+    block_tokens: u32,
+    pub(super) layout: Layout,
+    bytes: [u64; 3],
+    pub(super) folder: PathBuf,
+}
+
+impl StoreConfig {
+    /// A store whose keys name `block_tokens` tokens each, as those of the pools that deposit do.
+    pub fn new(block_tokens: u32) -> Self {
+        Self { block_tokens, layout: Layout::default(), bytes: [0; 3], folder: PathBuf::new() }
+    }
+
+    /// The order within a stored block. Any works, and that of the pools is fastest. Defaults to
+    /// [`Layout::Nhd`].
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// A host tier. Its memory is taken when the engine starts.
+    pub fn host(mut self, bytes: u64) -> Self {
+        self.bytes[Tier::Host as usize] = bytes;
+        self
+    }
+
+    /// A disk tier, in a folder of this rank's own. What an earlier engine left there is served.
+    pub fn disk(mut self, folder: impl Into<PathBuf>, bytes: u64) -> Self {
+        (self.folder, self.bytes[Tier::Disk as usize]) = (folder.into(), bytes);
+        self
+    }
+
+    /// The room that one block of `shard` takes in any tier.
+    pub fn block_bytes(&self, model: &Model, shard: &Shard) -> Result<u64, Error> {
+        Ok(self.block(model, shard)?.slot_bytes)
+    }
+
+    pub(super) fn block(&self, model: &Model, shard: &Shard) -> Result<StoredBlock, Error> {
+        StoredBlock::new(model, shard, (self.block_tokens, self.layout))
+    }
+
+    /// In blocks.
+    pub(super) fn capacities(&self, block: &StoredBlock) -> Result<[u32; 3], Error> {
+        if self.bytes == [0; 3] {
+            return Err(Error::Config("a store needs at least one tier with some bytes".into()));
+        }
+        for (tier, bytes) in Tier::ALL.into_iter().zip(self.bytes) {
+            let (least, most) =
+                (block.slot_bytes, block.slot_bytes.saturating_mul(limits::SLOTS.into()));
+            if bytes != 0 && !(least..=most).contains(&bytes) {
+                return Err(Error::Config(format!(
+                    "the {tier} tier has {bytes} bytes; give it between {least}, which is one \
+                     block, and {most}"
+                )));
+            }
+        }
+        Ok(self.bytes.map(|bytes| (bytes / block.slot_bytes) as u32))
+    }
+}

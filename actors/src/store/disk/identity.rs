@@ -1,0 +1,85 @@
+//! Whose blocks a folder holds.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::DiskError;
+use crate::formatter::layout::StoredBlock;
+use crate::{Layout, Model, Packing, Retention, Shard};
+
+pub(super) const FORMAT_VERSION: u32 = 1;
+
+/// Everything that decides what a stored byte means, in the order in which it is compared.
+#[derive(Debug)]
+pub(in crate::store) struct Identity([(&'static str, String); 6]);
+
+impl Identity {
+    pub(in crate::store) fn new(
+        model: &Model,
+        shard: &Shard,
+        block: &StoredBlock,
+        layout: Layout,
+    ) -> Self {
+        let paged = model.components().iter().filter(|it| it.retention() == Retention::Paged);
+        let components = paged.map(|component| {
+            let layers: Vec<_> = shard.layers_of(component).iter().map(u32::to_string).collect();
+            let parts = component.parts().iter().map(|part| {
+                let (name, heads, dim, dtype) =
+                    (part.name(), shard.heads(part), part.head_dim(), part.dtype());
+                format!(" {name}[{}..{}]x{dim}:{dtype}", heads.start, heads.end)
+            });
+            let packing = match component.packing() {
+                Packing::Attention => "attention",
+                Packing::Row => "row",
+                Packing::Block => "block",
+            };
+            format!(
+                "{}({packing}){} in {}",
+                component.name(),
+                String::from_iter(parts),
+                layers.join(",")
+            )
+        });
+        Self([
+            ("model", model.name().into()),
+            ("revision", model.revision().into()),
+            ("components", components.collect::<Vec<_>>().join("; ")),
+            ("block_tokens", block.tokens.to_string()),
+            ("layout", layout.to_string()),
+            ("slot_bytes", block.slot_bytes.to_string()),
+        ])
+    }
+
+    pub(super) fn manifest(&self) -> String {
+        let fields = self.0.iter().map(|(field, value)| (*field, Value::from(&**value)));
+        let fields: BTreeMap<_, _> = fields.chain([("format", FORMAT_VERSION.into())]).collect();
+        format!("{:#}\n", serde_json::json!(fields))
+    }
+
+    /// `None` if `manifest` is not one.
+    pub(super) fn check(&self, manifest: &[u8]) -> Option<Result<(), DiskError>> {
+        let manifest: Value =
+            serde_json::from_slice(manifest.strip_prefix(b"\xef\xbb\xbf").unwrap_or(manifest))
+                .ok()?;
+        let version = manifest.get("format")?.as_u64()?;
+        if version != u64::from(FORMAT_VERSION) {
+            return Some(Err(DiskError::Version(version)));
+        }
+        for (field, expected) in &self.0 {
+            let found = manifest.get(field)?.as_str()?;
+            if found != expected {
+                let (field, found, expected) = ((*field).into(), found.into(), expected.clone());
+                return Some(Err(DiskError::Foreign { field, found, expected }));
+            }
+        }
+        Some(Ok(()))
+    }
+
+    /// For each file's header: the SHA-256 of the values, each followed by a zero byte.
+    pub(super) fn digest(&self) -> [u8; 32] {
+        let add = |sum: Sha256, (_, value): &(_, String)| sum.chain_update(value).chain_update([0]);
+        self.0.iter().fold(Sha256::new(), add).finalize().into()
+    }
+}

@@ -1,0 +1,278 @@
+//! Which block lies where, and which leaves next. No I/O, no clock and no lock.
+//!
+//! A block's *home* is the fastest tier that has it. A copy further down is a *spare*: it saves a
+//! write when the block is demoted again, and is the first to go when its tier needs room.
+//!
+//! The index changes as soon as a move is decided, and marks the block busy until its bytes have
+//! followed. So what it decides does not depend on how threads are timed.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry as MapEntry;
+
+use foldhash::HashMap;
+
+use crate::Tier;
+
+/// The SHA-256 of a key.
+pub(crate) type Digest = [u8; 32];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Spot {
+    pub(super) tier: Tier,
+    pub(super) slot: u32,
+}
+
+/// What the disk keeps of a block, besides its bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Tag {
+    pub(super) digest: Digest,
+    /// The valid ones.
+    pub(super) tokens: u32,
+    /// Higher was used later.
+    pub(super) stamp: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Move {
+    pub(super) tag: Tag,
+    pub(super) from: Spot,
+    pub(super) to: Spot,
+}
+
+/// A free slot, once the `demotions` have been carried out in order.
+#[derive(Debug)]
+pub(super) struct Room {
+    pub(super) spot: Spot,
+    pub(super) demotions: Vec<Move>,
+    /// The home of a block that left it with no need to be moved.
+    pub(super) dropped_from: Option<Tier>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum NoRoom {
+    /// Ask again when a move has finished.
+    Busy,
+    /// Every block of the tier is claimed.
+    Full,
+}
+
+/// One with no copy stands for a claim on a key that is still to come.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Entry {
+    slots: [Option<u32>; 3],
+    pub(super) tokens: u32,
+    pub(super) stamp: u64,
+    pub(super) claims: u32,
+    pub(super) busy: bool,
+}
+
+#[derive(Debug, Default)]
+struct Shelf {
+    capacity: u32,
+    /// Slots from here on have never been used.
+    fresh: u32,
+    free: Vec<u32>,
+    /// Unclaimed blocks by stamp and slot: those at home here, and the spares.
+    homes: BTreeMap<(u64, u32), Digest>,
+    spares: BTreeMap<(u64, u32), Digest>,
+}
+
+#[derive(Debug)]
+pub(super) struct Index {
+    entries: HashMap<Digest, Entry>,
+    shelves: [Shelf; 3],
+    clock: u64,
+}
+
+impl Entry {
+    pub(super) fn copies(&self) -> impl Iterator<Item = Spot> + use<> {
+        let slots = Tier::ALL.into_iter().zip(self.slots);
+        slots.filter_map(|(tier, slot)| Some(Spot { tier, slot: slot? }))
+    }
+
+    /// Its home, if it has at least these `tokens`.
+    pub(super) fn home_of(&self, tokens: u32) -> Option<Spot> {
+        self.copies().next().filter(|_| self.tokens >= tokens)
+    }
+}
+
+impl Index {
+    /// `on_disk` is what the disk tier already holds, by rising slot.
+    pub(super) fn new(capacities: [u32; 3], on_disk: impl IntoIterator<Item = (u32, Tag)>) -> Self {
+        let shelves = capacities.map(|capacity| Shelf { capacity, ..Shelf::default() });
+        let mut index = Self { entries: HashMap::default(), shelves, clock: 0 };
+        for (slot, tag) in on_disk {
+            let shelf = &mut index.shelves[Tier::Disk as usize];
+            shelf.free.extend(std::mem::replace(&mut shelf.fresh, slot + 1)..slot);
+            // A block that was stored again, with more tokens, has left its old record behind.
+            if index.entry(&tag.digest).home_of(tag.tokens).is_some() {
+                index.free(Spot { tier: Tier::Disk, slot });
+                continue;
+            }
+            index.forget(&tag.digest);
+            index.clock = index.clock.max(tag.stamp);
+            index.update(&tag.digest, |entry| {
+                entry.slots[Tier::Disk as usize] = Some(slot);
+                (entry.tokens, entry.stamp) = (tag.tokens, tag.stamp);
+            });
+        }
+        index
+    }
+
+    pub(super) fn entry(&self, digest: &Digest) -> Entry {
+        self.entries.get(digest).copied().unwrap_or_default()
+    }
+
+    pub(super) fn capacity(&self, tier: Tier) -> u32 {
+        self.shelves[tier as usize].capacity
+    }
+
+    pub(super) fn occupancy(&self, tier: Tier) -> u32 {
+        let shelf = &self.shelves[tier as usize];
+        shelf.fresh - shelf.free.len() as u32
+    }
+
+    /// The tiers that there are, fastest first.
+    pub(super) fn tiers(&self) -> impl DoubleEndedIterator<Item = Tier> + use<> {
+        let present = Tier::ALL.map(|tier| (self.capacity(tier) > 0).then_some(tier));
+        present.into_iter().flatten()
+    }
+
+    /// Stamps for a chain that is used now. They fall, so that its tail leaves before its head.
+    pub(super) fn stamps(&mut self, keys: usize) -> impl Iterator<Item = u64> + use<> {
+        let before = self.clock;
+        self.clock += keys as u64;
+        (before + 1..=self.clock).rev()
+    }
+
+    /// Keeps the key's block, present or to come, from being evicted.
+    pub(super) fn claim(&mut self, digest: &Digest, stamp: u64) -> Entry {
+        self.update(digest, |entry| {
+            (entry.claims, entry.stamp) = (entry.claims + 1, entry.stamp.max(stamp));
+        })
+    }
+
+    pub(super) fn release(&mut self, digest: &Digest) {
+        self.update(digest, |entry| entry.claims -= 1);
+    }
+
+    pub(super) fn set_busy(&mut self, digest: &Digest, busy: bool) {
+        self.entries.get_mut(digest).into_iter().for_each(|entry| entry.busy = busy);
+    }
+
+    /// Gives a block a copy in a slot that [`make_room`](Self::make_room) returned.
+    pub(super) fn place(&mut self, digest: &Digest, tokens: u32, spot: Spot) {
+        self.update(digest, |entry| {
+            (entry.slots[spot.tier as usize], entry.tokens) = (Some(spot.slot), tokens);
+        });
+    }
+
+    /// Drops a block's copy in one tier.
+    pub(super) fn discard(&mut self, digest: &Digest, tier: Tier) {
+        if let Some(spot) = self.take_copy(digest, tier) {
+            self.free(spot);
+        }
+    }
+
+    pub(super) fn forget(&mut self, digest: &Digest) {
+        self.entry(digest).copies().for_each(|copy| self.discard(digest, copy.tier));
+    }
+
+    /// Takes back a slot that no block has.
+    pub(super) fn free(&mut self, spot: Spot) {
+        self.shelves[spot.tier as usize].free.push(spot.slot);
+    }
+
+    /// Frees a slot of `tier`. Each full tier from there down passes its oldest block to the next.
+    /// If all are full, the oldest of those blocks is deleted, wherever it is, so that a chain's
+    /// head never goes before its tail.
+    pub(super) fn make_room(&mut self, tier: Tier) -> Result<Room, NoRoom> {
+        let (mut leaving, mut free) = (Vec::new(), None);
+        for here in self.tiers().filter(|&here| here >= tier) {
+            let shelf = &self.shelves[here as usize];
+            if self.occupancy(here) < shelf.capacity {
+                free = Some(here);
+                break;
+            }
+            let spare = shelf.spares.first_key_value();
+            match spare.or(shelf.homes.first_key_value()) {
+                Some((_, &digest)) => {
+                    let entry = self.entry(&digest);
+                    if entry.busy {
+                        return Err(NoRoom::Busy);
+                    }
+                    // A block with another copy costs nothing to drop, so it counts as the oldest.
+                    let is_last_copy = entry.copies().count() == 1;
+                    leaving.push((here, digest, is_last_copy.then_some(entry.stamp)));
+                    if !is_last_copy {
+                        break;
+                    }
+                }
+                None if here == tier => return Err(NoRoom::Full),
+                None => {}
+            }
+        }
+        let mut dropped_from = None;
+        let mut spot = match free {
+            Some(tier) => self.take_free(tier),
+            None => {
+                let oldest =
+                    (0..leaving.len()).min_by_key(|&at| leaving[at].2).ok_or(NoRoom::Full)?;
+                let (tier, digest, _) = leaving[oldest];
+                leaving.truncate(oldest);
+                let home = self.entry(&digest).copies().next().map(|home| home.tier);
+                dropped_from = home.filter(|&home| home == tier);
+                self.take_copy(&digest, tier).ok_or(NoRoom::Full)?
+            }
+        };
+        let mut demotions = Vec::new();
+        for (tier, digest, _) in leaving.into_iter().rev() {
+            let mut from = spot;
+            let Entry { tokens, stamp, .. } = self.update(&digest, |entry| {
+                from = Spot { tier, slot: entry.slots[tier as usize].take().unwrap_or_default() };
+                (entry.slots[spot.tier as usize], entry.busy) = (Some(spot.slot), true);
+            });
+            let to = std::mem::replace(&mut spot, from);
+            demotions.push(Move { tag: Tag { digest, tokens, stamp }, from, to });
+        }
+        Ok(Room { spot, demotions, dropped_from })
+    }
+
+    fn take_free(&mut self, tier: Tier) -> Spot {
+        let shelf = &mut self.shelves[tier as usize];
+        let slot = shelf.free.pop().unwrap_or_else(|| {
+            shelf.fresh += 1;
+            shelf.fresh - 1
+        });
+        Spot { tier, slot }
+    }
+
+    fn take_copy(&mut self, digest: &Digest, tier: Tier) -> Option<Spot> {
+        let mut slot = None;
+        self.update(digest, |entry| slot = entry.slots[tier as usize].take());
+        slot.map(|slot| Spot { tier, slot })
+    }
+
+    /// Keeps the shelves' lists in step with a change. Returns the entry as changed.
+    fn update(&mut self, digest: &Digest, change: impl FnOnce(&mut Entry)) -> Entry {
+        let mut found = match self.entries.entry(*digest) {
+            MapEntry::Occupied(found) => found,
+            MapEntry::Vacant(vacant) => vacant.insert_entry(Entry::default()),
+        };
+        let mut set_listed = |entry: &Entry, listed: bool| {
+            for (rank, copy) in entry.copies().enumerate().filter(|_| entry.claims == 0) {
+                let shelf = &mut self.shelves[copy.tier as usize];
+                let list = if rank == 0 { &mut shelf.homes } else { &mut shelf.spares };
+                match listed {
+                    true => list.insert((entry.stamp, copy.slot), *digest),
+                    false => list.remove(&(entry.stamp, copy.slot)),
+                };
+            }
+        };
+        let entry = found.get_mut();
+        set_listed(entry, false);
+        change(entry);
+        set_listed(entry, true);
+        if entry.claims == 0 && entry.slots == [None; 3] { found.remove() } else { *entry }
+    }
+}

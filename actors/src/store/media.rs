@@ -1,0 +1,156 @@
+//! A store's memory and files, and the copies between them and a pool.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided};
+
+use super::disk::Disk;
+use super::index::{Move, Spot, Tag};
+use super::job::Leased;
+use crate::formatter::layout::StoredBlock;
+use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice};
+use crate::ledger::Traffic;
+use crate::pool::PoolCore;
+use crate::{Cause, Shard, Tier};
+
+#[derive(Debug)]
+pub(super) struct Media {
+    pub(super) block: StoredBlock,
+    pub(super) shard: Shard,
+    /// The host tier's slots, then one for each worker, then those for staging.
+    pub(super) host: Arc<PoolCore>,
+    pub(super) disk: Option<Disk>,
+}
+
+/// What one worker copies with.
+pub(super) struct Hands {
+    /// A host slot of its own, for blocks that go between the disk and anything but the host tier.
+    pub(super) bounce: Spot,
+    crew: Crew,
+    boxes: Vec<Strided<2>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    IntoStore,
+    IntoPool,
+}
+
+impl Hands {
+    pub(super) fn new(slot: u32) -> Self {
+        Self { bounce: Spot { tier: Tier::Host, slot }, crew: Crew::new(1), boxes: Vec::new() }
+    }
+}
+
+impl Media {
+    /// Copies a whole block from one tier to another.
+    pub(super) fn shift(
+        &self,
+        Move { tag, from, to }: Move,
+        hands: &mut Hands,
+    ) -> Result<(), Cause> {
+        match (from.tier, to.tier, &self.disk) {
+            (Tier::Host, Tier::Disk, Some(disk)) => self.write(disk, &tag, from, to.slot),
+            (Tier::Disk, Tier::Host, Some(disk)) => self.read(disk, &tag, from.slot, to),
+            (Tier::Disk, ..) | (_, Tier::Disk, _) => {
+                self.shift(Move { tag, from, to: hands.bounce }, hands)?;
+                self.shift(Move { tag, from: hands.bounce, to }, hands)
+            }
+            _ => {
+                let place = |spot| Place { offset: self.bytes_of(spot).start, ..Place::default() };
+                let whole =
+                    Strided::new(self.block.slot_bytes as usize, [1; AXES], [from, to].map(place));
+                let regions = [self.region(from.tier), self.region(to.tier)];
+                hands.crew.copy(regions, &[whole], Stores::Streaming).map_err(failed)
+            }
+        }
+    }
+
+    /// Copies the tokens of one key between a memory tier and a pool. They are visible on return.
+    pub(super) fn exchange(
+        &self,
+        (Leased { pool, table }, key): (&Leased, u32),
+        (spot, direction, stores): (Spot, Direction, Stores),
+        hands: &mut Hands,
+    ) -> Result<(), Cause> {
+        let (tokens, block) =
+            (table.extent(pool.block_tokens()).tokens_of_key(key), pool.block_tokens());
+        let [first, last] =
+            [tokens.start, tokens.end - 1].map(|at| ((at - table.tokens.start) / block) as usize);
+        let paged = table.slots.iter().zip(&self.host.layout.components);
+        let paged = paged.map(|(slots, stored)| slots.as_ref().filter(|_| stored.slots > 0));
+        let in_pool: Vec<_> = paged.map(|slots| Some(slots?[first..=last].to_vec())).collect();
+        let in_store = vec![Some(vec![spot.slot]); in_pool.len()];
+        let (mut slots, mut regions) =
+            ([&in_pool, &in_store], [&*pool.region, self.region(spot.tier)]);
+        if direction == Direction::IntoPool {
+            slots.reverse();
+            regions.reverse();
+        }
+        let extent = Extent { tokens, source_block: self.block.tokens, target_block: block };
+        let mut cursor =
+            Cursor::new(Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX });
+        let plan = &self.plans(pool)[direction as usize];
+        loop {
+            let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut hands.boxes);
+            hands.crew.copy(regions, &hands.boxes, stores).map_err(failed)?;
+            if over {
+                return Ok(());
+            }
+        }
+    }
+
+    pub(super) fn whole_block(&self, time: Duration) -> Traffic {
+        Traffic { blocks: 1, bytes: self.block.bytes, time }
+    }
+
+    pub(super) fn part_of_block(&self, leased: &Leased, key: u32, time: Duration) -> Traffic {
+        let tokens = leased.table.extent(self.block.tokens).tokens_of_key(key).len() as u64;
+        Traffic { blocks: 1, bytes: tokens * self.token_bytes(leased), time }
+    }
+
+    /// In the components that the table names.
+    pub(super) fn token_bytes(&self, Leased { pool, table }: &Leased) -> u64 {
+        self.plans(pool)[0].cost(&table.extent(self.block.tokens), &table.slots).token_bytes
+    }
+
+    fn plans<'a>(&self, pool: &'a PoolCore) -> &'a [Plan<2>; 2] {
+        pool.store_plans.get_or_init(|| {
+            let whole = Share::new(&pool.model, &self.shard, &self.shard, 0);
+            let [own, store] =
+                [pool, &self.host].map(|pool| Side { shard: &self.shard, layout: &pool.layout });
+            [[own, store], [store, own]]
+                .map(|sides| Plan::between(&pool.model, &whole, sides).fused())
+        })
+    }
+
+    fn write(&self, disk: &Disk, tag: &Tag, from: Spot, slot: u32) -> Result<(), Cause> {
+        disk.write(slot, tag, (&self.host.region, self.bytes_of(from))).map_err(|error| {
+            tracing::warn!(%error, "a block could not be written to the disk tier");
+            Cause::Storage(format!("cannot write to the disk tier: {error}"))
+        })
+    }
+
+    /// A block that cannot be read, or is damaged, is a miss.
+    fn read(&self, disk: &Disk, tag: &Tag, slot: u32, to: Spot) -> Result<(), Cause> {
+        disk.read(slot, tag, (&self.host.region, self.bytes_of(to))).map_err(|error| {
+            tracing::warn!(%error, slot, "a block of the disk tier was dropped");
+            Cause::NotFound
+        })
+    }
+
+    fn region(&self, _tier: Tier) -> &Region {
+        &self.host.region
+    }
+
+    fn bytes_of(&self, spot: Spot) -> Range<usize> {
+        let len = self.block.slot_bytes as usize;
+        spot.slot as usize * len..(spot.slot as usize + 1) * len
+    }
+}
+
+fn failed(error: kvferry_transports::TransportError) -> Cause {
+    Cause::Storage(error.to_string())
+}

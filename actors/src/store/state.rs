@@ -1,0 +1,225 @@
+//! All that a store's lock guards: the index, and the jobs that take turns at it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use tokio::sync::oneshot;
+
+use super::index::{Index, Move, Spot};
+use super::job::{Done, Errand, Job, Planner, Report, Task};
+use super::media::Media;
+use crate::Tier;
+use crate::ledger::{Path, StoreStats, Traffic};
+
+/// A worker takes about this much of a job at once, so that workers share a large one and a small
+/// one soon gets its turn.
+const BATCH_BYTES: u64 = 512 << 10;
+const BATCH_BLOCKS: u64 = 128;
+
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) index: Index,
+    /// Free slots of host memory past the host tier, from which other tiers' blocks are served.
+    pub(super) staging: Vec<u32>,
+    pub(super) jobs: HashMap<u64, Job>,
+    /// Jobs with blocks still to plan, by falling priority.
+    pub(super) queue: VecDeque<(i8, u64)>,
+    pub(super) jobs_started: u64,
+    pub(super) totals: StoreStats,
+    /// `None` once the store is closed.
+    pub(super) media: Option<Arc<Media>>,
+    pub(super) workers: usize,
+    pub(super) idle_workers: usize,
+}
+
+pub(super) struct Batch {
+    pub(super) job: u64,
+    pub(super) errand: Arc<Errand>,
+    /// The whole job's.
+    pub(super) blocks: usize,
+    pub(super) tasks: Vec<Task>,
+    pub(super) stats: StoreStats,
+}
+
+/// What is left to do for a job once the lock is released, since a hold needs the lock to drop.
+#[must_use]
+pub(super) struct Farewell(Option<(oneshot::Sender<Report>, Report)>, Option<Job>);
+
+impl State {
+    pub(super) fn enqueue(&mut self, priority: i8, job: u64) {
+        let after_equals = self.queue.partition_point(|&(other, _)| other >= priority);
+        self.queue.insert(after_equals, (priority, job));
+    }
+
+    /// From the first job that need not wait. One that has just failed gives an empty batch.
+    pub(super) fn next_batch(&mut self, block_bytes: u64) -> Option<Batch> {
+        let most = (BATCH_BYTES / block_bytes).clamp(1, BATCH_BLOCKS) as usize;
+        let mut turn = 0;
+        while let Some(&(priority, id)) = self.queue.get(turn) {
+            let Some(job) = self.jobs.get_mut(&id) else {
+                self.queue.remove(turn);
+                continue;
+            };
+            let mut stats = StoreStats::default();
+            let planner = &mut Planner {
+                index: &mut self.index,
+                staging: &mut self.staging,
+                stats: &mut stats,
+            };
+            let tasks: Vec<_> = std::iter::from_fn(|| job.next_task(planner)).take(most).collect();
+            if tasks.is_empty() && job.has_more() {
+                turn += 1;
+                continue;
+            }
+            job.batches_out += 1;
+            let (errand, blocks, has_more) =
+                (Arc::clone(&job.errand), job.blocks.len(), job.has_more());
+            self.queue.remove(turn);
+            if has_more {
+                self.enqueue(priority, id);
+            }
+            return Some(Batch { job: id, errand, blocks, tasks, stats });
+        }
+        None
+    }
+
+    /// Books what a worker has done, and undoes in the index what it could not do.
+    pub(super) fn finish(
+        &mut self,
+        media: &Media,
+        Batch { job: id, errand, tasks, mut stats, .. }: Batch,
+    ) -> Farewell {
+        for task in &tasks {
+            for (demotion, took) in &task.demotions {
+                self.index.set_busy(&demotion.tag.digest, false);
+                self.finish_move(demotion, took.map(|time| media.whole_block(time)), &mut stats);
+            }
+            if task.exclusive {
+                self.index.set_busy(&task.tag.digest, false);
+            }
+            if let Some((promotion, took)) = &task.promotion {
+                self.finish_move(promotion, took.map(|time| media.whole_block(time)), &mut stats);
+            }
+            self.finish_exchange(media, &errand, task, &mut stats);
+            stats.misses += u64::from(matches!(
+                (&*errand, &task.result),
+                (Errand::Fetch { .. }, Ok(Done::InHeldSlot(_)))
+            ));
+        }
+        self.book(&mut stats);
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.stats.absorb(&stats);
+            job.batches_out -= 1;
+            for task in tasks {
+                match task.result {
+                    Ok(done) => job.done[task.position] = Some(done),
+                    Err(cause) => job.fail(task.position, cause),
+                }
+            }
+        }
+        self.settle(id)
+    }
+
+    fn finish_move(
+        &mut self,
+        &Move { tag, from, to }: &Move,
+        moved: Option<Traffic>,
+        stats: &mut StoreStats,
+    ) {
+        let staged = to.slot >= self.index.capacity(to.tier);
+        match moved {
+            Some(moved) if staged => stats.record(Path::Delivery(from.tier), moved),
+            Some(moved) => stats.record(Path::Between(from.tier, to.tier), moved),
+            None => {
+                if !staged {
+                    self.index.discard(&tag.digest, to.tier);
+                }
+                // A copy in memory is sound, and others may be reading it.
+                if from.tier == Tier::Disk {
+                    self.index.discard(&tag.digest, from.tier);
+                }
+                let lost = self.index.entry(&tag.digest).copies().next().is_none();
+                stats.tiers[from.tier.max(to.tier) as usize].lost += u64::from(lost);
+            }
+        }
+    }
+
+    fn finish_exchange(
+        &mut self,
+        media: &Media,
+        errand: &Errand,
+        task: &Task,
+        stats: &mut StoreStats,
+    ) {
+        let Some((Spot { tier, .. }, took)) = task.exchange else { return };
+        match (errand, took, &task.result) {
+            (Errand::Deposit(leased), Some(time), _) => {
+                stats.record(Path::Deposit(tier), media.part_of_block(leased, task.key, time));
+            }
+            (Errand::Deliver(leased), Some(time), _) => {
+                stats.record(Path::Delivery(tier), media.part_of_block(leased, task.key, time));
+            }
+            (Errand::Deposit(_), None, result) => {
+                self.index.forget(&task.tag.digest);
+                stats.tiers[tier as usize].lost +=
+                    u64::from(matches!(result, Err(crate::Cause::Storage(_))));
+            }
+            (_, None, Err(crate::Cause::NotFound)) if tier == Tier::Disk => {
+                self.index.discard(&task.tag.digest, tier);
+                stats.tiers[tier as usize].lost += 1;
+            }
+            _ => {}
+        }
+    }
+
+    /// Reports a job that has ended, or that is cancelled and has left its pool. Only one that no
+    /// worker has is removed, so a hung disk holds up the job's claims and not its outcome (S8).
+    pub(super) fn settle(&mut self, id: u64) -> Farewell {
+        let Some(job) = self.jobs.get_mut(&id) else { return Farewell(None, None) };
+        let over = job.batches_out == 0 && !job.has_more();
+        let reply = job.reply.take_if(|_| over || (job.cancelled && job.in_pool == 0));
+        let reply = reply.map(|reply| {
+            let done: Vec<_> = job.done.iter().map_while(|&done| done).collect();
+            let failure = job.failure.clone().filter(|_| done.len() < job.blocks.len());
+            let (cause, during) = (failure.map(|(_, cause)| cause), job.started..Instant::now());
+            (reply, Report { done, cause, stats: job.stats, during, hold: None })
+        });
+        Farewell(reply, over.then(|| self.jobs.remove(&id)).flatten())
+    }
+
+    /// Notes the occupancy in `stats`, and adds them to the totals.
+    pub(super) fn book(&mut self, stats: &mut StoreStats) {
+        for (tier, stats) in Tier::ALL.into_iter().zip(&mut stats.tiers) {
+            stats.capacity_blocks = self.index.capacity(tier).into();
+            stats.blocks = self.index.occupancy(tier).into();
+        }
+        self.totals.absorb(stats);
+    }
+
+    pub(super) fn free_host_slot(&mut self, slot: u32) {
+        if slot < self.index.capacity(Tier::Host) {
+            self.index.free(Spot { tier: Tier::Host, slot });
+        } else {
+            self.staging.push(slot);
+        }
+    }
+}
+
+impl Farewell {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_none() && self.1.is_none()
+    }
+
+    /// Claims that are no longer needed go first, so that the caller's next call sees them gone.
+    pub(super) fn say(self) {
+        let kept = |job: &Job| {
+            !job.cancelled && matches!(*job.errand, Errand::Fetch { .. } | Errand::Serve)
+        };
+        let hold = self.1.filter(kept).map(|job| job.hold);
+        if let Some((reply, report)) = self.0 {
+            let _ = reply.send(Report { hold, ..report });
+        }
+    }
+}
