@@ -154,6 +154,8 @@ impl Join {
             Part::Fetch { hold, keys, claim } => {
                 let (kept, stats) =
                     hold.commit_fetch(&keys[..remote_blocks as usize], blocks, remote);
+                // A quarantine keeps the hold, but needs only its slots.
+                hold.keep_first(0);
                 self.stats.absorb(&stats);
                 if let Some(claim) = claim.take() {
                     claim.fill(kept);

@@ -1,7 +1,7 @@
 //! Serves a peer from the store, as a streamed offer that grows while blocks reach host memory.
 //!
-//! Blocks are claimed a window at a time and let go once they are sent, so a request may be far
-//! larger than the host tier.
+//! Blocks that find no room in the host tier are staged a window at a time, and their slots are let
+//! go once they are sent, so a request may be far larger than the host tier.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -32,6 +32,8 @@ struct Feed {
     store: Arc<Store>,
     wanted: Arc<BlockTable>,
     target_block: u32,
+    /// On all that will be sent. Otherwise promoting its head could evict its tail.
+    chain: Option<Hold>,
     /// One for each block that the session has been given.
     provided: Vec<Done>,
     /// Each with the key after its last.
@@ -50,11 +52,10 @@ pub(super) struct Fed(Shared);
 impl Fed {
     pub(super) fn new(store: &Arc<Store>, wanted: &Arc<BlockTable>, target_block: u32) -> Self {
         let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
-        let (provided, windows, sent, booked, stats) = Default::default();
-        Self(Rc::new(
-            Some(Feed { store, wanted, target_block, provided, windows, sent, booked, stats })
-                .into(),
-        ))
+        let (chain, provided, windows, sent, booked, stats) = Default::default();
+        let feed =
+            Feed { store, wanted, target_block, chain, provided, windows, sent, booked, stats };
+        Self(Rc::new(Some(feed).into()))
     }
 
     /// Starts the task. `no_pins` is an empty lease on the store's pool.
@@ -117,7 +118,8 @@ async fn feed(
         .borrow()
         .as_ref()
         .map(|it| (Arc::clone(&it.store), Arc::clone(&it.wanted), it.sent.subscribe()))?;
-    let blocks = look_up(&store, &wanted).await;
+    let (blocks, chain) = look_up(&store, &wanted).await;
+    shared.borrow_mut().as_mut()?.chain = chain;
     let missed = store.book(wanted.keys.len() - blocks.len(), Traffic::default());
     shared.borrow_mut().as_mut()?.stats.absorb(&missed);
     let (window, mut next) = ((WINDOW_BYTES / store.block_bytes).max(1) as usize, 0);
@@ -155,14 +157,15 @@ async fn feed(
     Some(())
 }
 
-/// The prefix that is stored. Hashing many keys would hold up the engine thread.
-async fn look_up(store: &Arc<Store>, wanted: &Arc<BlockTable>) -> Vec<Block> {
+/// Claims the prefix that is stored. Hashing many keys would hold up the engine thread.
+async fn look_up(store: &Arc<Store>, wanted: &Arc<BlockTable>) -> (Vec<Block>, Option<Hold>) {
     let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
     let look_up = move || {
         let mut blocks = Block::all_of(&wanted);
-        let (_hold, held) = store.claim(blocks.clone(), true);
+        let (mut hold, held) = store.claim(blocks.clone(), true);
         blocks.truncate(held.iter().take_while(|&&held| held).count());
-        blocks
+        hold.keep_first(blocks.len());
+        (blocks, Some(hold))
     };
     spawn_blocking(look_up).await.unwrap_or_default()
 }

@@ -44,8 +44,8 @@ pub(super) struct Move {
 pub(super) struct Room {
     pub(super) spot: Spot,
     pub(super) demotions: Vec<Move>,
-    /// The home of a block that left it with no need to be moved.
-    pub(super) dropped_from: Option<Tier>,
+    /// The homes of blocks that left them with no need to be moved.
+    pub(super) dropped_from: Vec<Tier>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -212,17 +212,19 @@ impl Index {
                 None => {}
             }
         }
-        let mut dropped_from = None;
+        let mut dropped_from = Vec::new();
         let mut spot = match free {
             Some(tier) => self.take_free(tier),
             None => {
                 let oldest =
                     (0..leaving.len()).min_by_key(|&at| leaving[at].2).ok_or(NoRoom::Full)?;
-                let (tier, digest, _) = leaving[oldest];
+                let (last, digest, deleted) = leaving[oldest];
                 leaving.truncate(oldest);
                 let home = self.entry(&digest).copies().next().map(|home| home.tier);
-                dropped_from = home.filter(|&home| home == tier);
-                self.take_copy(&digest, tier).ok_or(NoRoom::Full)?
+                dropped_from.extend(home.filter(|&home| home == last));
+                let spot = self.take_copy(&digest, last).ok_or(NoRoom::Full)?;
+                dropped_from.extend(self.delete_older(deleted.unwrap_or(0), tier));
+                spot
             }
         };
         let mut demotions = Vec::new();
@@ -236,6 +238,20 @@ impl Index {
             demotions.push(Move { tag: Tag { digest, tokens, stamp }, from, to });
         }
         Ok(Room { spot, demotions, dropped_from })
+    }
+
+    /// Deletes what is older than `stamp` in the tiers faster than `tier`, and returns its homes.
+    /// That makes no room in `tier`, but the tail of a block that was just deleted may be there.
+    fn delete_older(&mut self, stamp: u64, tier: Tier) -> Vec<Tier> {
+        let mut homes = Vec::new();
+        for faster in self.tiers().filter(|&faster| faster < tier) {
+            let older = self.shelves[faster as usize].homes.range(..(stamp, 0)).map(|(_, &it)| it);
+            for digest in older.filter(|it| !self.entry(it).busy).collect::<Vec<_>>() {
+                self.forget(&digest);
+                homes.push(faster);
+            }
+        }
+        homes
     }
 
     fn take_free(&mut self, tier: Tier) -> Spot {

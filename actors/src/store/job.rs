@@ -132,7 +132,10 @@ impl Job {
             (Errand::Deposit(_), Some(_)) => Ok(()),
             (Errand::Deposit(_), None) => planner.deposit(&mut task, &entry),
             (Errand::Fetch { from_peers: true }, None) => planner.vacancy(&mut task, &entry),
-            (_, None) => Err(Obstacle::Failed(Cause::NotFound)),
+            (_, None) => {
+                planner.stats.misses += (self.blocks.len() - self.next) as u64;
+                Err(Obstacle::Failed(Cause::NotFound))
+            }
             (errand, Some(home)) => {
                 task.tag.tokens = entry.tokens;
                 let planned = match errand {

@@ -103,10 +103,16 @@ impl State {
                 self.finish_move(promotion, took.map(|time| media.whole_block(time)), &mut stats);
             }
             self.finish_exchange(media, &errand, task, &mut stats);
-            stats.misses += u64::from(matches!(
-                (&*errand, &task.result),
-                (Errand::Fetch { .. }, Ok(Done::InHeldSlot(_)))
-            ));
+            match (&*errand, &task.result) {
+                (Errand::Fetch { .. }, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
+                // It was planned as a hit, and reading it has shown it to be damaged.
+                (_, Err(crate::Cause::NotFound)) => {
+                    let on_disk = &mut stats.tiers[Tier::Disk as usize];
+                    on_disk.hits = on_disk.hits.saturating_sub(1);
+                    stats.misses += 1;
+                }
+                _ => {}
+            }
         }
         self.book(&mut stats);
         if let Some(job) = self.jobs.get_mut(&id) {
