@@ -9,5 +9,6 @@ mod collector;
 mod group;
 mod launch;
 mod plan;
+mod replay;
 mod run;
 mod trace;

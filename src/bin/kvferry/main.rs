@@ -6,6 +6,8 @@ mod engine_options;
 mod failure;
 mod launch;
 mod plan;
+mod progress;
+mod replay;
 mod run;
 mod spec;
 mod trace;
@@ -22,6 +24,7 @@ Examples:
   kvferry run --model llama-3.1-8b --tokens 1000 --prefill tp=2,pp=2 --decode tp=4
   kvferry plan --model deepseek-v3 --prefill tp=4 --decode tp=2
   kvferry bench --workload qwen3 --path tcp
+  kvferry replay conversation_trace.jsonl --host-bytes 1GiB --disk-bytes 4GiB
   kvferry launch -n 4 -- ./server
 
 Exit status: 0 for success or a partial prefix, 1 for a failed transfer or check, 2 for bad input.";
@@ -42,6 +45,8 @@ enum Command {
     Plan(plan::Args),
     /// Time one workload between two processes
     Bench(bench::Args),
+    /// Play a request trace through a prefill rank with a store, and a decode rank
+    Replay(replay::Args),
     /// Run any program as a group of ranks
     Launch(launch::Args),
     /// Validate, decode or draw a capture
@@ -56,6 +61,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Plan(args) => plan::run(args),
         Command::Bench(args) => bench::run(&args),
+        Command::Replay(args) => replay::run(&args),
         Command::Launch(args) => launch::run(args),
         Command::Trace(command) => trace::run(command),
         Command::KeepRanks(ranks) => launch::keep(&ranks),

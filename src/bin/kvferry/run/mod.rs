@@ -6,22 +6,17 @@ mod prefill;
 mod report;
 mod table;
 
-use std::time::Duration;
-
 use clap::{ValueEnum, value_parser};
-use indicatif::{ProgressBar, ProgressStyle};
 use kvferry::Group;
 
 use crate::Failure;
 use crate::engine_options::{EngineOptions, check_memory, fail_together, is_a_rank};
 use crate::failure::{print, say};
 use crate::launch::Ranks;
+use crate::progress::Progress;
 use crate::spec::Shape;
 use job::{Job, Rank, Side};
 use report::Report;
-
-/// Without a terminal, progress is a line this often.
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args, Debug)]
 #[command(after_help = "\
@@ -131,7 +126,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         report.add_wave(own.world.all_gather(&sessions)?.concat());
         progress.reach(wave.end);
     }
-    progress.bar.finish_and_clear();
+    progress.finish();
 
     let Rank { engine, mut world, .. } = own;
     let totals = report::Totals::at_shutdown(engine);
@@ -147,30 +142,4 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         print(if args.json { report.json().to_string() } else { table::render(job, &report) })?;
     }
     fail_together(&mut world, report.verdict(), speaks)
-}
-
-struct Progress {
-    bar: ProgressBar,
-    /// When the next line is due, for the rank that speaks.
-    next_line: Option<Duration>,
-}
-
-impl Progress {
-    fn new(requests: u32, speaks: bool) -> Self {
-        let bar = if speaks { ProgressBar::new(requests.into()) } else { ProgressBar::hidden() };
-        let template = "{spinner} {pos} of {len} requests {bar:30} {elapsed}";
-        bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style()));
-        if !bar.is_hidden() {
-            bar.enable_steady_tick(Duration::from_millis(200));
-        }
-        Self { next_line: (speaks && bar.is_hidden()).then_some(PROGRESS_INTERVAL), bar }
-    }
-
-    fn reach(&mut self, done: u32) {
-        self.bar.set_position(done.into());
-        if let Some(due) = self.next_line.as_mut().filter(|due| **due < self.bar.elapsed()) {
-            *due = self.bar.elapsed() + PROGRESS_INTERVAL;
-            say(format_args!("{done} of {} requests", self.bar.length().unwrap_or(0)));
-        }
-    }
 }

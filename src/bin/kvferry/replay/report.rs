@@ -1,0 +1,197 @@
+//! What a replay found, in the shape of its JSON.
+
+use std::time::Duration;
+
+use kvferry::{StoreStats, TierStats, Traffic};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::decode::Received;
+use super::job::Job;
+use super::prefill::Served;
+use crate::Failure;
+
+pub(super) struct Report<'a> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) prefill: PrefillReport,
+    pub(super) decode: DecodeReport,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct PrefillReport {
+    pub(super) hit_blocks: u64,
+    pub(super) fully_cached_requests: u64,
+    /// Fastest first.
+    pub(super) tiers: Vec<(String, TierReport)>,
+    paths: Vec<(String, Flow)>,
+    lookup: Option<Percentiles>,
+    deposit: Option<Percentiles>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct DecodeReport {
+    pub(super) seconds: f64,
+    pub(super) transport: Option<String>,
+    pub(super) lane: Option<String>,
+    pub(super) fault: Option<String>,
+    transfer: Flow,
+    latency: Option<Percentiles>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct TierReport {
+    pub(super) capacity_blocks: u64,
+    pub(super) blocks: u64,
+    pub(super) hits: u64,
+    pub(super) evictions: u64,
+    pub(super) lost: u64,
+    pub(super) bytes_read: u64,
+    pub(super) bytes_written: u64,
+    pub(super) read_gb_per_s: Option<f64>,
+    pub(super) write_gb_per_s: Option<f64>,
+}
+
+/// What moved on one path.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Flow {
+    pub(super) blocks: u64,
+    pub(super) bytes: u64,
+    pub(super) gb_per_s: Option<f64>,
+}
+
+/// In milliseconds.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Percentiles {
+    pub(super) p50: f64,
+    pub(super) p90: f64,
+    pub(super) p99: f64,
+    pub(super) max: f64,
+}
+
+impl Report<'_> {
+    /// The store's paths, then that from prefill to decode.
+    pub(super) fn paths(&self) -> impl Iterator<Item = (&str, &Flow)> {
+        let of_store = self.prefill.paths.iter().map(|(name, flow)| (name.as_str(), flow));
+        of_store.chain([("transfer", &self.decode.transfer)])
+    }
+
+    pub(super) fn latencies(&self) -> impl Iterator<Item = (&str, &Percentiles)> {
+        let all = [
+            ("request", &self.decode.latency),
+            ("lookup", &self.prefill.lookup),
+            ("deposit", &self.prefill.deposit),
+        ];
+        all.into_iter().filter_map(|(name, percentiles)| Some((name, percentiles.as_ref()?)))
+    }
+
+    pub(super) fn json(&self) -> Value {
+        let Self { job, prefill, decode } = self;
+        json!({
+            "model": job.args.model,
+            "transport": decode.transport,
+            "lane": decode.lane,
+            "speed": job.args.speed,
+            "seconds": decode.seconds,
+            "requests": job.requests.len(),
+            "blocks": job.blocks,
+            "distinct_blocks": job.distinct_blocks,
+            "block_bytes": job.block_bytes,
+            "hit_blocks": prefill.hit_blocks,
+            "hit_rate": prefill.hit_rate(job),
+            "fully_cached_requests": prefill.fully_cached_requests,
+            "verified": decode.fault.is_none(),
+            "tiers": object(prefill.tiers.iter().map(|(name, tier)| (name.as_str(), tier))),
+            "paths": object(self.paths()),
+            "latency_ms": object(self.latencies()),
+        })
+    }
+
+    pub(super) fn verdict(&self) -> Result<(), Failure> {
+        let failure = |fault| Failure::Transfer(format!("verification failed for {fault}"));
+        self.decode.fault.as_ref().map(failure).map_or(Ok(()), Err)
+    }
+}
+
+impl PrefillReport {
+    pub(super) fn new(served: Served, store: &StoreStats) -> Self {
+        let paths = [
+            ("deposit", store.deposit),
+            ("delivery", store.delivery),
+            ("promotion", store.promotion),
+            ("demotion", store.demotion),
+        ];
+        Self {
+            hit_blocks: served.hit_blocks,
+            fully_cached_requests: served.fully_cached_requests,
+            tiers: store.tiers().map(|(tier, stats)| (tier.to_string(), stats.into())).collect(),
+            paths: paths.map(|(name, traffic)| (name.into(), traffic.into())).into(),
+            lookup: Percentiles::of(served.lookups),
+            deposit: Percentiles::of(served.deposits),
+        }
+    }
+
+    pub(super) fn hit_rate(&self, job: &Job<'_>) -> f64 {
+        self.hit_blocks as f64 / job.blocks.max(1) as f64
+    }
+}
+
+impl DecodeReport {
+    pub(super) fn new(received: Received) -> Self {
+        let Received { blocks, bytes, moving_time, transmission, .. } = received;
+        Self {
+            seconds: thousandths(received.elapsed.as_secs_f64()),
+            transport: transmission.as_ref().map(|sent| sent.transport.to_string()),
+            lane: transmission.map(|sent| sent.lane.to_string()),
+            fault: received.fault,
+            transfer: Flow { blocks, bytes, gb_per_s: gb_per_s(bytes, moving_time) },
+            latency: Percentiles::of(received.latencies),
+        }
+    }
+}
+
+impl From<TierStats> for TierReport {
+    fn from(tier: TierStats) -> Self {
+        let TierStats { capacity_blocks, blocks, hits, evictions, lost, read, written, .. } = tier;
+        Self {
+            capacity_blocks,
+            blocks,
+            hits,
+            evictions,
+            lost,
+            bytes_read: read.bytes,
+            bytes_written: written.bytes,
+            read_gb_per_s: gb_per_s(read.bytes, read.time),
+            write_gb_per_s: gb_per_s(written.bytes, written.time),
+        }
+    }
+}
+
+impl From<Traffic> for Flow {
+    fn from(Traffic { blocks, bytes, time, .. }: Traffic) -> Self {
+        Self { blocks, bytes, gb_per_s: gb_per_s(bytes, time) }
+    }
+}
+
+impl Percentiles {
+    /// By nearest rank, so each is a time that some request took.
+    fn of(mut times: Vec<Duration>) -> Option<Self> {
+        times.sort_unstable();
+        let at = |percent: usize| {
+            let time = times.get((times.len() * percent).div_ceil(100).checked_sub(1)?)?;
+            Some(thousandths(time.as_secs_f64() * 1e3))
+        };
+        Some(Self { p50: at(50)?, p90: at(90)?, p99: at(99)?, max: at(100)? })
+    }
+}
+
+fn object<'a>(fields: impl Iterator<Item = (&'a str, impl Serialize)>) -> Map<String, Value> {
+    fields.map(|(name, value)| (name.into(), json!(value))).collect()
+}
+
+fn gb_per_s(bytes: u64, time: Duration) -> Option<f64> {
+    (bytes > 0 && !time.is_zero()).then(|| thousandths(bytes as f64 / time.as_secs_f64() / 1e9))
+}
+
+fn thousandths(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

@@ -1,0 +1,122 @@
+//! Reads a trace's file into requests, in the order in which they are played.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::line::{Key, Line, LineError};
+
+const MAX_LINE_MIB: u64 = 16;
+/// Requests and their ids together. Each process holds them all.
+const MAX_ITEMS: usize = 1 << 26;
+/// Anything longer comes of a wrong unit or speed.
+const MAX_SPAN: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Enough to tell what else a file might be.
+const SIGNATURE_BYTES: u64 = 32;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub(super) struct TracedRequest {
+    /// Its line in the file, which is also its request id.
+    pub(super) line: u64,
+    pub(super) keys: Vec<Key>,
+    /// In an open loop, how long after the first request it arrives.
+    pub(super) arrival: Duration,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum TraceError {
+    #[error("{0}; check its path and permissions")]
+    Io(#[from] io::Error),
+    #[error("it is not a regular file, which every rank must read; save the trace, and name that")]
+    NotAFile,
+    #[error("it is compressed; unpack it first, as with `{0}`")]
+    Compressed(&'static str),
+    #[error("it is a Git LFS pointer; fetch the trace itself with `git lfs pull`")]
+    LfsPointer,
+    #[error("it is binary, or UTF-16 without a byte-order mark; save it as JSON lines in UTF-8")]
+    Binary,
+    #[error("it holds no requests; write one JSON object a line, each with `hash_ids`")]
+    Empty,
+    #[error("line {0}: {1}")]
+    Line(u64, LineError),
+    #[error("line {0}: it is over the limit of {MAX_LINE_MIB} MiB; write one request a line")]
+    LongLine(u64),
+    #[error("line {0}: over the limit of {MAX_ITEMS} requests and ids; play fewer with --requests")]
+    TooLarge(u64),
+    #[error(
+        "line {0}: it would arrive over a week after the first request; check that timestamps are \
+         in milliseconds, or raise --speed"
+    )]
+    TooLate(u64),
+}
+
+/// The first `limit` requests: in the file's order, or with a `speed` in that of their timestamps.
+pub(super) fn read(
+    path: &Path,
+    limit: Option<u64>,
+    speed: Option<f64>,
+) -> Result<Vec<TracedRequest>, TraceError> {
+    let mut reader = open(path)?;
+    let (mut requests, mut timestamps) = (Vec::new(), Vec::new());
+    let (mut bytes, mut line, mut items) = (Vec::new(), 0, 0);
+    while limit != Some(requests.len() as u64) {
+        bytes.clear();
+        line += 1;
+        match reader.by_ref().take((MAX_LINE_MIB << 20) + 1).read_until(b'\n', &mut bytes)? {
+            0 => break,
+            read if read as u64 > MAX_LINE_MIB << 20 => return Err(TraceError::LongLine(line)),
+            _ => {}
+        }
+        // Files that were joined have a mark at the start of each.
+        let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii();
+        if text.is_empty() {
+            continue;
+        }
+        let on_this_line = |error| TraceError::Line(line, error);
+        let Line { keys, milliseconds } = Line::parse(text).map_err(on_this_line)?;
+        if speed.is_some() {
+            timestamps.push(milliseconds.map_err(on_this_line)?);
+        }
+        items += 1 + keys.len();
+        if items > MAX_ITEMS {
+            return Err(TraceError::TooLarge(line));
+        }
+        requests.push(TracedRequest { line, keys, arrival: Duration::ZERO });
+    }
+    if let Some(speed) = speed {
+        time(&mut requests, &timestamps, speed)?;
+    }
+    if requests.is_empty() { Err(TraceError::Empty) } else { Ok(requests) }
+}
+
+fn open(path: &Path) -> Result<impl BufRead, TraceError> {
+    // Opening a named pipe would block.
+    if !fs::metadata(path)?.is_file() {
+        return Err(TraceError::NotAFile);
+    }
+    let mut decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(File::open(path)?);
+    let mut start = Vec::new();
+    decoded.by_ref().take(SIGNATURE_BYTES).read_to_end(&mut start)?;
+    match start.as_slice() {
+        [0x1F, 0x8B, ..] => Err(TraceError::Compressed("gunzip")),
+        [0x28, 0xB5, 0x2F, ..] => Err(TraceError::Compressed("unzstd")),
+        [b'P', b'K', 3, ..] => Err(TraceError::Compressed("unzip")),
+        start if start.starts_with(b"version https://git-lfs") => Err(TraceError::LfsPointer),
+        start if start.contains(&0) => Err(TraceError::Binary),
+        _ => Ok(BufReader::new(Cursor::new(start).chain(decoded))),
+    }
+}
+
+fn time(requests: &mut [TracedRequest], timestamps: &[f64], speed: f64) -> Result<(), TraceError> {
+    let first = timestamps.iter().copied().fold(f64::INFINITY, f64::min);
+    for (request, timestamp) in requests.iter_mut().zip(timestamps) {
+        let arrival = Duration::try_from_secs_f64((timestamp - first) / 1e3 / speed).ok();
+        let arrival = arrival.filter(|arrival| *arrival <= MAX_SPAN);
+        request.arrival = arrival.ok_or(TraceError::TooLate(request.line))?;
+    }
+    requests.sort_by_key(|request| request.arrival);
+    Ok(())
+}

@@ -1,0 +1,90 @@
+//! A replay's report, for people.
+
+use indicatif::{HumanBytes, HumanCount};
+
+use super::report::{Percentiles, Report};
+
+pub(super) fn render(report: &Report<'_>) -> String {
+    let verdict = match report.decode.fault {
+        None => "verified every byte that decode was delivered",
+        Some(_) => "verified NO: the bytes are not those that prefill should have made",
+    };
+    let sections = [summary(report), tiers(report), paths(report), latencies(report)];
+    let sections = sections.into_iter().filter(|lines| !lines.is_empty());
+    sections.map(|lines| lines.join("\n") + "\n\n").collect::<String>() + verdict
+}
+
+fn summary(Report { job, prefill, decode }: &Report<'_>) -> Vec<String> {
+    let [requests, cached, blocks, distinct, hits] = [
+        job.requests.len() as u64,
+        prefill.fully_cached_requests,
+        job.blocks,
+        job.distinct_blocks,
+        prefill.hit_blocks,
+    ]
+    .map(HumanCount);
+    let pace = job.args.speed.map(|speed| format!("at {speed} times the trace's pace"));
+    let pace = pace.unwrap_or("one after another".into());
+    let percent = 100.0 * prefill.hit_rate(job);
+    let mut lines = vec![
+        format!("model    {}, {} a block", job.args.model, HumanBytes(job.block_bytes)),
+        format!("requests {requests} in {:.2} s, {pace}; {cached} fully cached", decode.seconds),
+        format!("hits     {hits} of {blocks} blocks ({percent:.1}%); {distinct} distinct"),
+    ];
+    let way = decode.transport.as_ref().zip(decode.lane.as_ref());
+    lines.extend(way.map(|(transport, lane)| format!("over     {transport}, {lane} lane")));
+    let lost = prefill.tiers.iter().filter(|(_, tier)| tier.lost > 0);
+    lines.extend(lost.map(|(name, tier)| {
+        format!("lost     {} blocks of the {name} tier, damaged or unreadable", tier.lost)
+    }));
+    lines
+}
+
+fn tiers(report: &Report<'_>) -> Vec<String> {
+    let rows = report.prefill.tiers.iter().map(|(name, tier)| {
+        let cells = [
+            HumanBytes(tier.capacity_blocks * report.job.block_bytes).to_string(),
+            HumanCount(tier.hits).to_string(),
+            HumanCount(tier.evictions).to_string(),
+            HumanBytes(tier.bytes_read).to_string(),
+            rate(tier.read_gb_per_s),
+            HumanBytes(tier.bytes_written).to_string(),
+            rate(tier.write_gb_per_s),
+        ];
+        (name.as_str(), cells)
+    });
+    grid("tier", ["size", "hits", "evictions", "read", "GB/s", "written", "GB/s"], rows)
+}
+
+fn paths(report: &Report<'_>) -> Vec<String> {
+    let rows = report.paths().map(|(name, flow)| {
+        let (blocks, bytes) = (HumanCount(flow.blocks), HumanBytes(flow.bytes));
+        (name, [blocks.to_string(), bytes.to_string(), rate(flow.gb_per_s)])
+    });
+    grid("path", ["blocks", "bytes", "GB/s"], rows)
+}
+
+fn latencies(report: &Report<'_>) -> Vec<String> {
+    let rows = report.latencies().map(|(name, Percentiles { p50, p90, p99, max })| {
+        (name, [p50, p90, p99, max].map(|time| format!("{time:.3}")))
+    });
+    grid("latency ms", ["p50", "p90", "p99", "max"], rows)
+}
+
+/// Without rows it has no heading either.
+fn grid<'a, const N: usize>(
+    title: &'a str,
+    columns: [&str; N],
+    rows: impl Iterator<Item = (&'a str, [String; N])>,
+) -> Vec<String> {
+    let line = |(name, cells): (&str, [String; N])| {
+        format!("{name:<10}{}", cells.map(|cell| format!(" {cell:>11}")).concat())
+    };
+    let mut rows = rows.peekable();
+    let heading = rows.peek().map(|_| (title, columns.map(String::from)));
+    heading.into_iter().chain(rows).map(line).collect()
+}
+
+fn rate(gb_per_s: Option<f64>) -> String {
+    gb_per_s.map_or("-".into(), |rate| format!("{rate:.2}"))
+}
