@@ -7,9 +7,10 @@ use kvferry_actors::errors::check_limit;
 use kvferry_actors::formatter::{BlockTable, Keys};
 use kvferry_actors::limits;
 use kvferry_actors::pool::Lease;
-use kvferry_actors::session::Handle;
+use kvferry_actors::session::{Handle, Label};
+use kvferry_transports::memory::cuda::Event;
 
-use crate::{Error, Pool, Retention};
+use crate::{CudaEvent, Error, Pool, Request, Retention};
 
 pub(crate) type Pinned = (Arc<BlockTable>, Arc<Lease>);
 
@@ -26,6 +27,7 @@ pub struct Blocks {
     key_tokens: Option<u32>,
     components: Vec<(String, Option<Vec<u32>>)>,
     payload: Vec<u8>,
+    pub(crate) after: Option<Event>,
 }
 
 impl Blocks {
@@ -48,6 +50,7 @@ impl Blocks {
             key_tokens: None,
             components: Vec::new(),
             payload: Vec::new(),
+            after: None,
         }
     }
 
@@ -86,6 +89,17 @@ impl Blocks {
     /// token. A target hears only from the ranks that feed it, so give it on every source rank.
     pub fn payload(self, payload: impl Into<Vec<u8>>) -> Self {
         Self { payload: payload.into(), ..self }
+    }
+
+    /// Has the engine leave the slots alone until `event` has happened. For an offer or a deposit,
+    /// record it after the kernels that write them; for a delivery, after the last that use them.
+    pub fn after(self, event: CudaEvent) -> Self {
+        Self { after: Some(event.0), ..self }
+    }
+
+    /// What the engine needs to know besides the table.
+    pub(crate) fn label(&mut self, Request(label): Request) -> Label {
+        Label { after: self.after.take(), ..label }
     }
 
     /// Pins the slots that `earlier` has not pinned already.

@@ -92,13 +92,13 @@ impl Engine {
         self.telemetry.as_ref()?.begin_request(id, label.trace)
     }
 
-    /// Allocates a zeroed pool. Sources on the same host copy straight into it, which makes this
-    /// the fastest memory for a target.
+    /// Allocates a zeroed pool, on the host or the spec's device. Sources on the same host copy
+    /// straight into it, which makes this the fastest memory for a target.
     pub fn allocate(&self, spec: &PoolSpec) -> Result<Pool, Error> {
         Pool::allocate(&self.handle, spec)
     }
 
-    /// Makes a pool of host memory that the caller owns.
+    /// Makes a pool of memory that the caller owns, on the host or the spec's device.
     ///
     /// `locate` gives the address and strides of each [`Plane`] of this rank. For memory in the
     /// spec's layout those are the plane's own `strides`, and its tensor's address or else the
@@ -109,7 +109,7 @@ impl Engine {
     ///
     /// # Safety
     /// - From each address, the bytes that its strides span over all slots must be initialised,
-    ///   and valid for reads and writes from any thread, until `owner` is dropped.
+    ///   and valid for reads and writes from any thread or stream, until `owner` is dropped.
     /// - Nothing else may write to a slot while it is offered, or touch it while it is being
     ///   delivered into, is quarantined, or is under a guard that conflicts. A streamed offer may
     ///   write what it has not yet declared ready.
@@ -128,9 +128,14 @@ impl Engine {
     ///
     /// The transfer ends, and the pins are released, once every rank of one target group that
     /// deals with this rank has been served.
-    pub fn offer(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+    pub fn offer(
+        &self,
+        request: impl Into<Request>,
+        mut blocks: Blocks,
+    ) -> Result<Transfer, Error> {
+        let label = blocks.label(request.into());
         let (pinned, payload) = blocks.pin(None)?;
-        self.handle.offer(request.into().0, None, pinned, Some(payload)).map(Transfer::new)
+        self.handle.offer(label, None, pinned, Some(payload)).map(Transfer::new)
     }
 
     /// Offers blocks that prefill has yet to write, so that sending overlaps computing.
@@ -184,19 +189,29 @@ impl Engine {
     ///
     /// Leave out the keys that the pool already holds. The slots belong to the engine until the
     /// transfer ends; its outcome then says which prefix of them is committed.
-    pub fn deliver(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+    pub fn deliver(
+        &self,
+        request: impl Into<Request>,
+        mut blocks: Blocks,
+    ) -> Result<Transfer, Error> {
+        let label = blocks.label(request.into());
         let (pool, table) = blocks.wanted()?;
         let deliver = |label, hint| self.handle.deliver(label, hint, pool.core(), table);
-        self.using_hint(request.into(), deliver).map(Transfer::new)
+        self.using_hint(label, deliver).map(Transfer::new)
     }
 
     /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
     ///
     /// Name a prompt's blocks from its first: those that the store has are not copied again, and
     /// it then knows to evict the later ones first. Windows and recurrent state are not stored.
-    pub fn deposit(&self, request: impl Into<Request>, blocks: Blocks) -> Result<Transfer, Error> {
+    pub fn deposit(
+        &self,
+        request: impl Into<Request>,
+        mut blocks: Blocks,
+    ) -> Result<Transfer, Error> {
+        let label = blocks.label(request.into());
         let (pool, table) = blocks.into_table()?;
-        self.handle.deposit(request.into().0, pool.core(), table).map(Transfer::new)
+        self.handle.deposit(label, pool.core(), table).map(Transfer::new)
     }
 
     /// The fastest tier that holds each key now. This claims nothing, and does not count as a use.
@@ -219,13 +234,13 @@ impl Engine {
     ) -> Result<(Transfer, Claim), Error> {
         let fetch =
             |label, hint| self.handle.fetch(label, hint, (keys.into_iter().collect(), tokens));
-        let (submitted, claim) = self.using_hint(request.into(), fetch)?;
+        let (submitted, claim) = self.using_hint(request.into().0, fetch)?;
         Ok((Transfer::new(submitted), claim))
     }
 
     fn using_hint<T>(
         &self,
-        Request(label): Request,
+        label: Label,
         submit: impl FnOnce(Label, Option<Arc<Hint>>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let hinted = self.hints.remove(&label.request_id);

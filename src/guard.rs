@@ -1,10 +1,12 @@
 //! Safe access to one slot of a pool.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_actors::pool::{Access, Lease};
 
+use crate::mirror::Mirror;
 use crate::{Error, Pool};
 
 /// One slot of one component, borrowed for reading until this is dropped.
@@ -13,6 +15,8 @@ pub struct SlotRef {
     pool: Pool,
     component: usize,
     slot: u32,
+    /// Present for a pool on a device.
+    mirror: Option<Mirror>,
     _lease: Lease,
 }
 
@@ -25,7 +29,18 @@ impl SlotRef {
     ) -> Result<Self, Error> {
         let component = pool.core().component(component)?;
         let lease = pool.core().lease_slot(component, slot, access)?;
-        Ok(Self { pool: pool.clone(), component, slot, _lease: lease })
+        let mut guard = Self { pool: pool.clone(), component, slot, mirror: None, _lease: lease };
+        if pool.device().is_some() {
+            let own = pool
+                .planes()
+                .iter()
+                .enumerate()
+                .filter(|(_, plane)| plane.component == guard.component());
+            let planes = own.map(|(index, _)| pool.bytes_in_slot(index, slot).map(addresses));
+            guard.mirror =
+                Some(Mirror::download(pool.core().region(), planes.collect::<Result<_, _>>()?)?);
+        }
+        Ok(guard)
     }
 
     /// The slot's bytes of one [`Plane`](crate::Plane), from its first to its last.
@@ -33,9 +48,13 @@ impl SlotRef {
     /// Index them by the plane's strides. In most layouts that is a dense array, such as
     /// `[token, head, dim]` in NHD; in those that interleave, other planes' bytes lie between.
     pub fn plane(&self, layer: u32, part: &str) -> Result<&[u8], Error> {
+        let bytes = self.locate(layer, part)?;
+        if let Some(mirror) = &self.mirror {
+            return Ok(mirror.get(&addresses(bytes)));
+        }
         // SAFETY: the bytes are live (M1) and belong to this slot alone, and the lease keeps every
         // writer out for as long as `self` is borrowed (M3).
-        self.locate(layer, part).map(|bytes| unsafe { &*bytes })
+        Ok(unsafe { &*bytes })
     }
 
     fn component(&self) -> &str {
@@ -67,6 +86,9 @@ impl SlotMut<'_> {
                 self.slot.slot
             )));
         }
+        if let Some(mirror) = &mut self.slot.mirror {
+            return Ok(mirror.get_mut(addresses(bytes)));
+        }
         // SAFETY: the bytes are live (M1) and belong to this slot alone. The lease keeps all others
         // out but a stream's own session, which reads only ready layers (M3).
         Ok(unsafe { &mut *bytes })
@@ -91,4 +113,19 @@ impl SlotMut<'_> {
                 && pool.bytes_in_slot(index, *slot).is_ok_and(overlaps)
         })
     }
+}
+
+impl Drop for SlotMut<'_> {
+    fn drop(&mut self) {
+        let SlotRef { pool, mirror, .. } = &mut self.slot;
+        // Only a device that has failed refuses, and then every transfer on it fails too.
+        if let Some(Err(error)) = mirror.as_mut().map(|mirror| mirror.upload(pool.core().region()))
+        {
+            tracing::error!(%error, "a guard's changes did not reach the device");
+        }
+    }
+}
+
+fn addresses(bytes: *mut [u8]) -> Range<usize> {
+    bytes.addr()..bytes.addr() + bytes.len()
 }

@@ -17,9 +17,11 @@
 mod blocks;
 mod clock;
 mod config;
+mod cuda_event;
 mod engine;
 mod group;
 mod guard;
+mod mirror;
 mod plan;
 mod pool;
 mod provider;
@@ -32,16 +34,17 @@ mod transfer_set;
 pub use blocks::Blocks;
 pub use clock::Clock;
 pub use config::Config;
+pub use cuda_event::CudaEvent;
 pub use engine::Engine;
 pub use group::{Group, GroupError};
 pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
-    Cause, Claim, Component, DiskError, Dtype, Error, Lane, Layout, Mismatch, Model, ModelError,
-    Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec, Quarantine,
-    Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig, StoreStats, Strides, Tally,
-    Tier, TierStats, Traffic, Transmission, Transport,
+    Cause, Claim, Component, CudaError, DiskError, Dtype, Error, Lane, Layout, Mismatch, Model,
+    ModelError, Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec,
+    Quarantine, Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig, StoreStats,
+    Strides, Tally, Tier, TierStats, Traffic, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
@@ -55,5 +58,5 @@ pub use transfer_set::TransferSet;
 const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
-    shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, Error)>();
+    shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, Error)>();
 };

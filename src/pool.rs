@@ -5,9 +5,10 @@ use std::num::NonZero;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use kvferry_actors::formatter::layout::{Arrangement, arrange, planes};
+use kvferry_actors::formatter::layout::{Arrangement, arrange, device_of, planes};
 use kvferry_actors::pool::{Access, PoolCore};
 use kvferry_actors::session::Handle;
+use kvferry_transports::memory::cuda::refuse_device_memory;
 use kvferry_transports::memory::{Region, Span};
 
 use crate::{Error, Plane, PoolSpec, SlotMut, SlotRef, Strides};
@@ -34,6 +35,11 @@ impl Pool {
         self.0.core.block_tokens()
     }
 
+    /// The CUDA device that has the memory, or `None` for the host.
+    pub fn device(&self) -> Option<u32> {
+        self.0.core.region().device().map(|device| device.ordinal())
+    }
+
     /// Every part of every layer that this rank holds, by component, layer and part.
     pub fn planes(&self) -> &[Plane] {
         &self.0.planes
@@ -48,11 +54,16 @@ impl Pool {
 
     /// Borrows one slot of a component to read. Fails while it is being written, being delivered
     /// into or quarantined.
+    ///
+    /// On a device, a guard holds a copy of the slot, for which this call waits. It does not wait
+    /// for the caller's own kernels.
     pub fn read(&self, component: &str, slot: u32) -> Result<SlotRef, Error> {
         SlotRef::take(self, component, slot, Access::Read)
     }
 
     /// Borrows one slot of a component to write. Fails while anything else is using it.
+    ///
+    /// On a device, dropping the guard copies the changes back, and waits for that.
     pub fn write(&self, component: &str, slot: u32) -> Result<SlotMut<'static>, Error> {
         SlotRef::take(self, component, slot, Access::Write).map(SlotMut::whole)
     }
@@ -60,8 +71,8 @@ impl Pool {
     pub(crate) fn allocate(engine: &Handle, spec: &PoolSpec) -> Result<Self, Error> {
         let (model, shard) = (&engine.settings().model, &engine.settings().shard);
         let planes = planes(model, shard, spec)?;
-        let len = spec.bytes(model, shard)?;
-        let region = engine.allocate(len)?;
+        let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
+        let region = engine.allocate(len, device_of(spec))?;
         let base = region.spans()[0].start.expose_provenance().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
         let arrangement = arrange(model, spec, &planes, &addresses, Some(base..base + len))?;
@@ -89,10 +100,15 @@ impl Pool {
             Some(Span { start, len: (span.end - span.start) as usize })
         });
         let null = || Error::Pool("a plane's address is null".into());
-        let spans = spans.collect::<Option<_>>().ok_or_else(null)?;
+        let spans: Vec<_> = spans.collect::<Option<_>>().ok_or_else(null)?;
         // SAFETY: the spans are the planes' own bytes, for which the caller promises M1 and M3.
-        let region = engine.register(unsafe { Region::new(spans, owner) })?;
-        Ok(Self::new(engine, region, arrangement, planes, addresses))
+        let region = unsafe {
+            match device_of(spec) {
+                Some(device) => engine.device(device)?.adopt(spans, owner)?,
+                None => refuse_device_memory(&spans).map(|()| Region::new(spans, owner))?,
+            }
+        };
+        Ok(Self::new(engine, engine.register(region)?, arrangement, planes, addresses))
     }
 
     fn new(

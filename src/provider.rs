@@ -48,10 +48,10 @@ impl PinRequest {
     /// when the engine no longer needs the slots. After an error the engine holds none of them.
     pub fn grant(
         mut self,
-        blocks: Blocks,
+        mut blocks: Blocks,
         released: impl FnOnce(Outcome) + Send + 'static,
     ) -> Result<(), Error> {
-        let Request(label) = Request::new(self.request_id());
+        let label = blocks.label(Request::new(self.request_id()));
         let offered = blocks.pin(None).and_then(|(pinned, payload)| {
             self.engine.offer(label, Some(self.query.id), pinned, Some(payload))
         });

@@ -7,7 +7,7 @@ use kvferry_actors::formatter::BlockTable;
 use kvferry_actors::pool::{Access, Lease};
 use kvferry_actors::session::{Growth, Handle};
 
-use crate::{Blocks, Error, Pool, Request, Retention, SlotMut, SlotRef, Transfer};
+use crate::{Blocks, CudaEvent, Error, Pool, Request, Retention, SlotMut, SlotRef, Transfer};
 
 /// An offer whose blocks are still being computed, by chunks of tokens, by layers, or both.
 ///
@@ -29,10 +29,10 @@ pub struct OfferStream {
 impl OfferStream {
     pub(crate) fn start(
         engine: &Handle,
-        Request(label): Request,
-        blocks: Blocks,
+        request: Request,
+        mut blocks: Blocks,
     ) -> Result<Self, Error> {
-        let pool = blocks.pool.clone();
+        let (label, pool) = (blocks.label(request), blocks.pool.clone());
         let (pinned, payload) = blocks.pin(None)?;
         let (table, pins) = (Arc::clone(&pinned.0), vec![Arc::downgrade(&pinned.1)]);
         let transfer = Transfer::new(engine.offer(label, None, pinned, None)?);
@@ -42,10 +42,11 @@ impl OfferStream {
 
     /// Names more blocks, for a stack that allocates them chunk by chunk. `blocks` repeats the
     /// earlier keys and slots first. Give windows and state their slots only with the last tokens.
-    pub fn extend(&mut self, blocks: Blocks) -> Result<(), Error> {
+    pub fn extend(&mut self, mut blocks: Blocks) -> Result<(), Error> {
         if !Arc::ptr_eq(blocks.pool.core(), self.pool.core()) {
             return Err(Error::Blocks("a stream's blocks must all be in one pool".into()));
         }
+        let event = blocks.after.take();
         let ((table, pins), payload) = blocks.pin(Some(&self.table))?;
         self.pins.push(Arc::downgrade(&pins));
         self.table = Arc::clone(&table);
@@ -53,7 +54,14 @@ impl OfferStream {
             self.payload = payload;
         }
         Handle::grow(self.transfer.submitted(), Growth::Blocks(table, pins));
+        event.into_iter().for_each(|event| self.after(CudaEvent(event)));
         Ok(())
+    }
+
+    /// Makes every later [`ready`](Self::ready), and [`finish`](Self::finish), take effect only once
+    /// `event` has happened. Record one after each layer's kernels, and call this before `ready`.
+    pub fn after(&mut self, event: CudaEvent) {
+        Handle::grow(self.transfer.submitted(), Growth::After(event.0));
     }
 
     /// Says that `layers`, counted over the whole model, are written for every token before

@@ -135,6 +135,9 @@ pub enum Error {
         /// The system's error.
         source: io::Error,
     },
+    /// A GPU, or memory on it, cannot be used.
+    #[error(transparent)]
+    Cuda(#[from] crate::CudaError),
     /// The disk tier's folder is unusable.
     #[error("cannot keep the disk tier in {}: {source}", path.display())]
     #[non_exhaustive]
@@ -159,6 +162,14 @@ pub mod errors {
     /// Refuses a `count` over its `limit`.
     pub fn check_limit(what: &'static str, count: usize, limit: usize) -> Result<(), Error> {
         if count > limit { Err(Error::Limit { what, limit }) } else { Ok(()) }
+    }
+
+    /// For a copy to or from a device that failed.
+    pub fn device(error: kvferry_transports::TransportError) -> Error {
+        match error {
+            kvferry_transports::TransportError::Cuda(error) => error.into(),
+            other => Error::Pool(other.to_string()),
+        }
     }
 
     /// [`Error::Output`].

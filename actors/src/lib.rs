@@ -22,6 +22,7 @@ pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
 pub use formatter::{
     Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
 };
+pub use kvferry_transports::memory::cuda::CudaError;
 pub use ledger::trail as trace;
 pub use ledger::{
     Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, StoreStats, Tally, Tier,

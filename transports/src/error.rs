@@ -46,6 +46,12 @@ pub enum TransportError {
     /// A copy reaches outside its region (M2).
     #[error("a copy reaches outside its memory region")]
     OutOfBounds,
+    /// A copy would have the host touch device memory, or a device what it cannot reach.
+    #[error("a copy cannot reach its memory from where it runs")]
+    OutOfReach,
+    /// A GPU or its driver failed.
+    #[error(transparent)]
+    Cuda(#[from] crate::memory::cuda::CudaError),
     /// The peer sent something that no kvferry sends.
     #[error("the peer sent {0}")]
     Malformed(&'static str),

@@ -73,6 +73,7 @@ pub struct Link {
     chunk_bytes: Cell<usize>,
     unacknowledged: Cell<usize>,
     credit_due: Cell<usize>,
+    credit_held: Cell<bool>,
     partial_message: RefCell<Vec<u8>>,
     imitation: Imitation,
 }
@@ -87,6 +88,7 @@ impl Link {
             chunk_bytes: Cell::new(0),
             unacknowledged: Cell::new(0),
             credit_due: Cell::new(0),
+            credit_held: Cell::new(false),
             partial_message: RefCell::default(),
             imitation: Imitation::default(),
         })
@@ -148,10 +150,34 @@ impl Link {
     /// # Panics
     /// If `header` is longer than 95 bytes.
     pub fn send_data(&self, header: &[u8], region: &Arc<Region>, boxes: &[Strided<1>]) {
+        self.send_chunk(header, total_len(boxes), Body::Runs(region, boxes));
+    }
+
+    /// As [`send_data`](Self::send_data), for bytes of any length that last only for this call.
+    pub fn send_dense(&self, header: &[u8], bytes: &[u8]) {
+        let empty = bytes.is_empty().then_some(bytes);
+        for chunk in bytes.chunks(self.chunk_bytes()).chain(empty) {
+            self.send_chunk(header, chunk.len(), Body::Bytes(chunk));
+        }
+    }
+
+    fn send_chunk(&self, header: &[u8], len: usize, body: Body<'_>) {
         let mut framed = [DATA; MAX_HEADER_BYTES];
         framed[1..=header.len()].copy_from_slice(header);
-        self.unacknowledged.update(|bytes| bytes + total_len(boxes));
-        self.send(&framed[..=header.len()], Body::Runs(region, boxes));
+        self.unacknowledged.update(|bytes| bytes + len);
+        self.send(&framed[..=header.len()], body);
+    }
+
+    /// Returns no credit to the peer until `resume` resolves, so that its chunks soon stop.
+    pub fn hold_credit(self: &Rc<Self>, resume: impl Future + 'static) {
+        if !self.credit_held.replace(true) {
+            let link = Rc::clone(self);
+            tokio::task::spawn_local(async move {
+                resume.await;
+                link.credit_held.set(false);
+                link.return_credit(0);
+            });
+        }
     }
 
     /// `None` unless the link is open and over UCX.
@@ -271,7 +297,11 @@ impl Link {
 
     fn return_credit(&self, bytes: usize) {
         self.credit_due.update(|due| due + bytes);
-        if self.credit_due.get() >= WINDOW_CHUNKS / 2 * self.chunk_bytes() {
+        if self.credit_due.get() > MAX_MESSAGE_BYTES {
+            self.close(TransportError::Malformed("far more chunks than its credit allows"));
+        } else if !self.credit_held.get()
+            && self.credit_due.get() >= WINDOW_CHUNKS / 2 * self.chunk_bytes()
+        {
             let [a, b, c, d] = (self.credit_due.take() as u32).to_le_bytes();
             self.send(&[CREDIT, a, b, c, d], Body::Bytes(&[]));
         }

@@ -79,23 +79,11 @@ impl Cursor {
         left: &mut usize,
         boxes: &mut Vec<Strided<N>>,
     ) -> bool {
-        let live = extent.live(component.retention);
-        let (tokens, planes) = match (&self.slice, component.retention) {
-            (Slice::Paged { layers, blocks }, Retention::Paged) => {
-                let edge = |layer| component.planes.partition_point(|plane| plane.layer < layer);
-                let planes = &component.planes[edge(layers.start)..edge(layers.end)];
-                (extent.tokens_of(blocks.clone()), planes)
-            }
-            (Slice::Paged { .. }, _) | (Slice::State, Retention::Paged) => return true,
-            (Slice::State, _) => (live.clone(), &component.planes[..]),
-        };
+        let Some((tokens, planes)) = component.part_in(&self.slice, extent) else { return true };
         while !planes.is_empty() && tokens.start + self.tokens_done < tokens.end {
             let first = tokens.start + self.tokens_done;
             let count = piece_len(extent, component.retention, &(first..tokens.end));
-            let origins: [_; N] = std::array::from_fn(|side| {
-                let rows = component.rows[side];
-                (slots[side][(first / rows - live.start / rows) as usize], first % rows)
-            });
+            let origins = component.origins(extent, slots, first);
             while let Some(plane) = planes.get(self.planes_done) {
                 let whole = plane.piece(origins, count);
                 while self.bytes_done < whole.window.end {
@@ -122,6 +110,41 @@ pub(super) fn piece_len(extent: &Extent, retention: Retention, tokens: &Range<u3
     };
     let [a, b] = cuts.map(|block| block - tokens.start % block);
     a.min(b).min(tokens.end - tokens.start)
+}
+
+impl<const N: usize> ComponentPlan<N> {
+    /// Its tokens and planes in `slice`, if it has any.
+    pub(super) fn part_in(
+        &self,
+        slice: &Slice,
+        extent: &Extent,
+    ) -> Option<(Range<u32>, &[PlanePlan<N>])> {
+        match (slice, self.retention) {
+            (Slice::Paged { layers, blocks }, Retention::Paged) => {
+                let edge = |layer| self.planes.partition_point(|plane| plane.layer < layer);
+                Some((
+                    extent.tokens_of(blocks.clone()),
+                    &self.planes[edge(layers.start)..edge(layers.end)],
+                ))
+            }
+            (Slice::Paged { .. }, _) | (Slice::State, Retention::Paged) => None,
+            (Slice::State, _) => Some((extent.live(self.retention), &self.planes)),
+        }
+    }
+
+    /// The slot and the row of `token`, on each side.
+    pub(super) fn origins(
+        &self,
+        extent: &Extent,
+        slots: [&[u32]; N],
+        token: u32,
+    ) -> [(u32, u32); N] {
+        let first = extent.live(self.retention).start;
+        std::array::from_fn(|side| {
+            let rows = self.rows[side];
+            (slots[side][(token / rows - first / rows) as usize], token % rows)
+        })
+    }
 }
 
 impl<const N: usize> PlanePlan<N> {

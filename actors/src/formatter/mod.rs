@@ -17,6 +17,7 @@ mod route;
 mod shard;
 mod split;
 mod survey;
+mod sweep;
 
 pub use blocks::{BlockTable, SlotTable};
 pub(crate) use blocks::{Extent, Found};

@@ -77,7 +77,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
             ..WriteDone::nothing(session, Cause::NotFound)
         };
         vec![
-            Message::Pool { id: 0, layout, lanes, exports: Vec::new() },
+            Message::Pool {
+                id: 0,
+                layout,
+                lanes,
+                exports: Vec::new(),
+                on_device: Some(Vec::new()),
+            },
             Message::PoolLane { id: 0, lane: Err(Cause::Refused("no".into())) },
             Message::RequestInfo(RequestInfo::sample(session, peer.table.clone(), Lane::Put)),
             Message::Checksum { session, slice: slice.clone(), sum: 1 },

@@ -54,6 +54,11 @@ impl PoolCore {
         &self.model
     }
 
+    /// Its memory.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
     /// Tokens in a block.
     pub fn block_tokens(&self) -> u32 {
         self.layout.block_tokens

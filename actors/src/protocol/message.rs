@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::MAX_MESSAGE_BYTES;
+use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::ucx::Export;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -32,6 +33,8 @@ pub(crate) enum Message {
         layout: Arc<PoolLayout>,
         lanes: Vec<Lane>,
         exports: Vec<Export>,
+        /// Present if it is on a GPU, and then empty if that memory cannot be mapped.
+        on_device: Option<Vec<IpcExport>>,
     },
     /// The answer to `Pool`: the lane by which the source will write to it.
     PoolLane {

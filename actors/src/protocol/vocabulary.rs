@@ -77,6 +77,9 @@ pub enum Cause {
     /// A store could not write or copy a block.
     #[error("the store failed: {0}")]
     Storage(String),
+    /// A copy or an event on either end's GPU failed.
+    #[error("a GPU failed: {0}")]
+    Device(String),
 }
 
 impl Cause {
@@ -97,6 +100,7 @@ impl Cause {
             Self::Internal(_) => "internal",
             Self::StoreFull => "store_full",
             Self::Storage(_) => "storage",
+            Self::Device(_) => "device",
         }
     }
 
@@ -112,8 +116,8 @@ impl Cause {
 pub enum Lane {
     /// Gathered into messages at the source and placed by the target. It works everywhere.
     Packed,
-    /// One copy straight into the target's pool. It needs UCX, one host and PID namespace, and a
-    /// target pool that the engine allocated.
+    /// One copy straight into the target's pool. It needs UCX, one host and PID namespace, and
+    /// either both pools on GPUs, or both on the host and the target's allocated by the engine.
     Mapped,
     /// One-sided writes into the target's pool, then a flush. It is chosen where UCX has RDMA to the
     /// peer and runs are long, and can be forced over any UCX transport.

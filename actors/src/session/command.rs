@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use kvferry_transports::memory::cuda::{Device, Event, Kit};
+
 use super::join::Join;
 use super::stocking::Stocking;
 use super::ticket::Ticket;
@@ -16,6 +18,7 @@ pub(super) type Provider = Box<dyn Fn(PinQuery) + Send>;
 
 pub(super) enum Command {
     Connect(Arc<Hint>),
+    Attach(&'static Device, [Kit; 2]),
     ConfirmDead(u64),
     Deliver(Box<Delivery>),
     Offer(Box<Offer>),
@@ -65,6 +68,8 @@ pub enum Growth {
     Blocks(Arc<BlockTable>, Arc<Lease>),
     /// These layers are written up to this token.
     Ready(Range<u32>, u32),
+    /// What is declared from here on holds only once this has happened.
+    After(Event),
     /// Everything is written. This is the payload.
     Finished(Vec<u8>),
 }

@@ -149,6 +149,13 @@ impl Connection {
             self.send(&Message::Pool {
                 id: pool.id,
                 layout: Arc::clone(&pool.layout),
+                on_device: pool.region.device().map(|_| {
+                    if lanes.contains(&Lane::Mapped) {
+                        pool.region.ipc_exports().to_vec()
+                    } else {
+                        Vec::new()
+                    }
+                }),
                 lanes,
                 exports,
             });

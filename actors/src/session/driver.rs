@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use actix::{Addr, System};
 use foldhash::HashMap;
+use kvferry_transports::memory::cuda;
 use kvferry_transports::ucx::Context;
 use kvferry_transports::{Network, TransportError};
 use tokio::sync::Notify;
@@ -22,6 +23,7 @@ use super::command::Command;
 use super::connection::Connection;
 use super::desk::Desk;
 use super::directory::Directory;
+use super::gpus::Gpus;
 use super::handle::{Settings, Shared};
 use super::mover::Workbench;
 use super::source::{SourceInput, SourceSession};
@@ -33,6 +35,8 @@ use crate::{Cause, Error, Transport};
 
 /// How long to keep polling after work. It bridges a round trip, or the gap between two chunks.
 const SPIN: Duration = Duration::from_micros(200);
+/// The same while a GPU is copying, which wakes nobody when it has finished.
+const GPU_SPIN: Duration = Duration::from_millis(5);
 /// Bounds on a sleep, which grows with the time since the last work.
 const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
 /// Commands taken before the network and the actors get their turn.
@@ -59,6 +63,7 @@ pub(super) struct Core {
     pub(super) directory: Directory,
     pub(super) desk: Desk,
     pub(super) turns: Turns,
+    pub(super) gpus: Gpus,
     pub(super) workbench: RefCell<Workbench>,
     /// Deliveries started, which rotates the choice of replica.
     pub(super) deliveries: Cell<u32>,
@@ -80,6 +85,7 @@ pub(super) fn run(
     commands: UnboundedReceiver<Command>,
     report: &mpsc::Sender<Result<Ucx, Error>>,
 ) {
+    cuda::spare_this_thread();
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return drop(report.send(Err(Error::System(error)))),
@@ -139,6 +145,7 @@ impl Core {
             directory: Directory::default(),
             desk: Desk::default(),
             turns: Turns::default(),
+            gpus: Gpus::default(),
             deliveries: Cell::new(0),
             closing: Cell::new(false),
             sessions: RefCell::default(),
@@ -187,21 +194,25 @@ impl Core {
             let worked = self.flush_receipts()
                 | self.take_commands(COMMAND_BATCH)
                 | self.network.progress()
+                | self.gpus.poll()
                 | self.turns.grant_next();
             let idle = last_work.elapsed();
             if worked {
                 last_work += idle;
-            } else if idle < SPIN {
+            } else if idle < SPIN || (idle < GPU_SPIN && self.gpus.is_copying()) {
                 // A caller or a peer may be waiting for this very core.
                 thread::yield_now();
             } else {
+                let polls_gpu = self.gpus.is_copying() || self.gpus.awaits_events();
+                let longest = if polls_gpu { SLEEP.0 } else { (idle / 2).clamp(SLEEP.0, SLEEP.1) };
                 tokio::select! {
                     biased;
                     Some(command) = poll_fn(|context| self.commands.borrow_mut().poll_recv(context)) => {
                         self.obey(command);
                         last_work = Instant::now();
                     }
-                    () = self.network.sleep((idle / 2).clamp(SLEEP.0, SLEEP.1)) => continue,
+                    () = self.network.sleep(longest) => continue,
+                    () = tokio::time::sleep(longest), if polls_gpu => continue,
                 }
             }
             yield_now().await;
@@ -223,6 +234,7 @@ impl Core {
             Command::Connect(sources) => {
                 spawn_local(routing::prepare(Rc::clone(self), sources));
             }
+            Command::Attach(device, kits) => self.gpus.attach(device, kits),
             Command::ConfirmDead(incarnation) => {
                 let mut dead = self.dead.borrow_mut();
                 dead.truncate(REMEMBERED_DEATHS - 1);
@@ -250,6 +262,15 @@ impl Core {
         }
     }
 
+    /// Resolves once a caller's `event` has happened, and at once without one.
+    pub(super) fn after(
+        &self,
+        event: Option<cuda::Event>,
+    ) -> impl Future<Output = Result<(), Cause>> + use<> {
+        event.iter().for_each(|_| self.network.activity().note());
+        self.gpus.after(event)
+    }
+
     pub(super) async fn until(&self, holds: impl Fn() -> bool) {
         while !holds() {
             self.changed.notified().await;
@@ -267,6 +288,10 @@ impl Core {
         // Only quarantined deliveries outlast this, and sources end as soon as they next run.
         let _ = timeout(2 * GRACE, self.until(idle)).await;
         self.flush_receipts();
+        // Peers take a goodbye as proof that nothing more can land (S3).
+        if timeout(FAREWELL, self.gpus.writes_finished()).await.is_err() {
+            return;
+        }
         self.directory.all().iter().for_each(|connection| connection.send(&Message::Goodbye));
         let _ = timeout(FAREWELL, self.until(|| self.directory.is_empty())).await;
     }

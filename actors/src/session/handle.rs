@@ -8,8 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use kvferry_transports::TransportError;
-use kvferry_transports::memory::Region;
 use kvferry_transports::ucx::Context;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -19,7 +17,6 @@ use super::ticket::Ticket;
 use super::{Growth, Hint, Label, PinAnswer, PinQuery, Submitted, driver};
 use crate::errors::check_limit;
 use crate::formatter::BlockTable;
-use crate::formatter::layout::PoolLayout;
 use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
 use crate::store::{Leased, Store};
@@ -54,6 +51,8 @@ pub(super) struct Shared {
     commands: UnboundedSender<Command>,
     /// A hint tells its sources of these, so that mapping them is over before a delivery.
     pools: Mutex<Vec<Weak<PoolCore>>>,
+    /// The GPUs that the engine thread has been given.
+    pub(super) devices: Mutex<Vec<u32>>,
     next_id: AtomicU64,
     stopping: AtomicBool,
 }
@@ -112,7 +111,7 @@ impl fmt::Debug for Shared {
 #[derive(Debug, Clone)]
 pub struct Handle {
     pub(super) shared: Arc<Shared>,
-    ucx: Result<Arc<Context>, Option<Arc<Error>>>,
+    pub(super) ucx: Result<Arc<Context>, Option<Arc<Error>>>,
 }
 
 impl Handle {
@@ -127,7 +126,7 @@ impl Handle {
         let incarnation =
             getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
         let (commands, inbox) = unbounded_channel();
-        let (ledger, store, pools, next_id, stopping) = Default::default();
+        let (ledger, store, pools, devices, next_id, stopping) = Default::default();
         let shared = Shared {
             settings,
             incarnation,
@@ -136,6 +135,7 @@ impl Handle {
             store,
             commands,
             pools,
+            devices,
             next_id,
             stopping,
         };
@@ -174,34 +174,6 @@ impl Handle {
     pub fn stats_reader(&self) -> impl Fn() -> Option<Stats> + Send + Sync + use<> {
         let shared = Arc::downgrade(&self.shared);
         move || shared.upgrade().map(|shared| shared.stats())
-    }
-
-    /// Allocates memory that peers on this host can map, where the transport allows.
-    pub fn allocate(&self, bytes: u64) -> Result<Region, Error> {
-        let len = bytes.max(1) as usize;
-        let region =
-            self.ucx.as_ref().map_or_else(|_| Region::private(len), |ucx| ucx.allocate(len));
-        region.map_err(|error: TransportError| Error::Memory { bytes, reason: error.to_string() })
-    }
-
-    /// Lets puts reach memory that the caller owns, unless another lane is forced.
-    pub fn register(&self, region: Region) -> Result<Region, Error> {
-        let may_put = self.settings().lane.is_none_or(|lane| lane == Lane::Put);
-        let Some(ucx) = self.ucx.as_ref().ok().filter(|_| may_put) else { return Ok(region) };
-        let bytes = region.spans().iter().map(|span| span.len as u64).sum();
-        ucx.register(region).map_err(|error| Error::Memory { bytes, reason: error.to_string() })
-    }
-
-    /// Makes a pool of a region.
-    pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
-        let (id, engine) = (self.shared.next_id(), Arc::clone(&self.shared));
-        let (model, owner) = (Arc::clone(&engine.settings.model), engine.incarnation);
-        let retire = move || engine.send(Command::RetirePool(id));
-        let pool = PoolCore::new([owner, id], model, layout, region, retire);
-        let mut pools = self.shared.pools();
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(&pool));
-        pool
     }
 
     /// Connects to the ranks among `sources` that this one deals with.
@@ -260,7 +232,7 @@ impl Handle {
         if let Some(store) = store.filter(|store| store.block_tokens == delivery.table.key_tokens) {
             let Delivery { sources, table, join, ticket, .. } = &mut delivery;
             let leased = Leased { pool: Arc::clone(pool), table: Arc::clone(table) };
-            let (begun, remote) = Join::deliver(store, leased, sources.is_some(), ticket.priority);
+            let (begun, remote) = Join::deliver(store, leased, sources.is_some(), ticket);
             // Even an empty request releases an offer and brings its payload.
             sources.take_if(|_| ticket.stored && remote.keys.is_empty());
             (*join, *table) = (Some(begun), Arc::new(remote));
@@ -292,12 +264,20 @@ impl Handle {
         label: Label,
         query: Option<u64>,
         (table, pins): (Arc<BlockTable>, Arc<Lease>),
-        payload: Option<Vec<u8>>,
+        mut payload: Option<Vec<u8>>,
     ) -> Result<Submitted, Error> {
         self.admit(&label, pins.pool())?;
         let (submitted, mut ticket) = self.shared.open_session(Role::Source, label, Instant::now());
         ticket.note(|| Event::PinTaken);
+        let event = ticket.after.take();
+        // Until its event, a whole offer is a stream of which nothing is ready.
+        let finish = payload.take_if(|_| event.is_some()).map(Growth::Finished);
         self.shared.send(Command::Offer(Box::new(Offer { query, table, pins, payload, ticket })));
+        event
+            .map(Growth::After)
+            .into_iter()
+            .chain(finish)
+            .for_each(|step| Self::grow(&submitted, step));
         Ok(submitted)
     }
 

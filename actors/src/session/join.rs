@@ -21,8 +21,6 @@ pub(super) struct Join {
     stats: StoreStats,
     copying: Option<Range<Instant>>,
     part: Part,
-    /// The peers' verdict, while the store is still at work.
-    pub(super) deferred: Option<Verdict>,
 }
 
 enum Part {
@@ -52,7 +50,7 @@ impl Join {
         store: &Arc<Store>,
         Leased { pool, table }: Leased,
         has_peers: bool,
-        priority: i8,
+        ticket: &Ticket,
     ) -> (Box<Self>, BlockTable) {
         let (extent, blocks) = (table.extent(pool.block_tokens()), Block::all_of(&table));
         let (hold, held) = store.claim(blocks.clone(), true);
@@ -72,9 +70,12 @@ impl Join {
         let (leased, local) = (Leased { pool, table: Arc::clone(&table) }, split.local_keys.iter());
         let token_bytes = store.token_bytes(&leased);
         let local = local.map(|&key| blocks[key as usize]).collect();
-        let (job, pending) = Store::start(hold, local, Errand::Deliver(leased), priority);
+        let (job, pending) = Store::prepare(hold, local, Errand::Deliver(leased), ticket.priority);
+        if ticket.after.is_none() {
+            job.proceed();
+        }
         let part = Part::Deliver { job: Some(job), pending: Some(pending), token_bytes };
-        (Box::new(Self { split, table, reach, stats, copying: None, part, deferred: None }), remote)
+        (Box::new(Self { split, table, reach, stats, copying: None, part }), remote)
     }
 
     /// Joins a fetch whose store has done its part. `table` is the prefix that the store has room
@@ -95,7 +96,6 @@ impl Join {
             stats: report.stats,
             copying: None,
             part: Part::Fetch { hold, keys, claim: Some(claim) },
-            deferred: None,
         };
         (Box::new(join), remote)
     }
@@ -111,6 +111,13 @@ impl Join {
     /// Whether the store may still write to the slots (S3).
     pub(super) fn is_copying(&self) -> bool {
         matches!(self.part, Part::Deliver { job: Some(_), .. })
+    }
+
+    /// The delivery's event has happened.
+    pub(super) fn proceed(&self) {
+        if let Part::Deliver { job: Some(job), .. } = &self.part {
+            job.proceed();
+        }
     }
 
     pub(super) fn cancel(&self, cause: &Cause) {

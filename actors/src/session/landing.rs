@@ -4,8 +4,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvferry_transports::Link;
 use kvferry_transports::memory::{Region, Stores, Strided, scatter};
 
+use super::gpus::Gpu;
 use crate::formatter::{BlockTable, Cursor, Extent, Plan, Slice};
 use crate::protocol::Watermarks;
 
@@ -17,6 +19,8 @@ pub(super) struct Landing {
     pub(super) table: Arc<BlockTable>,
     pub(super) region: Arc<Region>,
     pub(super) stores: Stores,
+    /// Where the pool is on one, a chunk that is placed has only been handed to it.
+    pub(super) gpu: Option<Rc<Gpu>>,
     pub(super) placed: Watermarks,
     pub(super) cursor: Option<Cursor>,
     pub(super) burst: Option<Burst>,
@@ -41,6 +45,7 @@ impl Landing {
     /// Returns false if the chunk is not the one that comes next.
     pub(super) fn place(
         &mut self,
+        link: &Rc<Link>,
         slice: Slice,
         mut body: &[u8],
         boxes: &mut Vec<Strided<1>>,
@@ -64,9 +69,11 @@ impl Landing {
             let (len, over) =
                 cursor.advance(&self.plan, &self.extent, [&self.table.slots], body.len(), boxes);
             let (now, later) = body.split_at(len);
-            if scatter(now, &self.region, boxes, self.stores).is_err()
-                || (over && !later.is_empty())
-            {
+            let placed = match &self.gpu {
+                None => scatter(now, &self.region, boxes, self.stores),
+                Some(gpu) => gpu.scatter(link, now, (&self.region, boxes)),
+            };
+            if placed.is_err() || (over && !later.is_empty()) {
                 return false;
             }
             if over {

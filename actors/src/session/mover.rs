@@ -1,18 +1,23 @@
 //! Moves a source's slices, on any lane, a turn at a time.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kvferry_transports::TransportError;
-use kvferry_transports::memory::{Crew, Stores, Strided};
+use kvferry_transports::memory::cuda::{Fence, Repeated, STAGED_BYTES};
+use kvferry_transports::memory::{Crew, Region, Stores, Strided};
 
 use super::checksum;
 use super::desk::Claim;
 use super::driver::Core;
-use super::peer_pool::Reach;
-use crate::Lane;
+use super::gpus::Gpu;
+use super::peer_pool::{Reach, unavailable};
+use super::staging::Staging;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Side, Slice, SlotTable};
 use crate::pool::PoolCore;
 use crate::protocol::{ChunkHeader, encode};
+use crate::{Cause, Lane};
 
 /// Bytes in a turn. Each takes some 150 µs, which is the longest that other work waits.
 const MAPPED_TURN: usize = 2 << 20;
@@ -23,11 +28,21 @@ const SHORTEST_PUT: usize = 4096;
 /// Bounds the puts of a turn where the lane is forced on short runs.
 const PUTS_A_TURN: usize = 256;
 
+/// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
+const CONFIRM_BYTES: u64 = 16 << 20;
+/// The same with checksums, which each end works out in one turn.
+const CHECKED_BYTES: u64 = 1 << 20;
+/// The same for a kernel, which would copy 16 MiB in less time than confirming them takes.
+const KERNEL_BYTES: u64 = 512 << 20;
+
 enum Method {
     Mapped(Rc<Plan<2>>),
+    /// A kernel writes into the peer's device memory, mapped here.
+    Kernel(Rc<Plan<2>>, Rc<Gpu>, Arc<Region>),
     /// With the bytes in a turn.
     Put(Rc<Plan<2>>, usize),
     Packed(Rc<Plan<1>>),
+    Staged(Rc<Plan<1>>, Rc<Gpu>),
 }
 
 /// The threads and lists that every leg uses in its turn.
@@ -52,13 +67,18 @@ pub(super) struct Mover {
     pub(super) extent: Extent,
     pub(super) cost: Cost,
     cursor: Option<Cursor>,
-    /// The slice is all posted, but the link may still be reading it from the pool (S4).
+    /// What is left of the slice for a kernel.
+    sweep: VecDeque<Repeated>,
+    staging: Option<Staging>,
+    /// The slice is all posted, but may still be being read from the pool (S4).
     draining: bool,
+    /// The next turn is of no use before this.
+    pub(super) held_up: Option<Fence>,
 }
 
 impl Mover {
     /// Plans for this pair of shards and pools, or finds the plan in the cache.
-    pub(super) fn plan(core: &Core, pool: &PoolCore, claim: &Claim) -> Self {
+    pub(super) fn plan(core: &Core, pool: &PoolCore, claim: &Claim) -> Result<Self, Cause> {
         let sides = [
             Side { shard: &core.settings().shard, layout: &pool.layout },
             Side { shard: &claim.connection.peer.shard, layout: &claim.pool.layout },
@@ -67,29 +87,90 @@ impl Mover {
         let direct =
             || claim.pool.direct.get_or(key, || Plan::between(model, share, sides).fused());
         let packing = || claim.pool.packing.get_or(key, || Plan::packing(model, share, sides));
-        let method = match (&claim.pool.reach, claim.request.lane) {
-            (Reach::Mapped(_), Lane::Mapped) => Method::Mapped(direct()),
-            (Reach::Put { forced, .. }, Lane::Put) => match direct().typical_run() {
-                run if run < SHORTEST_PUT && !forced => Method::Packed(packing()),
-                run => Method::Put(direct(), PUT_TURN.min(run * PUTS_A_TURN)),
-            },
-            _ => Method::Packed(packing()),
+        let (gpu, forced) = (core.gpus.of(&pool.region), claim.pool.forced);
+        let one_sided = match (&claim.pool.reach, claim.request.lane, &gpu) {
+            (Reach::Mapped(_), Lane::Mapped, None) => Some(Method::Mapped(direct())),
+            (Reach::Device(mapped), Lane::Mapped, Some(gpu)) => {
+                let from_here = |region: &&Arc<Region>| {
+                    region.device().map(|it| it.ordinal()) == Some(gpu.device.ordinal())
+                };
+                mapped
+                    .iter()
+                    .find(from_here)
+                    .map(|to| Method::Kernel(direct(), Rc::clone(gpu), Arc::clone(to)))
+            }
+            (Reach::Put(region), Lane::Put, _) if region.takes_puts_from(&pool.region) => {
+                let run = Some(direct().typical_run())
+                    .filter(|&run| run >= SHORTEST_PUT || forced.is_some());
+                run.map(|run| Method::Put(direct(), PUT_TURN.min(run * PUTS_A_TURN)))
+            }
+            _ => None,
         };
+        if one_sided.is_none() && forced.is_some_and(|lane| lane != Lane::Packed) {
+            return Err(unavailable(forced));
+        }
+        let checksums = claim.connection.peer.checksums;
+        if checksums && (gpu.is_some() || claim.pool.on_device) {
+            return Err(Cause::Refused(
+                "checksums need host memory; turn them off at both ends".into(),
+            ));
+        }
+        let method = one_sided.unwrap_or_else(|| match gpu {
+            Some(gpu) => Method::Staged(packing(), gpu),
+            None => Method::Packed(packing()),
+        });
         let (wanted, extent) = (&claim.request.table.slots, claim.extent());
         let cost = match &method {
-            Method::Mapped(plan) | Method::Put(plan, _) => plan.cost(&extent, wanted),
-            Method::Packed(plan) => plan.cost(&extent, wanted),
+            Method::Mapped(plan) | Method::Kernel(plan, ..) | Method::Put(plan, _) => {
+                plan.cost(&extent, wanted)
+            }
+            Method::Packed(plan) | Method::Staged(plan, _) => plan.cost(&extent, wanted),
         };
-        let summing = claim.connection.peer.checksums.then(packing);
-        Self { method, summing, extent, cost, cursor: None, draining: false }
+        let (summing, (cursor, sweep, staging, draining, held_up)) =
+            (checksums.then(packing), Default::default());
+        Ok(Self { method, summing, extent, cost, cursor, sweep, staging, draining, held_up })
     }
 
     pub(super) fn lane(&self) -> Lane {
         match self.method {
-            Method::Mapped(_) => Lane::Mapped,
+            Method::Mapped(_) | Method::Kernel(..) => Lane::Mapped,
             Method::Put(..) => Lane::Put,
-            Method::Packed(_) => Lane::Packed,
+            Method::Packed(_) | Method::Staged(..) => Lane::Packed,
         }
+    }
+
+    /// The lane whose rules apply. A kernel's writes land after it is launched, as puts do (S2, S3).
+    pub(super) fn discipline(&self) -> Lane {
+        if let Method::Kernel(..) = self.method { Lane::Put } else { self.lane() }
+    }
+
+    pub(super) fn blocks_per_slice(&self) -> u32 {
+        let bytes = match self.method {
+            _ if self.summing.is_some() => CHECKED_BYTES,
+            Method::Kernel(..) => KERNEL_BYTES,
+            _ => CONFIRM_BYTES,
+        };
+        bytes.div_ceil(self.cost.bytes(&self.extent, 1, false).max(1)) as u32
+    }
+
+    /// Resolves once every write so far has landed (S2).
+    pub(super) fn flush(&self, claim: &Claim) -> impl Future<Output = Result<(), Cause>> + use<> {
+        let connection = Rc::clone(&claim.connection);
+        let waiting = match &self.method {
+            Method::Kernel(_, gpu, _) => Ok(gpu.outflow.borrow().fence()),
+            _ => Err(connection.flush()),
+        };
+        async move {
+            match waiting {
+                Ok(kernels) => Ok(kernels.passed().await?),
+                Err(puts) => puts.await.then_some(()).ok_or_else(|| connection.closed()),
+            }
+        }
+    }
+
+    /// Keeps what is still being gathered from following the leg's last `write_done`.
+    pub(super) fn stop(&mut self) {
+        self.staging = None;
     }
 
     pub(super) fn checksum(
@@ -114,25 +195,44 @@ impl Mover {
         if !link.is_open() {
             return Err(TransportError::Closed);
         }
-        let cursor = self.cursor.get_or_insert_with(|| Cursor::new(slice.clone()));
         let tables = [slots, &claim.request.table.slots];
-        let (moved, over) = match (&self.method, &claim.pool.reach) {
+        if self.cursor.is_none()
+            && let Method::Kernel(plan, ..) = &self.method
+        {
+            self.sweep = plan.sweep(extent, tables, slice);
+        }
+        if self.lane() == Lane::Packed {
+            encode(
+                &ChunkHeader { session: claim.request.session, slice: slice.clone() },
+                &mut bench.header,
+            );
+        }
+        let cursor = self.cursor.get_or_insert_with(|| Cursor::new(slice.clone()));
+        let mut moved = 0;
+        let over = match (&self.method, &claim.pool.reach) {
             (Method::Mapped(plan), Reach::Mapped(mapped)) => {
-                let turn = cursor.advance(plan, extent, tables, MAPPED_TURN, &mut bench.copies);
+                (moved, self.draining) =
+                    cursor.advance(plan, extent, tables, MAPPED_TURN, &mut bench.copies);
                 let stores = Stores::for_transfer(self.cost.bytes(extent, u32::MAX, true));
                 bench.crew.copy([&pool.region, mapped.region()], &bench.copies, stores)?;
-                turn
+                self.draining
             }
-            (Method::Put(..), _) if !claim.connection.can_send() => (0, false),
-            (Method::Put(plan, bytes), Reach::Put { region, .. }) => {
-                let turn = cursor.advance(plan, extent, tables, *bytes, &mut bench.copies);
+            (Method::Kernel(_, gpu, mapped), _) => {
+                let mut outflow = gpu.outflow.borrow_mut();
+                while !self.sweep.is_empty() && outflow.has_room() {
+                    moved += outflow.copy([&pool.region, mapped], &mut self.sweep)?;
+                }
+                self.held_up = (!self.sweep.is_empty()).then(|| outflow.next_landing());
+                self.sweep.is_empty()
+            }
+            (Method::Put(..), _) if !claim.connection.can_send() => false,
+            (Method::Put(plan, bytes), Reach::Put(region)) => {
+                (moved, self.draining) =
+                    cursor.advance(plan, extent, tables, *bytes, &mut bench.copies);
                 link.put((&pool.region, region), &bench.copies);
-                turn
+                self.draining
             }
             (Method::Packed(plan), _) => {
-                let header = ChunkHeader { session: claim.request.session, slice: slice.clone() };
-                encode(&header, &mut bench.header);
-                let mut moved = 0;
                 while !self.draining && moved < PACKED_TURN && claim.connection.can_send() {
                     let (bytes, posted) = cursor.advance(
                         plan,
@@ -144,7 +244,24 @@ impl Mover {
                     link.send_data(&bench.header, &pool.region, &bench.gathers);
                     (moved, self.draining) = (moved + bytes, posted);
                 }
-                (moved, self.draining && link.is_drained())
+                self.draining && link.is_drained()
+            }
+            (Method::Staged(plan, gpu), _) => {
+                let (mut outflow, staging) =
+                    (gpu.outflow.borrow_mut(), self.staging.get_or_insert_default());
+                if !self.draining && outflow.has_room() && claim.connection.can_send() {
+                    (moved, self.draining) =
+                        cursor.advance(plan, extent, [slots], STAGED_BYTES, &mut bench.gathers);
+                    staging.send(
+                        &mut outflow,
+                        (link, &bench.header),
+                        (&pool.region, &bench.gathers),
+                    )?;
+                }
+                let over = self.draining && staging.all_sent();
+                self.held_up = (!over && (self.draining || !outflow.has_room()))
+                    .then(|| outflow.next_landing());
+                over
             }
             (Method::Mapped(_) | Method::Put(..), _) => return Err(TransportError::OutOfBounds),
         };

@@ -35,7 +35,7 @@ impl Rank {
             observer: None,
         })
         .unwrap();
-        let region = handle.allocate(len).unwrap();
+        let region = handle.allocate(len, None).unwrap();
         let base = region.spans()[0].start.addr().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
         let arranged = arrange(&model, &spec, &planes, &addresses, Some(base..base + len)).unwrap();

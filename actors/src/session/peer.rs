@@ -2,21 +2,18 @@
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
 use std::time::Instant;
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, WrapFuture};
 use kvferry_transports::memory::Strided;
-use kvferry_transports::ucx::Export;
 use kvferry_transports::{Receiver, TransportError};
 
 use super::connection::{Connection, Serving};
 use super::desk::Claim;
 use super::driver::Core;
-use super::peer_pool::PeerPool;
+use super::peer_pool::{Announced, PeerPool};
 use super::source::SourceInput;
 use super::target::TargetInput;
-use crate::formatter::layout::PoolLayout;
 use crate::formatter::{Share, counterparts, turns};
 use crate::protocol::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone, decode};
 use crate::{Cause, Lane, limits};
@@ -53,7 +50,9 @@ impl Receiver for Arrivals {
         let placed = decode(header).is_some_and(|ChunkHeader { session, slice }| {
             let mut deliveries = connection.deliveries.borrow_mut();
             let landing = deliveries.get_mut(&session).and_then(|route| route.landing.as_mut());
-            landing.is_none_or(|landing| landing.place(slice, body, &mut self.boxes.borrow_mut()))
+            landing.is_none_or(|landing| {
+                landing.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
+            })
         });
         if !placed {
             connection
@@ -84,8 +83,8 @@ impl Peer {
     fn dispatch(&mut self, message: Message) {
         let connection = &self.connection;
         match message {
-            Message::Pool { id, layout, lanes, exports } => {
-                let lane = self.learn_pool(id, (layout, &exports), &lanes);
+            Message::Pool { id, layout, lanes, exports, on_device } => {
+                let lane = self.learn_pool(id, Announced { layout, lanes, exports, on_device });
                 connection.send(&Message::PoolLane { id, lane });
             }
             Message::PoolLane { id, lane } => {
@@ -130,18 +129,15 @@ impl Peer {
         }
     }
 
-    fn learn_pool(
-        &self,
-        id: u64,
-        (layout, exports): (Arc<PoolLayout>, &[Export]),
-        lanes: &[Lane],
-    ) -> Result<Lane, Cause> {
+    fn learn_pool(&self, id: u64, pool: Announced) -> Result<Lane, Cause> {
         let (settings, connection) = (self.core.settings(), &self.connection);
-        layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
+        pool.layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
+        // A device that has just been given a pool must be known by now.
+        self.core.take_commands(usize::MAX);
         let mut pools = connection.peer_pools.borrow_mut();
         crate::errors::check_limit("pools a peer", pools.len() + 1, limits::POOLS)
             .map_err(refused)?;
-        let pool = PeerPool::new(&connection.link, (layout, exports), lanes, settings.lane)?;
+        let pool = PeerPool::new(&connection.link, pool, settings.lane, &self.core.gpus.devices())?;
         let lane = pool.lane();
         pools.insert(id, Rc::new(pool));
         Ok(lane)
@@ -209,6 +205,7 @@ impl Peer {
     fn vouch_once_quiet(&self, session: SessionId, cause: Cause) {
         let (core, connection) = (Rc::clone(&self.core), Rc::clone(&self.connection));
         tokio::task::spawn_local(async move {
+            core.gpus.writes_finished().await;
             core.network.closes_finished().await;
             if connection.flush().await {
                 connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)));

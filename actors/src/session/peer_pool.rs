@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use kvferry_transports::Link;
+use kvferry_transports::memory::Region;
+use kvferry_transports::memory::cuda::{Device, IpcExport};
 use kvferry_transports::ucx::{Export, PeerRegion, RemoteRegion};
 
 use super::connection::Cache;
@@ -10,9 +12,21 @@ use crate::formatter::Plan;
 use crate::formatter::layout::PoolLayout;
 use crate::{Cause, Lane};
 
+/// What a target says of a pool.
+pub(super) struct Announced {
+    pub(super) layout: Arc<PoolLayout>,
+    pub(super) lanes: Vec<Lane>,
+    pub(super) exports: Vec<Export>,
+    pub(super) on_device: Option<Vec<IpcExport>>,
+}
+
 pub(super) struct PeerPool {
     pub(super) layout: Arc<PoolLayout>,
+    /// Unless a lane is forced, a source's pool that cannot use this still takes the packed one.
     pub(super) reach: Reach,
+    /// By either end.
+    pub(super) forced: Option<Lane>,
+    pub(super) on_device: bool,
     /// By our pool and turn.
     pub(super) direct: Cache<(u64, u32), Plan<2>>,
     pub(super) packing: Cache<(u64, u32), Plan<1>>,
@@ -20,11 +34,9 @@ pub(super) struct PeerPool {
 
 pub(super) enum Reach {
     Mapped(PeerRegion),
-    /// Unless `forced`, short runs are still packed.
-    Put {
-        region: RemoteRegion,
-        forced: bool,
-    },
+    /// Its device memory, as each of our devices that can has mapped it.
+    Device(Vec<Arc<Region>>),
+    Put(RemoteRegion),
     Packed,
 }
 
@@ -40,34 +52,45 @@ impl PeerPool {
     /// Takes the first of the target's `lanes` that works from here.
     pub(super) fn new(
         link: &Link,
-        (layout, exports): (Arc<PoolLayout>, &[Export]),
-        lanes: &[Lane],
-        forced: Option<Lane>,
+        Announced { layout, lanes, exports, on_device }: Announced,
+        ours: Option<Lane>,
+        devices: &[&'static Device],
     ) -> Result<Self, Cause> {
-        let put_forced = forced == Some(Lane::Put) || lanes == [Lane::Put];
+        let forced = if let [only] = lanes[..] { Some(only) } else { ours };
         let reach = |lane: &Lane| {
-            let reached = match (lane, link.one_sided(), exports) {
+            let reached = match (lane, link.one_sided(), &exports[..], &on_device) {
                 (Lane::Packed, ..) => Ok(Reach::Packed),
-                (Lane::Mapped, Some(link), [export]) => link.map(export).map(Reach::Mapped),
-                (Lane::Put, Some(link), _) if put_forced || link.has_rdma() => {
+                (Lane::Mapped, Some(link), [export], None) => link.map(export).map(Reach::Mapped),
+                (Lane::Mapped, Some(link), _, Some(ipc)) if !link.is_over_tcp() => {
+                    (ipc.len() == layout.spans.len()).then_some(())?;
+                    let (mapped, failed): (Vec<_>, _) =
+                        devices.iter().map(|device| device.map(ipc)).partition(Result::is_ok);
+                    let mapped: Vec<_> = mapped.into_iter().flatten().map(Arc::new).collect();
+                    if mapped.is_empty() {
+                        Err(failed.into_iter().find_map(Result::err)?)
+                    } else {
+                        Ok(Reach::Device(mapped))
+                    }
+                }
+                (Lane::Put, Some(link), ..) if forced == Some(Lane::Put) || link.has_rdma() => {
                     (exports.len() == layout.spans.len()).then_some(())?;
-                    link.attach(exports).map(|region| Reach::Put { region, forced: put_forced })
+                    link.attach(&exports, on_device.is_some()).map(Reach::Put)
                 }
                 _ => return None,
             };
             reached.inspect_err(|error| tracing::debug!(%error, %lane, "a lane is closed")).ok()
         };
-        let mut wanted = lanes.iter().filter(|&&lane| forced.is_none_or(|forced| forced == lane));
-        let reach = wanted
-            .find_map(reach)
-            .ok_or_else(|| unavailable(if let [only] = lanes { Some(*only) } else { forced }))?;
-        Ok(Self { layout, reach, direct: Cache::default(), packing: Cache::default() })
+        let mut wanted = lanes.iter().filter(|&&lane| ours.is_none_or(|ours| ours == lane));
+        let reach = wanted.find_map(reach).ok_or_else(|| unavailable(forced))?;
+        let (on_device, direct, packing) =
+            (on_device.is_some(), Cache::default(), Cache::default());
+        Ok(Self { layout, reach, forced, on_device, direct, packing })
     }
 
     pub(super) fn lane(&self) -> Lane {
         match self.reach {
-            Reach::Mapped(_) => Lane::Mapped,
-            Reach::Put { .. } => Lane::Put,
+            Reach::Mapped(_) | Reach::Device(_) => Lane::Mapped,
+            Reach::Put(_) => Lane::Put,
             Reach::Packed => Lane::Packed,
         }
     }
@@ -78,9 +101,10 @@ pub(super) fn unavailable(forced: Option<Lane>) -> Cause {
     let lane = forced.unwrap_or(Lane::Mapped);
     let needs = match lane {
         Lane::Mapped => {
-            "UCX's shared memory, one host, a target pool that the engine allocated, and "
+            "UCX's shared memory, one host, a target pool that the engine allocated or else both \
+             pools on GPUs, and "
         }
-        Lane::Put => "UCX, and ",
+        Lane::Put => "UCX, with CUDA support for a pool on a GPU, and ",
         Lane::Packed => "",
     };
     Cause::Refused(format!(

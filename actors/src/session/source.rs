@@ -9,6 +9,8 @@ use actix::{
     Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
 };
 
+use kvferry_transports::TransportError;
+
 use super::Growth;
 use super::command::Offer;
 use super::desk::{Admitted, Claim};
@@ -23,11 +25,6 @@ use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, Writ
 use crate::trace::{Event, TraceContext};
 use crate::{Cause, Status, Transmission};
 
-/// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
-const CONFIRM_BYTES: u64 = 16 << 20;
-/// The same with checksums, which each end works out in one turn.
-const CHECKED_BYTES: u64 = 1 << 20;
-
 pub(super) enum SourceInput {
     RequestInfo,
     Format(usize),
@@ -39,6 +36,7 @@ pub(super) enum SourceInput {
     /// A delivery has asked, and another replica will serve it.
     Bystander(TraceContext),
     Grow(Growth),
+    EventHappened,
     Received(usize),
     Stop(usize, Cause),
     Abort(Cause),
@@ -57,6 +55,8 @@ pub(super) struct SourceSession {
     table: Arc<BlockTable>,
     /// For a streamed offer, the token up to which each of the model's layers is written.
     ready: Vec<u32>,
+    /// Steps that wait for an event, and that event's step first.
+    postponed: VecDeque<Growth>,
     /// `None` until the offer is finished.
     payload: Option<Vec<u8>>,
     pins: Vec<Arc<Lease>>,
@@ -93,6 +93,7 @@ impl SourceSession {
             pool: Some(Arc::clone(pins.pool())),
             table,
             ready: vec![0; streamed_layers as usize],
+            postponed: VecDeque::new(),
             payload,
             pins: Vec::new(),
             fed,
@@ -135,8 +136,12 @@ impl SourceSession {
         self.ticket.record.stamp(Point::FormatterStart);
         let mover = Mover::plan(&self.core, pool, &self.legs[leg].claim);
         self.ticket.record.stamp(Point::FormatterEnd);
-        self.machine.formatted(leg, mover.lane());
-        self.legs[leg].mover = Some(mover);
+        match mover {
+            Ok(mover) => {
+                self.machine.formatted(leg, self.legs[leg].mover.insert(mover).discipline())
+            }
+            Err(cause) => self.machine.stop_leg(leg, cause),
+        }
     }
 
     /// Works out how much of the leg's request is there, now or after a streamed offer has grown.
@@ -151,17 +156,29 @@ impl SourceSession {
             last.take_if(|&mut (tokens, _)| tokens != ready);
             last.get_or_insert_with(|| (ready, found.blocks(&self.table, &mover.extent, ready))).1
         });
-        let block_bytes = mover.cost.bytes(&mover.extent, 1, false).max(1);
-        let slice_bytes =
-            if claim.connection.peer.checksums { CHECKED_BYTES } else { CONFIRM_BYTES };
-        let blocks_per_slice = slice_bytes.div_ceil(block_bytes) as u32;
+        let blocks_per_slice = mover.blocks_per_slice();
         let supply =
             Supply { blocks: blocks.collect(), state: found.state, finished, blocks_per_slice };
         self.machine.supply(leg, supply);
     }
 
-    fn grow(&mut self, growth: Growth) {
+    fn grow(&mut self, growth: Growth, context: &mut Context<Self>) {
+        if !self.postponed.is_empty() && !matches!(growth, Growth::Blocks(..)) {
+            return self.postponed.push_back(growth);
+        }
         match growth {
+            Growth::After(event) => {
+                self.postponed.push_back(Growth::After(event.clone()));
+                context.spawn(self.core.after(Some(event)).into_actor(self).map(
+                    |happened, _, context| {
+                        context.notify(
+                            happened
+                                .map_or_else(SourceInput::Abort, |()| SourceInput::EventHappened),
+                        );
+                    },
+                ));
+                return;
+            }
             Growth::Blocks(table, pins) => {
                 self.core.desk.update_offer(&self.ticket.request_id, self.ticket.id, &table);
                 self.table = table;
@@ -183,12 +200,14 @@ impl SourceSession {
             return;
         };
         let (Some(slice), Some(pool)) = (self.machine.slice(leg), &self.pool) else { return };
+        self.core.network.activity().note();
         let bench = &mut self.core.workbench.borrow_mut();
         match mover.take_turn(bench, (pool, &found.slots), claim, slice) {
             Ok((bytes, over)) => self.machine.transmitted(leg, bytes as u64, over),
             Err(_) if !claim.connection.link.is_open() => {
                 self.machine.stop_leg(leg, claim.connection.closed())
             }
+            Err(TransportError::Cuda(error)) => self.machine.stop_leg(leg, error.into()),
             Err(error) => self.machine.stop_leg(leg, Cause::Internal(error.to_string())),
         }
     }
@@ -270,6 +289,13 @@ impl SourceSession {
         self.machine.abort(cause);
     }
 
+    fn queue_for_turn(&self, leg: usize, address: Addr<Self>) {
+        let claim = &self.legs[leg].claim;
+        let priority = claim.request.priority.saturating_add(self.ticket.priority);
+        self.core.turns.join(&claim.connection, priority, (address, leg));
+        self.core.network.activity().note();
+    }
+
     fn act(&mut self, action: SourceAction, context: &mut Context<Self>) {
         let address = context.address();
         match action {
@@ -284,22 +310,27 @@ impl SourceSession {
                     leg.bursts.push_back(Instant::now());
                     leg.began = leg.began.or(leg.bursts.back().copied());
                 }
-                if starting && self.core.turns.is_empty() {
+                if let Some(fence) = leg.mover.as_mut().and_then(|mover| mover.held_up.take()) {
+                    context.spawn(fence.passed().into_actor(self).map(
+                        move |passed, session, context| match passed {
+                            Ok(()) => session.queue_for_turn(index, context.address()),
+                            Err(error) => context.notify(SourceInput::Stop(index, error.into())),
+                        },
+                    ));
+                } else if starting && self.core.turns.is_empty() {
                     address.do_send(SourceInput::Transmit(index));
                 } else {
-                    let priority = leg.claim.request.priority.saturating_add(self.ticket.priority);
-                    self.core.turns.join(&leg.claim.connection, priority, (address, index));
-                    self.core.network.activity().note();
+                    self.queue_for_turn(index, address);
                 }
             }
             SourceAction::Flush(leg) => {
-                let connection = Rc::clone(&self.legs[leg].claim.connection);
-                let flushing =
-                    connection.flush().into_actor(self).map(move |landed, _, context| {
-                        let lost = || SourceInput::Stop(leg, connection.closed());
-                        context.notify(if landed { SourceInput::Flushed(leg) } else { lost() });
-                    });
-                context.spawn(flushing);
+                let Leg { claim, mover: Some(mover), .. } = &self.legs[leg] else { return };
+                context.spawn(mover.flush(claim).into_actor(self).map(
+                    move |landed, _, context| {
+                        let failed = |cause| SourceInput::Stop(leg, cause);
+                        context.notify(landed.map_or_else(failed, |()| SourceInput::Flushed(leg)));
+                    },
+                ));
             }
             SourceAction::Written(leg, slice) => {
                 self.send_checksum(leg, slice);
@@ -308,6 +339,7 @@ impl SourceSession {
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
                 let Leg { claim, mover, bursts, bursting, .. } = &mut self.legs[leg];
                 if last.is_some() {
+                    mover.iter_mut().for_each(Mover::stop);
                     claim.mark_ended();
                     self.ticket.note(|| Event::WriteFinished { peer: leg });
                 }
@@ -363,7 +395,13 @@ impl Handler<SourceInput> for SourceSession {
                 self.ticket.trace(|trail| trail.bystander = Some(context))
             }
             SourceInput::AllClaimed => self.machine.all_claimed(),
-            SourceInput::Grow(growth) => self.grow(growth),
+            SourceInput::Grow(growth) => self.grow(growth, context),
+            SourceInput::EventHappened => {
+                std::mem::take(&mut self.postponed)
+                    .into_iter()
+                    .skip(1)
+                    .for_each(|step| self.grow(step, context));
+            }
             SourceInput::Received(leg) => self.machine.received(leg),
             SourceInput::Stop(leg, cause) => self.machine.stop_leg(leg, cause),
             SourceInput::Abort(cause) => self.abort(cause),

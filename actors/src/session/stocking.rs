@@ -46,10 +46,17 @@ pub(super) fn launch(core: &Rc<Core>, mut stocking: Stocking, pending: Pending) 
     let (core, listed) = (Rc::clone(core), Listed(Rc::clone(core), stocking.ticket.id));
     spawn_local(async move {
         let (mut report, mut stopped) = (std::pin::pin!(pending.report()), None);
+        let mut awaits_event = stocking.ticket.after.is_some();
+        let mut event = std::pin::pin!(core.after(stocking.ticket.after.take()));
         let mut report = loop {
             let cause = tokio::select! {
                 biased;
                 report = &mut report => break report,
+                happened = &mut event, if awaits_event => {
+                    awaits_event = false;
+                    let Err(cause) = happened.map(|()| stocking.job.proceed()) else { continue };
+                    cause
+                }
                 Some(cause) = aborts.recv(), if stopped.is_none() => cause,
                 () = tokio::time::sleep(stocking.ticket.time_left()), if stopped.is_none() => Cause::Deadline,
             };

@@ -18,7 +18,7 @@ impl Handle {
     /// Gives the engine its store. Call it once, before any session.
     pub fn open_store(&self, config: &StoreConfig) -> Result<(), Error> {
         let allocate = |bytes: u64| match self.settings().lane {
-            Some(Lane::Mapped) => self.allocate(bytes),
+            Some(Lane::Mapped) => self.allocate(bytes, None),
             // Unlike shared memory, this has huge pages, and no peer needs to map all of it.
             _ => Region::private(bytes as usize)
                 .map_err(|error| Error::Memory { bytes, reason: error.to_string() })
@@ -117,7 +117,10 @@ impl Handle {
             ticket.trace(|trail| trail.events.push((hint.submitted, Event::HintSubmitted)));
         }
         let (hold, _) = store.claim(blocks.clone(), true);
-        let (job, pending) = Store::start(hold, blocks, errand, ticket.priority);
+        let (job, pending) = Store::prepare(hold, blocks, errand, ticket.priority);
+        if ticket.after.is_none() {
+            job.proceed();
+        }
         self.shared.send(Command::Stock(Box::new(Stocking { job, purpose, ticket }), pending));
         submitted
     }

@@ -4,6 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvferry_transports::memory::cuda;
+
 use super::Promise;
 use super::command::Command;
 use super::handle::Shared;
@@ -24,6 +26,8 @@ pub struct Label {
     pub trace: Option<TraceContext>,
     /// Whether sources should serve it from their stores, and not wait for an offer.
     pub stored: bool,
+    /// The slots may be touched only after this.
+    pub after: Option<cuda::Event>,
 }
 
 /// The caller's half.
@@ -58,6 +62,7 @@ pub(super) struct Ticket {
     pub(super) request_id: String,
     pub(super) priority: i8,
     pub(super) stored: bool,
+    pub(super) after: Option<cuda::Event>,
     /// What the store has done for the session, and then what peers have.
     pub(super) store: Option<Box<StoreStats>>,
     pub(super) remote: Option<Traffic>,
@@ -97,6 +102,7 @@ impl Ticket {
             request_id: label.request_id,
             priority: label.priority,
             stored: label.stored,
+            after: label.after,
             store: None,
             remote: None,
             deadline: started + timeout.min(crate::limits::TIMEOUT),

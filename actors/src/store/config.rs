@@ -12,19 +12,32 @@ pub struct StoreConfig {
     block_tokens: u32,
     pub(super) layout: Layout,
     bytes: [u64; 3],
+    pub(super) device: u32,
     pub(super) folder: PathBuf,
 }
 
 impl StoreConfig {
     /// A store whose keys name `block_tokens` tokens each, as those of the pools that deposit do.
     pub fn new(block_tokens: u32) -> Self {
-        Self { block_tokens, layout: Layout::default(), bytes: [0; 3], folder: PathBuf::new() }
+        Self {
+            block_tokens,
+            layout: Layout::default(),
+            bytes: [0; 3],
+            device: 0,
+            folder: PathBuf::new(),
+        }
     }
 
     /// The order within a stored block. Any works, and that of the pools is fastest. Defaults to
     /// [`Layout::Nhd`].
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
+    }
+
+    /// A tier in the memory of the CUDA device with this number.
+    pub fn device(mut self, device: u32, bytes: u64) -> Self {
+        (self.device, self.bytes[Tier::Device as usize]) = (device, bytes);
+        self
     }
 
     /// A host tier. Its memory is taken when the engine starts.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided};
+use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided, cuda};
 
 use super::disk::Disk;
 use super::index::{Move, Spot, Tag};
@@ -21,6 +21,7 @@ pub(super) struct Media {
     pub(super) shard: Shard,
     /// The host tier's slots, then one for each worker, then those for staging.
     pub(super) host: Arc<PoolCore>,
+    pub(super) device: Option<Region>,
     pub(super) disk: Option<Disk>,
 }
 
@@ -63,7 +64,7 @@ impl Media {
                 let whole =
                     Strided::new(self.block.slot_bytes as usize, [1; AXES], [from, to].map(place));
                 let regions = [self.region(from.tier), self.region(to.tier)];
-                hands.crew.copy(regions, &[whole], Stores::Streaming).map_err(failed)
+                copy(&mut hands.crew, regions, &[whole], Stores::Streaming)
             }
         }
     }
@@ -95,7 +96,7 @@ impl Media {
         let plan = &self.plans(pool)[direction as usize];
         loop {
             let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut hands.boxes);
-            hands.crew.copy(regions, &hands.boxes, stores).map_err(failed)?;
+            copy(&mut hands.crew, regions, &hands.boxes, stores)?;
             if over {
                 return Ok(());
             }
@@ -141,8 +142,8 @@ impl Media {
         })
     }
 
-    fn region(&self, _tier: Tier) -> &Region {
-        &self.host.region
+    fn region(&self, tier: Tier) -> &Region {
+        self.device.as_ref().filter(|_| tier == Tier::Device).unwrap_or(&self.host.region)
     }
 
     fn bytes_of(&self, spot: Spot) -> Range<usize> {
@@ -151,6 +152,16 @@ impl Media {
     }
 }
 
-fn failed(error: kvferry_transports::TransportError) -> Cause {
-    Cause::Storage(error.to_string())
+fn copy(
+    crew: &mut Crew,
+    regions: [&Region; 2],
+    boxes: &[Strided<2>],
+    stores: Stores,
+) -> Result<(), Cause> {
+    match regions.iter().any(|region| region.device().is_some()) {
+        true => cuda::copy(regions, boxes).map_err(|error| Cause::Device(error.to_string())),
+        false => {
+            crew.copy(regions, boxes, stores).map_err(|error| Cause::Storage(error.to_string()))
+        }
+    }
 }

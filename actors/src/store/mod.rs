@@ -19,6 +19,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry_transports::memory::Region;
+use kvferry_transports::memory::cuda::Device;
 use tokio::sync::oneshot;
 
 use crate::formatter::layout::PoolLayout;
@@ -61,6 +62,7 @@ pub(crate) struct Store {
 pub(crate) struct Running {
     store: Arc<Store>,
     id: u64,
+    priority: i8,
 }
 
 /// A worker's leave to touch a job's pool.
@@ -82,14 +84,23 @@ impl Store {
         let staged = (STAGING_BYTES / block.slot_bytes).max(MIN_STAGING_SLOTS) as u32;
         let staging = bounces.end..bounces.end + staged.min(in_device + on_disk);
         let region = allocate(block.slot_bytes * u64::from(staging.end))?;
+        let on_gpu = |ordinal| {
+            Device::open(ordinal)?.allocate((block.slot_bytes * u64::from(in_device)) as usize)
+        };
+        let device = (in_device > 0).then_some(config.device).map(on_gpu).transpose()?;
         let identity = disk::Identity::new(model, &shard, &block, config.layout);
         let disk = (on_disk > 0)
             .then(|| Disk::open(&config.folder, &identity, (on_disk, block.slot_bytes), &region));
         let (disk, stored) = disk.transpose()?.unzip();
 
         let (block_tokens, block_bytes) = (block.tokens, block.slot_bytes);
-        let media =
-            Arc::new(Media { host: pool(block.pool(staging.end), region), block, shard, disk });
+        let media = Arc::new(Media {
+            host: pool(block.pool(staging.end), region),
+            device,
+            block,
+            shard,
+            disk,
+        });
         let state = Mutex::new(State {
             index: Index::new(capacities, stored.into_iter().flatten()),
             staging: staging.collect(),
@@ -114,7 +125,17 @@ impl Store {
             started.map_err(Error::System).inspect_err(|_| store.close())?;
             store.lock().workers += 1;
         }
+        if let Some(device) = media.device.as_ref().and_then(Region::device) {
+            store.pin_for(device);
+        }
         Ok(store)
+    }
+
+    /// Lets one device's kernels reach the host tier. Without that, copies take a second step.
+    pub(crate) fn pin_for(&self, device: &'static Device) {
+        if let Some(Err(error)) = self.host_pool().map(|host| device.pin(&host.region)) {
+            tracing::warn!(%error, "the host tier is not pinned, so copies with the GPU are slower");
+        }
     }
 
     /// The pool in which host slots lie, until the store is closed.
@@ -155,6 +176,18 @@ impl Store {
         errand: Errand,
         priority: i8,
     ) -> (Running, Pending) {
+        let (job, pending) = Self::prepare(hold, blocks, errand, priority);
+        job.proceed();
+        (job, pending)
+    }
+
+    /// As `start`, but the job waits for [`Running::proceed`].
+    pub(crate) fn prepare(
+        hold: Hold,
+        blocks: Vec<Block>,
+        errand: Errand,
+        priority: i8,
+    ) -> (Running, Pending) {
         let (store, (reply, report)) = (Arc::clone(&hold.store), oneshot::channel());
         let job = Job {
             errand: Arc::new(errand),
@@ -174,10 +207,8 @@ impl Store {
         state.jobs_started += 1;
         let (id, closed) = (state.jobs_started, state.media.is_none());
         state.jobs.insert(id, job);
-        state.enqueue(priority, id);
         drop(state);
-        store.work.notify_one();
-        let running = Running { store, id };
+        let running = Running { store, id, priority };
         if closed {
             running.cancel(Cause::Shutdown);
         }
@@ -245,6 +276,12 @@ impl Drop for InPool<'_> {
 }
 
 impl Running {
+    /// Lets the workers take it. Call it once.
+    pub(crate) fn proceed(&self) {
+        self.store.lock().enqueue(self.priority, self.id);
+        self.store.work.notify_one();
+    }
+
     /// The report follows as soon as no worker is in the job's pool.
     pub(crate) fn cancel(&self, cause: Cause) {
         self.store.cancel(self.id, cause);

@@ -36,11 +36,15 @@ impl Failure {
 
 impl From<kvferry::Error> for Failure {
     fn from(error: kvferry::Error) -> Self {
-        use kvferry::Error::{Memory, Shutdown, SlotBusy, System, Ucx, UcxMissing};
+        use kvferry::Error::{Cuda, Memory, Shutdown, SlotBusy, System, Ucx, UcxMissing};
         match error {
-            Memory { .. } | Shutdown | SlotBusy { .. } | System(_) | Ucx(_) | UcxMissing(_) => {
-                Self::Transfer(error.to_string())
-            }
+            Cuda(_)
+            | Memory { .. }
+            | Shutdown
+            | SlotBusy { .. }
+            | System(_)
+            | Ucx(_)
+            | UcxMissing(_) => Self::Transfer(error.to_string()),
             _ => Self::Input(error.to_string()),
         }
     }

@@ -8,7 +8,8 @@ use clap::Args;
 use kvferry::{Dtype, Error, Layout, Model, Parallelism};
 use serde::{Deserialize, Serialize};
 
-const KEYS: &str = "tp, pp, dp, block, layout or layers, as in `tp=2,pp=2,block=16,layout=nhd`";
+const KEYS: &str =
+    "tp, pp, dp, block, layout, layers or memory, as in `tp=2,pp=2,block=16,layout=nhd`";
 
 /// What is moved, and between which groups.
 #[derive(Args, Clone, Debug)]
@@ -22,8 +23,8 @@ pub(crate) struct Shape {
     /// Tokens in a request
     #[arg(long, value_name = "N", default_value_t = 448, value_parser = count)]
     pub(crate) tokens: u32,
-    /// The source group, such as tp=2,pp=2,block=16,layout=nhd; also dp=2 (attention DP) and
-    /// layers=10+22 (layers a stage)
+    /// The source group, such as tp=2,pp=2,block=16,layout=nhd; also dp=2 (attention DP),
+    /// layers=10+22 (layers a stage), and memory=cuda or memory=cuda:0+1 (GPUs, dealt in turn)
     #[arg(long, value_name = "SPEC", default_value_t)]
     pub(crate) prefill: Spec,
     /// The target group, written like --prefill
@@ -53,6 +54,8 @@ pub(crate) struct Spec {
     block: u32,
     layout: Layout,
     layers: Option<Vec<u32>>,
+    /// Empty for host memory.
+    devices: Vec<u32>,
 }
 
 impl Spec {
@@ -72,6 +75,11 @@ impl Spec {
         self.layout
     }
 
+    /// The GPU that has this rank's pool.
+    pub(crate) fn device(&self, rank: u32) -> Option<u32> {
+        self.devices.iter().copied().cycle().nth(rank as usize)
+    }
+
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         match key {
             "tp" => self.tp = count(value)?,
@@ -89,6 +97,16 @@ impl Spec {
                 let remedy = |_| "give each stage's number of layers, as in `layers=10+22`";
                 self.layers = Some(stages.map_err(remedy)?);
             }
+            "memory" => {
+                let numbers = |list: &str| list.split('+').map(|n| n.trim().parse().ok()).collect();
+                let devices = match value {
+                    "host" => Some(Vec::new()),
+                    "cuda" => Some(vec![0]),
+                    _ => value.strip_prefix("cuda:").and_then(numbers),
+                };
+                self.devices =
+                    devices.ok_or("use host, cuda, or GPUs' numbers as in `cuda:0+1`")?;
+            }
             _ => return Err(format!("unknown key; use {KEYS}")),
         }
         Ok(())
@@ -97,7 +115,15 @@ impl Spec {
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { tp: 1, pp: 1, dp: 1, block: 16, layout: Layout::Nhd, layers: None }
+        Self {
+            tp: 1,
+            pp: 1,
+            dp: 1,
+            block: 16,
+            layout: Layout::Nhd,
+            layers: None,
+            devices: Vec::new(),
+        }
     }
 }
 
@@ -147,9 +173,12 @@ impl fmt::Display for Spec {
             write!(f, ",dp={}", self.dp)?;
         }
         write!(f, ",block={},layout={}", self.block, self.layout)?;
+        let joined = |list: &[u32]| list.iter().map(u32::to_string).collect::<Vec<_>>().join("+");
         if let Some(layers) = &self.layers {
-            let stages: Vec<_> = layers.iter().map(u32::to_string).collect();
-            write!(f, ",layers={}", stages.join("+"))?;
+            write!(f, ",layers={}", joined(layers))?;
+        }
+        if !self.devices.is_empty() {
+            write!(f, ",memory=cuda:{}", joined(&self.devices))?;
         }
         Ok(())
     }
@@ -186,10 +215,13 @@ mod tests {
     #[test]
     fn reads_every_key_in_any_case_and_spacing() {
         let spec: Spec =
-            " TP = 4, dp=2 ,Block=64,layout=FlashInfer_HND,layers=10 + 0+22,".parse().unwrap();
+            " TP = 4, dp=2 ,Block=64,layout=FlashInfer_HND,layers=10 + 0+22,memory=CUDA:3+1"
+                .parse()
+                .unwrap();
         let expected = Parallelism::new(4, 3).attention_dp(2).stage_layers([10, 0, 22]);
         assert_eq!(spec.parallelism(), expected);
         assert_eq!((spec.block(), spec.layout()), (64, Layout::FlashInferHnd));
+        assert_eq!([0, 1, 2].map(|rank| spec.device(rank)), [3, 1, 3].map(Some));
         let json = serde_json::to_string(&spec).unwrap();
         assert_eq!(serde_json::from_str::<Spec>(&json).unwrap(), spec);
         assert_eq!("".parse::<Spec>().unwrap().to_string(), "tp=1,pp=1,block=16,layout=nhd");
@@ -208,6 +240,7 @@ mod tests {
             ("tp=65536,pp=65536", "too many ranks"),
             ("dp=2", "must divide tp=1"),
             ("layout=nchw", "nhd, hnd"),
+            ("memory=gpu", "use host, cuda"),
             ("layers=10+", "layers=10+22"),
             ("pp=3,layers=10+22", "needs 3 numbers"),
         ] {

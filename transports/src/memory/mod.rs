@@ -1,4 +1,4 @@
-//! Host memory, and strided copies into and out of it.
+//! Host and device memory, and strided copies into and out of it.
 //!
 //! The unsafe code here rests on four rules.
 //!
@@ -10,6 +10,7 @@
 
 mod copy;
 mod crew;
+pub mod cuda;
 mod file;
 mod kernel;
 mod region;

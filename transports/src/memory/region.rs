@@ -3,9 +3,11 @@
 use std::any::Any;
 use std::fmt;
 use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::cuda::{Device, IpcExport, Pinned};
 use crate::TransportError;
 use crate::ucx::{Export, Registration};
 
@@ -28,6 +30,9 @@ pub struct Region {
     spans: Vec<Span>,
     /// One for each span, or none. They go before the owner does.
     registrations: Vec<(Registration, Export)>,
+    device: Option<&'static Device>,
+    ipc: Vec<IpcExport>,
+    pub(super) pinned: OnceLock<Pinned>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -38,7 +43,8 @@ impl Region {
     /// The spans must be valid for reads and writes, from any thread, until `owner` is dropped
     /// (M1), and their other users must respect the engine's leases (M3).
     pub unsafe fn new(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
-        Self { spans, registrations: Vec::new(), _owner: Box::new(owner) }
+        let (registrations, device, ipc, pinned) = Default::default();
+        Self { spans, registrations, device, ipc, pinned, _owner: Box::new(owner) }
     }
 
     /// Allocates `len` zeroed bytes that only this process can reach.
@@ -58,6 +64,28 @@ impl Region {
 
     pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
         Self { registrations, ..self }
+    }
+
+    pub(super) fn on_device(self, device: &'static Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// Lets peers on this host map a region on a device, if its memory allows that.
+    pub(super) fn shared(self) -> Self {
+        Self {
+            ipc: self.device.and_then(|device| device.export(&self.spans)).unwrap_or_default(),
+            ..self
+        }
+    }
+
+    /// The GPU that has the memory, or `None` for the host.
+    pub fn device(&self) -> Option<&'static Device> {
+        self.device
+    }
+
+    /// What a peer needs to map each span of a region on a device, or nothing.
+    pub fn ipc_exports(&self) -> &[IpcExport] {
+        &self.ipc
     }
 
     pub(crate) fn registration(&self, span: usize) -> Option<&Registration> {

@@ -83,8 +83,11 @@ impl<const N: usize> Strided<N> {
         self.places[side].strides[AXES - 1]
     }
 
-    /// The start of the span that holds this box on `side`, once the box is known to fit it (M2).
+    /// The start of the host span that holds this box on `side`, once the box is known to fit it (M2).
     pub(super) fn base(&self, side: usize, region: &Region) -> Result<*mut u8, TransportError> {
+        if region.device().is_some() {
+            return Err(TransportError::OutOfReach);
+        }
         let span = region.spans().get(self.places[side].span).ok_or(TransportError::OutOfBounds)?;
         self.check(side, Some(span.len)).map(|()| span.start.as_ptr())
     }

@@ -16,6 +16,9 @@ use crate::memory::{Region, Span, check_room};
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);
 
+/// Before this, UCX's default put is for host memory only.
+const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
+
 /// One engine's UCX. Pools that it allocated keep it alive.
 pub struct Context {
     pub(super) library: &'static Library,
@@ -88,12 +91,25 @@ impl Context {
     }
 
     /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
+    ///
+    /// A region on a device stays unregistered unless UCX itself finds that it is device memory.
+    /// One that took it for the host's would crash on the first put.
     pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
         let register = |span: &Span| {
             let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
             Ok((registration, export))
         };
-        let registrations = region.spans().iter().map(register).collect::<Result<_, _>>()?;
+        let register_all =
+            || region.spans().iter().map(register).collect::<Result<Vec<_>, TransportError>>();
+        let registrations = match region.device() {
+            None => register_all()?,
+            Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
+            Some(device) => {
+                let seen =
+                    |all: &Vec<(Registration, _)>| all.iter().all(|(one, _)| one.is_on_device());
+                device.within(register_all)?.ok().filter(seen).unwrap_or_default()
+            }
+        };
         Ok(region.registered(registrations))
     }
 }

@@ -22,7 +22,17 @@ const WINDOW: (usize, usize) = (4 << 20, 512);
 /// A peer's pool, as puts reach it.
 pub struct RemoteRegion {
     spans: Rc<[RemoteSpan]>,
-    direct: bool,
+    path: PutPath,
+}
+
+/// How puts get to a region.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum PutPath {
+    Rdma,
+    SharedMemory,
+    /// UCX's own CUDA IPC.
+    BetweenDevices,
+    Imitated,
 }
 
 struct RemoteSpan {
@@ -35,19 +45,33 @@ impl RemoteRegion {
     pub(super) fn attach(
         endpoint: &Endpoint,
         exports: &[Export],
-        direct: bool,
+        path: PutPath,
     ) -> Result<Self, TransportError> {
         let span = |export: &Export| {
             export.address.checked_add(export.len).ok_or(TransportError::OutOfBounds)?;
             let key = RemoteKey::unpack(endpoint, export)?;
-            Ok(RemoteSpan { address: export.address, len: export.len as usize, key })
+            Ok::<_, TransportError>(RemoteSpan {
+                address: export.address,
+                len: export.len as usize,
+                key,
+            })
         };
-        Ok(Self { spans: exports.iter().map(span).collect::<Result<_, _>>()?, direct })
+        Ok(Self { spans: exports.iter().map(span).collect::<Result<_, _>>()?, path })
     }
 
     /// Whether UCX can write it without the peer's help.
     pub(crate) fn is_direct(&self) -> bool {
-        self.direct
+        self.path != PutPath::Imitated
+    }
+
+    /// Whether puts can get here from that kind of memory.
+    pub fn takes_puts_from(&self, region: &Region) -> bool {
+        let known_to_ucx = region.registration(0).is_some();
+        match (self.path, region.device()) {
+            (PutPath::Rdma | PutPath::BetweenDevices, Some(_)) => known_to_ucx,
+            (PutPath::BetweenDevices, None) | (_, Some(_)) => false,
+            (_, None) => true,
+        }
     }
 
     /// The windows of `boxes`, with neighbours joined.

@@ -60,14 +60,22 @@ impl Registration {
         Ok((registration, span, Export { address, len: len as u64, key }))
     }
 
+    pub(super) fn is_on_device(&self) -> bool {
+        let found = self.query(sys::UCP_MEM_ATTR_FIELD_MEM_TYPE);
+        found.is_ok_and(|found| found.mem_type == sys::UCS_MEMORY_TYPE_CUDA)
+    }
+
     fn address(&self) -> Result<NonNull<u8>, TransportError> {
-        let field_mask = u64::from(sys::UCP_MEM_ATTR_FIELD_ADDRESS);
-        let mut attributes = sys::ucp_mem_attr_t { field_mask, ..Default::default() };
+        let address = self.query(sys::UCP_MEM_ATTR_FIELD_ADDRESS)?.address;
+        NonNull::new(address.cast()).ok_or(TransportError::OutOfBounds)
+    }
+
+    fn query(&self, field: sys::ucp_mem_attr_field) -> Result<sys::ucp_mem_attr_t, TransportError> {
+        let mut attributes = sys::ucp_mem_attr_t { field_mask: field.into(), ..Default::default() };
         let library = self.context.library;
         // SAFETY: the handle is live (U3), and `attributes` follows U1.
         let status = unsafe { library.api.ucp_mem_query(self.handle, &raw mut attributes) };
-        library.check("find its allocation", status)?;
-        NonNull::new(attributes.address.cast()).ok_or(TransportError::OutOfBounds)
+        library.check("describe its memory", status).map(|()| attributes)
     }
 
     fn key(&self) -> Result<Sealed, TransportError> {

@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use super::doorway::{Inbox, Label};
 use super::endpoint::Endpoint;
 use super::library::Library;
-use super::put::{Puts, Run, callback};
+use super::put::{PutPath, Puts, Run, callback};
 use super::worker::FRAME_ID;
 use super::{Export, PeerRegion, RemoteRegion};
 use crate::TransportError;
@@ -208,10 +208,25 @@ impl OneSided {
     }
 
     /// Gets ready to put into a region. The next message lets the peer check the pairing.
-    pub fn attach(&self, exports: &[Export]) -> Result<RemoteRegion, TransportError> {
+    pub fn attach(
+        &self,
+        exports: &[Export],
+        on_device: bool,
+    ) -> Result<RemoteRegion, TransportError> {
+        let path = match exports {
+            _ if self.has_rdma() => PutPath::Rdma,
+            _ if on_device && self.0.route.over_tcp => return Err(TransportError::OutOfReach),
+            _ if on_device => PutPath::BetweenDevices,
+            [whole] if self.map(whole).is_ok() => PutPath::SharedMemory,
+            _ => PutPath::Imitated,
+        };
         self.0.introduce.set(self.has_rdma());
-        let shared = || matches!(exports, [whole] if self.map(whole).is_ok());
-        RemoteRegion::attach(&self.0.endpoint, exports, self.has_rdma() || shared())
+        RemoteRegion::attach(&self.0.endpoint, exports, path)
+    }
+
+    /// Whether messages go through a socket, so that no lane may take a short cut.
+    pub fn is_over_tcp(&self) -> bool {
+        self.0.route.over_tcp
     }
 
     pub(crate) fn put(

@@ -11,7 +11,7 @@ use super::{Model, Part, Retention, Shard};
 use crate::{Error, limits};
 pub use named::Layout;
 pub use placement::{Arrangement, arrange};
-pub use spec::{Plane, PoolSpec, planes};
+pub use spec::{Plane, PoolSpec, device_of, planes};
 pub(crate) use stored::StoredBlock;
 
 /// Far above any machine's memory, and low enough that sums of offsets cannot overflow.

@@ -16,18 +16,31 @@ pub struct PoolSpec {
     pub(crate) block_tokens: u32,
     layout: Layout,
     component_slots: Vec<(String, u32)>,
+    device: Option<u32>,
 }
 
 impl PoolSpec {
     /// A pool of `slots` blocks, each of `block_tokens` tokens.
     pub fn new(slots: u32, block_tokens: u32) -> Self {
-        Self { slots, block_tokens, layout: Layout::default(), component_slots: Vec::new() }
+        Self {
+            slots,
+            block_tokens,
+            layout: Layout::default(),
+            component_slots: Vec::new(),
+            device: None,
+        }
     }
 
     /// The memory order. Defaults to [`Layout::Nhd`].
     #[must_use]
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
+    }
+
+    /// Puts the pool in the memory of the CUDA device with this number. Defaults to host memory.
+    #[must_use]
+    pub fn device(self, device: u32) -> Self {
+        Self { device: Some(device), ..self }
     }
 
     /// Gives one component a number of slots of its own. Recurrent state needs this: it takes one
@@ -94,6 +107,11 @@ impl Plane {
     pub(super) fn shape(&self) -> Result<Shape, Error> {
         Shape::new(&self.part, [self.slots, self.heads.len() as u32, self.rows], self.strides)
     }
+}
+
+/// The CUDA device that a pool is to be on.
+pub fn device_of(spec: &PoolSpec) -> Option<u32> {
+    spec.device
 }
 
 /// The planes of `shard` in one dense buffer, by component, layer and part.

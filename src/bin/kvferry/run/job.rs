@@ -9,6 +9,7 @@ use kvferry::{
 };
 
 use super::Args;
+use crate::engine_options::Memory;
 use crate::spec::Spec;
 use crate::{Failure, cache};
 
@@ -66,6 +67,11 @@ impl<'a> Job<'a> {
         }
         for side in [Side::Prefill, Side::Decode] {
             job.shard(side, 0)?;
+            if job.spec(side).device(0).is_some() && matches!(args.engine.memory, Memory::Caller) {
+                return Err(Failure::Input(
+                    "memory=cuda needs --memory engine; drop one of them".into(),
+                ));
+            }
             let blocks = shape.tokens.div_ceil(job.spec(side).block());
             if blocks.saturating_mul(job.wave()) > MAX_BLOCKS {
                 return Err(Failure::Input(format!(
@@ -124,16 +130,19 @@ impl<'a> Job<'a> {
         groups.iter().position(|group| group.contains(&rank)).unwrap_or(0) as u32
     }
 
-    pub(super) fn pool_spec(&self, side: Side) -> PoolSpec {
+    pub(super) fn pool_spec(&self, side: Side, rank: u32) -> PoolSpec {
         let spec = PoolSpec::new(1, self.spec(side).block()).layout(self.spec(side).layout());
+        let spec = self.spec(side).device(rank).into_iter().fold(spec, PoolSpec::device);
         self.model.components().iter().fold(spec, |spec, component| {
             spec.component_slots(component.name(), self.slots(side, component))
         })
     }
 
+    /// In host memory.
     pub(super) fn pool_bytes(&self, world_rank: u32) -> Result<u64, Error> {
         let (side, rank) = self.place(world_rank);
-        self.pool_spec(side).bytes(&self.model, &self.shard(side, rank)?)
+        let bytes = self.pool_spec(side, rank).bytes(&self.model, &self.shard(side, rank)?)?;
+        Ok(if self.spec(side).device(rank).is_some() { 0 } else { bytes })
     }
 
     /// A minute, and more for a wave that would outlast that at 20 MB/s.

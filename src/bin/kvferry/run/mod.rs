@@ -107,7 +107,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     fail_together(&mut world, agreed, speaks)?;
 
     let config = args.engine.config(&job.model, job.shard(side, rank)?, &world);
-    let setup = (config.timeout(job.timeout()), &job.pool_spec(side));
+    let setup = (config.timeout(job.timeout()), &job.pool_spec(side, rank));
     let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, speaks)?;
     let dp_group = job.dp_group(side, rank);
     let peers = world.split(2 * dp_group + side as u32)?;

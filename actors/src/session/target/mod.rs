@@ -1,5 +1,7 @@
 //! The target's actor: it feeds [`TargetMachine`], and carries out what comes back.
 
+mod conclusion;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,7 +14,8 @@ use super::checksum;
 use super::command::Delivery;
 use super::connection::{Connection, Route};
 use super::driver::{Core, Session};
-use super::join::{Join, Joined};
+use super::gpus::Gpu;
+use super::join::Join;
 use super::landing::Landing;
 use super::proof::{self, Proof};
 use super::routing::{self, Routes, Source};
@@ -24,8 +27,8 @@ use crate::protocol::{
     Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
 };
 use crate::store::Report;
-use crate::trace::{Counterpart, Event, Sequel};
-use crate::{Cause, Lane, Quarantine, Transmission};
+use crate::trace::{Counterpart, Event};
+use crate::{Cause, Lane};
 
 /// How long a stopping delivery waits for proof, before it reports its slots as quarantined. A
 /// healthy source answers far sooner, so an ordinary cancel leaves no quarantine.
@@ -42,6 +45,8 @@ pub(super) enum TargetInput {
     PeerLost(usize, Cause),
     Abort(Cause),
     GraceOver,
+    Scattered(Option<Cause>),
+    Overdue(Cause),
 }
 
 impl actix::Message for TargetInput {
@@ -62,6 +67,10 @@ pub(super) struct TargetSession {
     payload: (u32, Vec<u8>),
     /// With this, `table`, `extent` and `machine` are of the peers' part alone.
     join: Option<Box<Join>>,
+    /// Present for a pool on a device, until every chunk that was placed has reached it.
+    gpu: Option<Rc<Gpu>>,
+    /// The sources' verdict, while the store or the GPU is still writing.
+    deferred: Option<Verdict>,
     lease: Option<Lease>,
     ticket: Ticket,
 }
@@ -70,7 +79,7 @@ struct Leg {
     source: Source,
     plan: Option<Rc<Plan<1>>>,
     cost: Cost,
-    /// The lane that the source took, which may be packed where puts were allowed.
+    /// The lane that the source took, which may be packed where another was allowed.
     lane: Lane,
     /// What has passed its checksum, if the connection uses them.
     checked: Option<Watermarks>,
@@ -81,11 +90,12 @@ struct Leg {
 impl TargetSession {
     pub(super) fn launch(
         core: &Rc<Core>,
-        Delivery { sources, table, mut join, lease, ticket }: Delivery,
+        Delivery { sources, table, mut join, lease, mut ticket }: Delivery,
     ) {
         let (id, pool) = (ticket.id, Arc::clone(lease.pool()));
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
+        let event = ticket.after.take();
         let session = Self {
             core: Rc::clone(core),
             id: SessionId { incarnation: core.shared.incarnation, counter: id },
@@ -97,18 +107,26 @@ impl TargetSession {
             silent: Vec::new(),
             payload: (0, Vec::new()),
             join,
+            gpu: core.gpus.of(&pool.region),
+            deferred: None,
             lease: Some(lease),
             ticket,
         };
         let address = Self::create(|context| {
-            let routing = routing::route(Rc::clone(core), sources, pool).into_actor(&session);
-            context.spawn(routing.map(|routes, session, context| {
-                match routes {
-                    Ok(routes) => session.request_info(routes, context),
-                    Err(cause) => session.machine.abort(cause),
-                }
-                session.act(context);
-            }));
+            let routing = routing::route(Rc::clone(core), sources, pool);
+            if event.is_none() {
+                session.route(routing, context);
+            } else {
+                context.spawn(core.after(event).into_actor(&session).map(
+                    |happened, session, context| match happened {
+                        Ok(()) => {
+                            session.join.iter().for_each(|join| join.proceed());
+                            session.route(routing, context);
+                        }
+                        Err(cause) => context.notify(TargetInput::Abort(cause)),
+                    },
+                ));
+            }
             if let Some(copying) = copying {
                 let copying = copying.report().into_actor(&session);
                 context.spawn(copying.map(|report, _, context| {
@@ -119,6 +137,20 @@ impl TargetSession {
             session
         });
         core.add_session(id, Session::Target(address));
+    }
+
+    fn route(
+        &self,
+        routing: impl Future<Output = Result<Routes, Cause>> + 'static,
+        context: &mut Context<Self>,
+    ) {
+        context.spawn(routing.into_actor(self).map(|routes, session, context| {
+            match routes {
+                Ok(routes) => session.request_info(routes, context),
+                Err(cause) => session.machine.abort(cause),
+            }
+            session.act(context);
+        }));
     }
 
     fn request_info(&mut self, Routes { turn, sources }: Routes, context: &Context<Self>) {
@@ -182,13 +214,15 @@ impl TargetSession {
     fn preprocess(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
-        for leg in self.legs.iter().filter(|leg| leg.source.lane != Lane::Mapped) {
+        // Whatever lane was agreed, a source may find that its pool needs the packed one.
+        for leg in &self.legs {
             let landing = leg.plan.clone().map(|plan| Landing {
                 plan,
                 extent: self.extent.clone(),
                 table: Arc::clone(&self.table),
                 region: Arc::clone(&pool.region),
                 stores,
+                gpu: self.gpu.clone(),
                 placed: Watermarks::new(&leg.source.share.layers, self.extent.blocks()),
                 cursor: None,
                 burst: None,
@@ -245,108 +279,6 @@ impl TargetSession {
             checked.record(slice);
         } else {
             self.machine.abort(Cause::Corrupt);
-        }
-    }
-
-    fn copied(&mut self, report: Report) {
-        let Some(join) = &mut self.join else { return };
-        join.copied(report);
-        if let Some(verdict) = join.deferred.take() {
-            self.postprocess(verdict);
-        }
-    }
-
-    fn abort(&mut self, cause: Cause) {
-        self.join.iter().for_each(|join| join.cancel(&cause));
-        self.machine.abort(cause);
-    }
-
-    fn postprocess(&mut self, remote: Verdict) {
-        for leg in &self.legs {
-            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
-            deliveries.entry(self.id).and_modify(|route| route.landing = None);
-        }
-        if let Some(join) = self.join.as_mut().filter(|join| join.is_copying()) {
-            join.deferred = Some(remote);
-            return;
-        }
-        let Some(mut lease) = self.lease.take() else { return };
-        let ready = self.ticket.record.end_transmission();
-        self.ticket.note(|| Event::JoinComplete);
-        // Left waiting, the request could claim the offer of a later attempt with the same id (S5).
-        if let Some(cause) = remote.cause.as_ref().filter(|cause| !cause.is_shortfall()) {
-            let withdrawal = Message::Probe { session: self.id, cause: cause.clone() };
-            self.silent.iter().for_each(|replica| replica.send(&withdrawal));
-        }
-        let Joined { verdict: Verdict { blocks, cause, quarantine }, remote_blocks } =
-            match &self.join {
-                Some(join) => join.join(remote),
-                None => Joined { remote_blocks: remote.blocks, verdict: remote },
-            };
-        let (whole, is_fetch) =
-            (cause.is_none(), self.join.as_ref().is_some_and(|join| join.is_fetch()));
-        let table = self.join.as_ref().map_or(&self.table, |join| &join.table);
-        let usable = !is_fetch && lease.pool().is_usable(table, whole);
-        let tokens = table.extent(self.extent.target_block).tokens_of(0..blocks).len();
-        if quarantine {
-            // A fetch leases only the slots that peers write.
-            lease.quarantine_after(if is_fetch { remote_blocks } else { blocks } as usize);
-            self.report_quarantine(&lease);
-            self.lease = Some(lease);
-        } else {
-            drop(lease);
-        }
-        let received = self.bytes(remote_blocks, whole);
-        let local = self.join.as_mut().map_or(0, |join| {
-            let remote_tokens = self.extent.tokens_of(0..remote_blocks).len();
-            join.commit(
-                &mut self.ticket,
-                (blocks, tokens - remote_tokens),
-                (remote_blocks, received),
-            )
-        });
-        self.join.take_if(|_| !quarantine);
-        self.ticket.answer(blocks, cause, |outcome| {
-            outcome.transmissions.extend(self.legs.iter().map(|leg| {
-                let (blocks, bytes, last) = leg.reported;
-                let duration = last.zip(ready).map(|(end, start)| end - start).unwrap_or_default();
-                Transmission {
-                    blocks,
-                    bytes,
-                    duration,
-                    ..leg.source.connection.transmission(leg.lane)
-                }
-            }));
-            let written = self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum));
-            (outcome.bytes, outcome.discarded_bytes) =
-                (received + local, written.saturating_sub(received));
-            outcome.usable_tokens = if usable { tokens as u32 } else { 0 };
-            outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
-            // The store's slots are not the caller's to look after.
-            outcome.quarantine.take_if(|_| is_fetch);
-        });
-    }
-
-    fn bytes(&self, blocks: u32, with_state: bool) -> u64 {
-        self.legs.iter().map(|leg| leg.cost.bytes(&self.extent, blocks, with_state)).sum()
-    }
-
-    fn report_quarantine(&mut self, lease: &Lease) {
-        let quarantine = Quarantine { slots: lease.named_slots().into(), lifted: Arc::default() };
-        self.core.shared.ledger.stats().quarantined_slots += quarantine.len();
-        self.ticket.quarantine = Some(quarantine);
-    }
-
-    fn lift_quarantine(&mut self) {
-        if let Some(verdict) = self.join.as_mut().and_then(|join| join.deferred.as_mut()) {
-            verdict.quarantine = false;
-            return;
-        }
-        (self.lease, self.join) = (None, None);
-        self.ticket.end_quarantine(&self.core.shared, Sequel::Quiesced);
-        if let Some(quarantine) = &self.ticket.quarantine {
-            self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
-            quarantine.lifted.keep(());
         }
     }
 
@@ -408,46 +340,23 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
-            TargetInput::Postprocess(verdict) => self.postprocess(verdict),
-            TargetInput::LiftQuarantine => self.lift_quarantine(),
+            TargetInput::Postprocess(verdict) => self.postprocess(verdict, context),
+            TargetInput::LiftQuarantine => self.settle(),
+            TargetInput::Scattered(failure) => self.scattered(failure),
+            TargetInput::Overdue(cause) => self.give_up(cause),
             TargetInput::Checksum(leg, slice, sum) => self.checksum(leg, &slice, sum),
             TargetInput::PeerLost(leg, cause) => self.machine.peer_lost(leg, cause),
-            TargetInput::Abort(cause) => self.abort(cause),
+            TargetInput::Abort(cause) => self.abort(cause, context),
             TargetInput::Copied(report) => self.copied(*report),
             TargetInput::GraceOver => self.machine.grace_over(),
         };
         // The session outlives a panic, since only it can get proof and give its slots back (S3).
         if catch_unwind(AssertUnwindSafe(step)).is_err() {
-            self.abort(Cause::Internal("the session panicked".into()));
+            self.abort(Cause::Internal("the session panicked".into()), context);
         }
         self.act(context);
         if self.lease.is_none() {
             context.stop();
-        }
-    }
-}
-
-impl Drop for TargetSession {
-    fn drop(&mut self) {
-        self.core.remove_session(self.ticket.id);
-        for leg in &self.legs {
-            leg.source.connection.deliveries.borrow_mut().remove(&self.id);
-            if self.lease.is_some() {
-                leg.source
-                    .connection
-                    .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
-            }
-        }
-        self.join.take_if(|join| join.is_copying());
-        // A shutdown has cut the session short, and no proof can come any more. The
-        // slots, and with them the pool's memory, are kept for ever (S3).
-        if let Some(mut lease) = self.lease.take().filter(|_| self.machine.is_exposed()) {
-            if self.ticket.quarantine.is_none() {
-                lease.quarantine_after(0);
-                self.report_quarantine(&lease);
-            }
-            self.ticket.end_quarantine(&self.core.shared, Sequel::Unresolved);
-            std::mem::forget((lease, self.join.take()));
         }
     }
 }

@@ -1,0 +1,107 @@
+//! Copies that wait for their own stream, for callers' threads and the store's.
+
+use super::bay::{Bay, Lent};
+use super::{Repeated, STAGED_BYTES};
+use crate::TransportError;
+use crate::memory::{self, Region, Stores, Strided, total_len};
+
+/// Copies each box from the first region to the second, of which at least one is on a device.
+pub fn copy(regions: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), TransportError> {
+    let device =
+        regions.iter().find_map(|region| region.device()).ok_or(TransportError::OutOfReach)?;
+    if regions.iter().any(|region| device.address_of(region, 0).is_none()) {
+        return copy_through_host(regions, boxes);
+    }
+    let mut bay = Bay::take(device)?;
+    boxes.chunks(Repeated::LIMITS.0).try_for_each(|boxes| {
+        boxes.iter().try_for_each(|runs| bay.table.push_copy(device, regions, runs))?;
+        run(&mut bay)
+    })
+}
+
+/// Copies between two regions that one device can reach.
+pub fn copy_repeated(regions: [&Region; 2], repeated: &Repeated) -> Result<(), TransportError> {
+    let device =
+        regions.iter().find_map(|region| region.device()).ok_or(TransportError::OutOfReach)?;
+    let mut bay = Bay::take(device)?;
+    bay.table.push_repeated(device, regions, repeated)?;
+    run(&mut bay)
+}
+
+/// As [`gather`](memory::gather), from a region anywhere.
+pub fn download(
+    region: &Region,
+    boxes: &[Strided<1>],
+    dense: &mut Vec<u8>,
+) -> Result<(), TransportError> {
+    let Some(device) = region.device() else { return memory::gather(region, boxes, dense) };
+    let mut bay = Bay::take(device)?;
+    for_each_load(boxes, |load, len| {
+        let buffer = bay.on_device(0..len);
+        bay.table.push_dense((device, region), load, buffer, false)?;
+        run(&mut bay).map(|()| dense.extend_from_slice(&bay.buffer()[..len]))
+    })
+}
+
+/// As [`scatter`](memory::scatter), into a region anywhere.
+pub fn upload(
+    mut dense: &[u8],
+    region: &Region,
+    boxes: &[Strided<1>],
+) -> Result<(), TransportError> {
+    let Some(device) = region.device() else {
+        return memory::scatter(dense, region, boxes, Stores::Cached);
+    };
+    (total_len(boxes) == dense.len()).then_some(()).ok_or(TransportError::OutOfBounds)?;
+    let mut bay = Bay::take(device)?;
+    for_each_load(boxes, |load, len| {
+        let buffer = bay.on_device(0..len);
+        bay.buffer()[..len].copy_from_slice(dense.split_off(..len).unwrap_or_default());
+        bay.table.push_dense((device, region), load, buffer, true)?;
+        run(&mut bay)
+    })
+}
+
+fn copy_through_host([from, to]: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), TransportError> {
+    let mut dense = Vec::new();
+    for_each_load(boxes, |load, _| {
+        let side = |side: usize| {
+            let one = |runs: &Strided<2>| Strided {
+                run: runs.run,
+                counts: runs.counts,
+                places: [runs.places[side]],
+                window: runs.window.clone(),
+            };
+            load.iter().map(one).collect::<Vec<_>>()
+        };
+        dense.clear();
+        download(from, &side(0), &mut dense).and_then(|()| upload(&dense, to, &side(1)))
+    })
+}
+
+fn run(bay: &mut Lent) -> Result<(), TransportError> {
+    // SAFETY: the bay has been waited for (C4), and is again before the regions' borrows end (C3).
+    let launched = unsafe { bay.launch() };
+    Ok(bay.wait().and(launched)?)
+}
+
+/// Cuts `boxes` into loads that fit a bay, and gives each with its bytes.
+fn for_each_load<const N: usize>(
+    boxes: &[Strided<N>],
+    mut take: impl FnMut(&[Strided<N>], usize) -> Result<(), TransportError>,
+) -> Result<(), TransportError> {
+    let (mut load, mut len) = (Vec::new(), 0);
+    for runs in boxes {
+        let mut start = runs.window.start;
+        while start < runs.window.end {
+            let end = runs.window.end.min(start + STAGED_BYTES - len);
+            load.push(Strided { window: start..end, ..*runs });
+            (len, start) = (len + end - start, end);
+            if len == STAGED_BYTES || load.len() == Repeated::LIMITS.0 {
+                take(&load, std::mem::take(&mut len))?;
+                load.clear();
+            }
+        }
+    }
+    if load.is_empty() { Ok(()) } else { take(&load, len) }
+}
