@@ -187,6 +187,9 @@ impl Index {
     /// If all are full, the oldest of those blocks is deleted, wherever it is, so that a chain's
     /// head never goes before its tail.
     pub(super) fn make_room(&mut self, tier: Tier) -> Result<Room, NoRoom> {
+        if self.capacity(tier) == 0 {
+            return Err(NoRoom::Full);
+        }
         let (mut leaving, mut free) = (Vec::new(), None);
         for here in self.tiers().filter(|&here| here >= tier) {
             let shelf = &self.shelves[here as usize];
