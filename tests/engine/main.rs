@@ -18,6 +18,7 @@ mod late_writes;
 mod load;
 mod provider;
 mod shards;
+mod store;
 mod streaming;
 mod surroundings;
 mod telemetry;

@@ -1,9 +1,10 @@
 //! Spans and metrics through the stack's own providers.
 
+use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use kvferry::{Cause, Request, Status};
+use kvferry::{Cause, Config, Request, Status};
 use opentelemetry::KeyValue;
 use opentelemetry_sdk::metrics::data::{AggregatedMetrics, MetricData};
 use opentelemetry_sdk::metrics::{InMemoryMetricExporter, SdkMeterProvider};
@@ -22,30 +23,34 @@ struct Stack {
     spans: InMemorySpanExporter,
     points: InMemoryMetricExporter,
     meters: SdkMeterProvider,
-    folder: tempfile::TempDir,
 }
 
 fn traced() -> Rank {
     let mut rank = Setup::new(Way::Mapped).start();
     rank.address = rank.with(Setup::new(Way::Mapped), |local, setup| {
-        let (spans, points) = (InMemorySpanExporter::default(), InMemoryMetricExporter::default());
-        let tracers = SdkTracerProvider::builder().with_simple_exporter(spans.clone()).build();
-        let meters = SdkMeterProvider::builder().with_periodic_exporter(points.clone()).build();
-        let stack = STACK.get_or_init(|| Stack {
-            spans,
-            points,
-            meters,
-            folder: tempfile::tempdir().unwrap(),
-        });
-        let config = setup.config().tracer_provider(&tracers).meter_provider(&stack.meters);
-        std::mem::forget(tracers);
-        local.start(&setup, config.time_output(stack.folder.path()))
+        local.start(&setup, observed(setup.config()).time_output(folder()))
     });
     rank
 }
 
+/// Sends an engine's spans and metrics to this process's stack.
+pub(crate) fn observed(config: Config) -> Config {
+    let (spans, points) = (InMemorySpanExporter::default(), InMemoryMetricExporter::default());
+    let tracers = SdkTracerProvider::builder().with_simple_exporter(spans.clone()).build();
+    let meters = SdkMeterProvider::builder().with_periodic_exporter(points.clone()).build();
+    let stack = STACK.get_or_init(|| Stack { spans, points, meters });
+    let config = config.tracer_provider(&tracers).meter_provider(&stack.meters);
+    std::mem::forget(tracers);
+    config
+}
+
+fn folder() -> &'static Path {
+    static FOLDER: OnceLock<tempfile::TempDir> = OnceLock::new();
+    FOLDER.get_or_init(|| tempfile::tempdir().unwrap()).path()
+}
+
 /// Waits for them, since spans are made on a thread of the engine's.
-fn spans(name: &str, count: usize) -> Vec<SpanData> {
+pub(crate) fn spans(name: &str, count: usize) -> Vec<SpanData> {
     let find = || {
         let mut all = STACK.get().unwrap().spans.get_finished_spans().unwrap();
         all.retain(|span| span.name == format!("kvferry.{name}"));
@@ -55,7 +60,7 @@ fn spans(name: &str, count: usize) -> Vec<SpanData> {
     find()
 }
 
-fn text(attributes: &[KeyValue], key: &str) -> Option<String> {
+pub(crate) fn text(attributes: &[KeyValue], key: &str) -> Option<String> {
     attributes.iter().find(|it| it.key.as_str() == key).map(|it| it.value.to_string())
 }
 
@@ -64,7 +69,7 @@ fn length(span: &SpanData) -> Duration {
 }
 
 /// The sum of a metric's points that have this label.
-fn measured(name: &str, label: KeyValue) -> f64 {
+pub(crate) fn measured(name: &str, label: KeyValue) -> f64 {
     let stack = STACK.get().unwrap();
     stack.meters.force_flush().unwrap();
     let latest = stack.points.get_finished_metrics().unwrap().pop().unwrap();
@@ -72,6 +77,11 @@ fn measured(name: &str, label: KeyValue) -> f64 {
         latest.scope_metrics().flat_map(|scope| scope.metrics()).find(|it| it.name() == name);
     match metric.unwrap().data() {
         AggregatedMetrics::U64(MetricData::Sum(sum)) => sum
+            .data_points()
+            .filter(|it| it.attributes().any(|it| *it == label))
+            .map(|it| it.value() as f64)
+            .sum(),
+        AggregatedMetrics::U64(MetricData::Gauge(gauge)) => gauge
             .data_points()
             .filter(|it| it.attributes().any(|it| *it == label))
             .map(|it| it.value() as f64)
@@ -120,10 +130,8 @@ fn the_csv_the_spans_the_metrics_and_the_outcome_agree() {
 
             let stats = local.engine.take().unwrap().shutdown(Duration::ZERO);
             let tally = if file == "send" { stats.source_write } else { stats.remote_deliver };
-            let folder = &STACK.get().unwrap().folder;
-            let csv =
-                std::fs::read_to_string(folder.path().join(format!("rank_0_{file}.csv"))).unwrap();
-            std::fs::remove_dir_all(folder).unwrap();
+            let csv = std::fs::read_to_string(folder().join(format!("rank_0_{file}.csv"))).unwrap();
+            std::fs::remove_dir_all(folder()).unwrap();
             let cells: Vec<f64> = csv
                 .lines()
                 .nth(1)
@@ -162,7 +170,7 @@ fn a_quarantine_its_end_and_an_unresolved_shutdown_keep_their_causes() {
     }
     target.run(|local| {
         local.engine = None;
-        std::fs::remove_dir_all(&STACK.get().unwrap().folder).unwrap();
+        std::fs::remove_dir_all(folder()).unwrap();
         let story = |span: &SpanData| {
             let told = span
                 .events

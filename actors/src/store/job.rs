@@ -89,7 +89,8 @@ pub(super) struct Task {
     pub(super) result: Result<Done, Cause>,
 }
 
-enum Obstacle {
+#[derive(Debug)]
+pub(super) enum Obstacle {
     Busy,
     Failed(Cause),
 }
@@ -100,6 +101,14 @@ pub(super) struct Planner<'a> {
     /// Free slots of host memory that belong to no tier.
     pub(super) staging: &'a mut Vec<u32>,
     pub(super) stats: &'a mut StoreStats,
+}
+
+impl Task {
+    pub(super) fn new(position: usize, key: u32, tag: Tag) -> Self {
+        let (exclusive, demotions, promotion, exchange) = Default::default();
+        let result = Ok(Done::Stored);
+        Self { position, key, tag, exclusive, demotions, promotion, exchange, result }
+    }
 }
 
 impl Job {
@@ -118,16 +127,7 @@ impl Job {
         let &Block { key, digest, tokens } =
             self.blocks.get(self.next).filter(|_| self.has_more())?;
         let entry = Some(planner.index.entry(&digest)).filter(|entry| !entry.busy)?;
-        let mut task = Task {
-            position: self.next,
-            key,
-            tag: Tag { digest, tokens, stamp: entry.stamp },
-            exclusive: false,
-            demotions: Vec::new(),
-            promotion: None,
-            exchange: None,
-            result: Ok(Done::Stored),
-        };
+        let mut task = Task::new(self.next, key, Tag { digest, tokens, stamp: entry.stamp });
         let planned = match (&*self.errand, entry.home_of(tokens)) {
             (Errand::Deposit(_), Some(_)) => Ok(()),
             (Errand::Deposit(_), None) => planner.deposit(&mut task, &entry),
@@ -166,7 +166,7 @@ impl Job {
 
 impl Planner<'_> {
     /// Takes the fastest tier that is not all claimed.
-    fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
+    pub(super) fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
         self.forget_shorter(task, entry)?;
         for tier in self.index.tiers() {
             if let Some(spot) = self.room(task, tier)? {
@@ -178,7 +178,7 @@ impl Planner<'_> {
         Err(Obstacle::Failed(Cause::StoreFull))
     }
 
-    fn deliver(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
+    pub(super) fn deliver(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
         let faster = self.index.tiers().rfind(|&tier| tier < home.tier);
         let raised = faster.map(|tier| self.promote(task, home, tier)).transpose()?.flatten();
         task.exchange = Some((raised.unwrap_or(home), None));
@@ -187,14 +187,14 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn fetch(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
+    pub(super) fn fetch(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
         if home.tier == Tier::Disk {
             self.promote(task, home, Tier::Host)?.ok_or(Obstacle::Failed(Cause::StoreFull))?;
         }
         Ok(())
     }
 
-    fn vacancy(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
+    pub(super) fn vacancy(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
         self.forget_shorter(task, entry)?;
         let spot = self.room(task, Tier::Host)?.ok_or(Obstacle::Failed(Cause::StoreFull))?;
         task.result = Ok(Done::InHeldSlot(spot.slot));
