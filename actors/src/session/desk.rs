@@ -15,7 +15,7 @@ use super::command::{Offer, Provider};
 use super::connection::{Connection, Serving};
 use super::driver::Core;
 use super::peer_pool::PeerPool;
-use super::serving::Fed;
+use super::serving::{Fed, StagingTurn};
 use super::source::{SourceInput, SourceSession};
 use super::stocking::in_host_slots;
 use super::{Label, PinAnswer, PinQuery};
@@ -71,6 +71,7 @@ pub(super) struct Desk {
     queries: RefCell<HashMap<u64, String>>,
     provider: RefCell<Option<Provider>>,
     sweeping: Cell<bool>,
+    staging_turn: StagingTurn,
 }
 
 impl Desk {
@@ -362,7 +363,8 @@ fn serve_from_store(core: &Rc<Core>, claim: Claim) {
     let (_, mut ticket) = core.shared.open_session(Role::Source, label, claim.arrived);
     ticket.note(|| Event::PinTaken);
     let (id, fed) = (ticket.id, Fed::new(store, table, claim.pool.layout.block_tokens));
-    let start_feeding = fed.feeder(Arc::clone(&no_pins), *priority);
+    let start_feeding =
+        fed.feeder(Arc::clone(&no_pins), Rc::clone(&core.desk.staging_turn), *priority);
     let table = Arc::new(in_host_slots(table, no_pins.pool(), &[]));
     let offer =
         Offer { query: None, table: Arc::clone(&table), pins: no_pins, payload: None, ticket };

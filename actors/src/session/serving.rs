@@ -9,18 +9,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::Addr;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
 use super::Growth;
 use super::source::{SourceInput, SourceSession};
 use super::stocking::in_host_slots;
-use crate::Cause;
 use crate::formatter::BlockTable;
 use crate::ledger::{StoreStats, Traffic};
 use crate::pool::{Lease, PoolCore};
 use crate::store::{Block, Done, Errand, Hold, Store};
+use crate::{Cause, Tier};
 
 const WINDOW_BYTES: u64 = 8 << 20;
 const WINDOWS_AHEAD: usize = 4;
@@ -46,6 +46,10 @@ struct Feed {
 
 type Shared = Rc<std::cell::RefCell<Option<Feed>>>;
 
+/// A session whose target's blocks span keys keeps staged keys until the rest of the block is there.
+/// Several could share out the staging slots and all wait for more, so they take turns.
+pub(super) type StagingTurn = Rc<Mutex<()>>;
+
 /// The session's end. Dropping it releases the blocks, and stops the feeding.
 pub(super) struct Fed(Shared);
 
@@ -62,11 +66,14 @@ impl Fed {
     pub(super) fn feeder(
         &self,
         no_pins: Arc<Lease>,
+        turn: StagingTurn,
         priority: i8,
     ) -> impl FnOnce(Addr<SourceSession>) + use<> {
         let shared = Rc::clone(&self.0);
         move |session| {
-            drop(spawn_local(async move { feed(&shared, &session, &no_pins, priority).await }))
+            drop(spawn_local(
+                async move { feed(&shared, &session, &no_pins, &turn, priority).await },
+            ))
         }
     }
 
@@ -112,14 +119,15 @@ async fn feed(
     shared: &Shared,
     session: &Addr<SourceSession>,
     no_pins: &Arc<Lease>,
+    turn: &StagingTurn,
     priority: i8,
 ) -> Option<()> {
-    let (store, wanted, mut sent) = shared
-        .borrow()
-        .as_ref()
-        .map(|it| (Arc::clone(&it.store), Arc::clone(&it.wanted), it.sent.subscribe()))?;
-    let (blocks, chain) = look_up(&store, &wanted).await;
+    let (store, wanted, target_block, mut sent) = shared.borrow().as_ref().map(|it| {
+        (Arc::clone(&it.store), Arc::clone(&it.wanted), it.target_block, it.sent.subscribe())
+    })?;
+    let (blocks, chain, needs_turn) = look_up(&store, &wanted, target_block).await;
     shared.borrow_mut().as_mut()?.chain = chain;
+    let _turn = if needs_turn { Some(turn.lock().await) } else { None };
     let missed = store.book(wanted.keys.len() - blocks.len(), Traffic::default());
     shared.borrow_mut().as_mut()?.stats.absorb(&missed);
     let (window, mut next) = ((WINDOW_BYTES / store.block_bytes).max(1) as usize, 0);
@@ -144,7 +152,7 @@ async fn feed(
             // Only whole blocks of the target's are sent, and one may span several windows.
             let unsent_tokens =
                 (next - *sent.borrow()).saturating_sub(1) * store.block_tokens as usize;
-            feed.windows.len() >= WINDOWS_AHEAD && unsent_tokens >= feed.target_block as usize
+            feed.windows.len() >= WINDOWS_AHEAD && unsent_tokens >= target_block as usize
         };
         match report.cause {
             None if held_up && next < blocks.len() => sent.changed().await.ok()?,
@@ -157,15 +165,23 @@ async fn feed(
     Some(())
 }
 
-/// Claims the prefix that is stored. Hashing many keys would hold up the engine thread.
-async fn look_up(store: &Arc<Store>, wanted: &Arc<BlockTable>) -> (Vec<Block>, Option<Hold>) {
+/// Claims the prefix that is stored, and says whether it needs the [`StagingTurn`]. Hashing many
+/// keys would hold up the engine thread.
+async fn look_up(
+    store: &Arc<Store>,
+    wanted: &Arc<BlockTable>,
+    target_block: u32,
+) -> (Vec<Block>, Option<Hold>, bool) {
     let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
     let look_up = move || {
         let mut blocks = Block::all_of(&wanted);
         let (mut hold, held) = store.claim(blocks.clone(), true);
         blocks.truncate(held.iter().take_while(|&&held| held).count());
         hold.keep_first(blocks.len());
-        (blocks, Some(hold))
+        let homes = || store.query(wanted.keys.iter().take(blocks.len()));
+        let needs_turn = !store.block_tokens.is_multiple_of(target_block)
+            && homes().iter().any(|&home| home != Some(Tier::Host));
+        (blocks, Some(hold), needs_turn)
     };
     spawn_blocking(look_up).await.unwrap_or_default()
 }
