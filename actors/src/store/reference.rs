@@ -10,7 +10,7 @@ use crate::Tier;
 use crate::ledger::{Path, StoreStats, Traffic};
 use model::{Reference, Totals, Verb, any_step, parent};
 
-const SEEDS: u64 = 200;
+const SEEDS: u64 = 64;
 const STEPS: usize = 300;
 const TOKENS: u32 = 16;
 

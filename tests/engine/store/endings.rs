@@ -89,6 +89,8 @@ fn a_shutdown_ends_every_verb_and_frees_the_slots_and_the_folder() {
     let setup = Setup::new(Way::Packed).slots(2 * BLOCKS);
     let (mut source, mut rank) = (setup.start(), tiers.start(&setup));
     rank.deposit(0..2);
+    // This and the fetch claim all of the host tier, so the next deposit goes to the disk.
+    rank.claim(&[], 0..2).assert("success", 2, None);
     rank.deliver("deliver", &[source.address], 0..4);
     rank.with(source.address, |local, source| {
         local.begin_fetch("fetch", Request::new("fetch"), &[source], 200..202);

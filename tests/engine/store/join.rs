@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use kvferry::{Cause, Tier};
+use kvferry::{Blocks, Cause, PoolSpec, StoreConfig, Tier};
 use tempfile::TempDir;
 
-use super::stocked::Tiers;
+use super::stocked::{Tiers, key};
 use crate::rank::{BLOCK_BYTES, Rank, Setup, Way, on_every_way};
 
 on_every_way!(
@@ -103,4 +103,20 @@ fn a_peer_is_asked_for_its_payload_unless_the_request_is_for_stored_blocks() {
     target.fetch("r", &[peer.address], 0..5).assert("success", 5, None);
     assert_eq!(target.run(|local| local.outcome("r").payload.clone()), b"token");
     assert_eq!((peer.outcome("r").cause, peer.ledger()), (None, [0; 5]));
+}
+
+#[test]
+fn a_peer_whose_keys_differ_in_size_from_the_stores_delivers_everything() {
+    let (mut peer, mut target) = Setup::new(Way::Mapped).pair();
+    target.with(Setup::new(Way::Mapped), |local, setup| {
+        local.start(&setup, setup.config().store(StoreConfig::new(32).host(8 * BLOCK_BYTES)));
+        let pool = local.engine().allocate(&PoolSpec::new(2, 32)).unwrap();
+        let same_keys = Blocks::new(&pool, [0, 1].map(key), 0..2);
+        assert_eq!(local.engine().deposit("d", same_keys).unwrap().wait().cause, None);
+        let refusal = local.engine().deliver("r", local.wanted(0..4)).unwrap_err();
+        assert!(refusal.to_string().contains("the store's keys name 32 tokens each"));
+    });
+    peer.offer("r", 0..4);
+    target.fetch("r", &[peer.address], 0..4).assert("success", 4, None);
+    target.assert_holds_only(0..4);
 }

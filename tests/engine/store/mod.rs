@@ -4,6 +4,7 @@
 mod reference;
 mod stocked;
 
+mod contention;
 mod crash;
 mod endings;
 mod eviction;

@@ -119,6 +119,25 @@ fn store_pool_and_peer_may_differ_in_shape(way: Way) {
     });
 }
 
+/// Each request needs more than a quarter of the staging memory before it can send anything.
+#[test]
+fn requests_for_large_blocks_do_not_starve_each_other_of_staging() {
+    const BLOCK: u32 = 65 * 16;
+    let ((theirs, _a), (ours, _b)) = (Tiers::new(0, 260), Tiers::new(1, 0));
+    let setup = Setup::new(Way::Mapped);
+    let (mut peer, mut target) = (start(&setup, &theirs, false), start(&setup, &ours, false));
+    peer.run(|local| deposit(local, Layout::Nhd, 0..BLOCK));
+    target.with(peer.address, |local, peer| {
+        let pieces = [(); 8].map(|()| Piece::poisoned(local, (BLOCK, Layout::Nhd), 0..BLOCK));
+        let deliveries = pieces.each_ref().map(|piece| {
+            local.hint("r", &[peer]);
+            local.engine().deliver(Request::new("r").stored(), piece.blocks()).unwrap()
+        });
+        assert_eq!(deliveries.map(|delivery| delivery.wait().cause), [const { None }; 8]);
+        pieces.iter().for_each(|piece| piece.assert_holds(0..1));
+    });
+}
+
 #[test]
 fn a_partial_block_serves_only_its_tokens_until_a_longer_one_replaces_it() {
     for (host, disk) in [(4, 0), (0, 4)] {
