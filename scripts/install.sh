@@ -74,6 +74,16 @@ from_pypi() {
   "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
 }
 
+# Lets cudarc find the NVRTC that copy.ptx is made with. Any CUDA 12 driver loads what 12.0 makes.
+need_nvrtc() {
+  local library
+  install_once from_pypi "$cache/nvrtc" nvidia-cuda-nvrtc-cu12==12.0.140
+  library=$(find "$cache/nvrtc" -name libnvrtc.so.12)
+  # cudarc tries this name first, and would otherwise take an installed toolkit's.
+  [[ -e ${library%.12} ]] || ln -sf libnvrtc.so.12 "${library%.12}"
+  export LD_LIBRARY_PATH=${library%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+}
+
 # built NAME SELECTION...: builds as `cargo test SELECTION...` would, and prints NAME's path.
 built() {
   need_rust
