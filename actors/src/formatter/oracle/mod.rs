@@ -4,33 +4,48 @@
 //! `KVFERRY_TEST_SEED` is the first case's seed, and `KVFERRY_TEST_CASES` how many follow.
 
 mod draw;
+mod kernel;
+mod leg;
 mod memory;
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::panic;
 
 use fastrand::Rng;
-use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided, gather, scatter};
+use kvferry_transports::memory::cuda::{Device, download, upload};
+use kvferry_transports::memory::{AXES, Place, Region, Strided};
 
 use self::draw::{Case, Group, pick};
+use self::leg::{Landed, Leg, Way};
 use self::memory::Memory;
 use super::layout::{Arrangement, PoolSpec, arrange, planes};
-use super::{BlockTable, Cursor, Extent, Model, Plan, Retention, Shard, Share, Side, Slice};
+use super::{BlockTable, Model, Retention, Shard, Share, Side};
 use super::{SlotTable, counterparts, covers_exactly, turns};
 
 #[test]
 fn plans_move_what_a_naive_copy_would() {
-    let setting = |name, default| std::env::var(name).map_or(default, |n| n.parse().unwrap());
-    let first: u64 = setting("KVFERRY_TEST_SEED", 0);
-    for seed in (0..setting("KVFERRY_TEST_CASES", 800)).map(|case| first.wrapping_add(case)) {
-        let mut rng = Rng::with_seed(seed);
-        let case = Case::draw(&mut rng);
-        let passed = panic::catch_unwind(|| check(&mut rng.clone(), &case)).is_ok();
-        assert!(passed, "KVFERRY_TEST_SEED={seed} fails: {case:?}");
-    }
+    seeds().for_each(|seed| drop(check_seed(seed, None, &[Way::Copy, Way::Pack])));
 }
 
-fn check(rng: &mut Rng, case: &Case) {
+fn seeds() -> impl Iterator<Item = u64> {
+    let setting = |name, default| std::env::var(name).map_or(default, |n| n.parse().unwrap());
+    let first: u64 = setting("KVFERRY_TEST_SEED", 0);
+    (0..setting("KVFERRY_TEST_CASES", 800)).map(move |case| first.wrapping_add(case))
+}
+
+/// Each way, with each alignment that one of its boxes had.
+type Coverage = BTreeSet<(Way, usize)>;
+
+fn check_seed(seed: u64, device: Option<&'static Device>, ways: &[Way]) -> Coverage {
+    let mut rng = Rng::with_seed(seed);
+    let case = Case::draw(&mut rng);
+    panic::catch_unwind(|| check(&mut rng.clone(), &case, device, ways))
+        .unwrap_or_else(|_| panic!("KVFERRY_TEST_SEED={seed} fails: {case:?}"))
+}
+
+fn check(rng: &mut Rng, case: &Case, device: Option<&'static Device>, ways: &[Way]) -> Coverage {
+    let mut alignments = BTreeSet::new();
     let Case { model, source, target, wanted } = case;
     let everything = vec![true; wanted.len()];
     let [from, to] = [source, target].map(|group| {
@@ -41,8 +56,10 @@ fn check(rng: &mut Rng, case: &Case) {
     });
     let sources: Vec<_> =
         from.iter().map(|&rank| Rank::new(rng, case, source, rank, &everything)).collect();
-    let filled: Vec<_> =
-        sources.iter().map(|rank| region_of(&rank.picture(model, source, |_, _| true).0)).collect();
+    let filled: Vec<_> = sources
+        .iter()
+        .map(|rank| region_of(&rank.picture(model, source, |_, _| true).0, device))
+        .collect();
 
     // Only whole target blocks move, and state only if it is that of the request's last token.
     let Range { start, end } = target.tokens;
@@ -53,7 +70,8 @@ fn check(rng: &mut Rng, case: &Case) {
         _ => source.tokens.end == end,
     };
 
-    for rank in to {
+    // Every launch on a device finishes late, so there one rank stands for its group.
+    for rank in if device.is_some() { vec![pick(rng, &to)] } else { to } {
         let own = Rank::new(rng, case, target, rank, wanted);
         let (expected, once) = own.picture(model, target, arrives);
         let group = sources[0].shard.parallelism();
@@ -66,21 +84,22 @@ fn check(rng: &mut Rng, case: &Case) {
             let share = |&at: &usize| Share::new(model, &sources[at].shard, &own.shard, turn);
             let shares: Vec<_> = feeding.iter().map(share).collect();
             assert!(covers_exactly(model, &own.shard, &shares.iter().collect::<Vec<_>>()));
-            for packed in [false, true] {
-                let mut landed =
-                    Landed { region: region_of(&own.noise), writes: vec![0; once.len()] };
+            for &way in ways {
+                let mut landed = Landed::new(region_of(&own.noise, device));
                 for (&at, share) in feeding.iter().zip(&shares) {
                     let leg = Leg { model, share, ends: [&sources[at], &own], from: &filled[at] };
-                    leg.run(rng, packed, &mut landed);
+                    leg.run(rng, way, &mut landed);
                 }
-                let what = format!("rank {rank}, turn {turn}, packed {packed}");
+                let what = format!("rank {rank}, turn {turn}, {way:?}");
                 assert!(landed.writes == once, "{what}: not each wanted byte is written once");
                 let mut bytes = Vec::new();
-                gather(&landed.region, &whole(once.len()), &mut bytes).unwrap();
+                download(&landed.region, &whole(once.len()), &mut bytes).unwrap();
                 assert!(bytes == expected, "{what}: wrong bytes");
+                alignments.extend(landed.alignments.iter().map(|&bytes| (way, bytes)));
             }
         }
     }
+    alignments
 }
 
 /// One rank's pool and request, as the oracle sees them and as the planner does.
@@ -162,130 +181,19 @@ impl Rank {
     }
 }
 
-struct Landed {
-    region: Region,
-    writes: Vec<u8>,
-}
-
-impl Landed {
-    fn note<const N: usize>(&mut self, boxes: &[Strided<N>]) {
-        for runs in boxes {
-            runs.for_each_run(|at, len| {
-                self.writes[at[N - 1]..][..len].iter_mut().for_each(|n| *n += 1)
-            });
-        }
-    }
-}
-
-/// One source's part in a delivery, driven as the sessions drive it.
-struct Leg<'a> {
-    model: &'a Model,
-    share: &'a Share,
-    ends: [&'a Rank; 2],
-    from: &'a Region,
-}
-
-impl Leg<'_> {
-    fn run(&self, rng: &mut Rng, packed: bool, landed: &mut Landed) {
-        let Self { model, share, ends: [source, target], .. } = *self;
-        let extent = target.table.extent(target.pool.layout.block_tokens);
-        let found = source.table.find(&target.table, model, share);
-        let blocks = found.blocks(&source.table, &extent, u32::MAX);
-        let state = found.state && target.table.wants_state(model, share);
-        let mut slices = Vec::from_iter(state.then_some(Slice::State));
-        for layers in halves(rng, &share.layers) {
-            let slice = |blocks| Slice::Paged { layers: layers.clone(), blocks };
-            slices.extend(halves(rng, &(0..blocks)).map(slice));
-        }
-
-        let (sides, wanted) = (self.ends.map(Rank::side), &target.table.slots);
-        let (mut moved, cost) = (0, Plan::between(model, share, sides).cost(&extent, wanted));
-        assert_eq!(Plan::packing(model, share, sides).cost(&extent, wanted), cost);
-        assert_eq!(Plan::unpacking(model, share, sides[1]).cost(&extent, wanted), cost);
-        let charged = cost.bytes(&extent, blocks, state) as usize;
-        let most = pick(rng, &[charged / 40 + 1, charged / 3 + 1, usize::MAX, usize::MAX]);
-        for slice in slices {
-            let send = if packed { Self::pack } else { Self::copy };
-            moved += send(self, &extent, &found.slots, slice, &mut || rng.usize(1..=most), landed);
-        }
-        assert_eq!(moved, charged);
-    }
-
-    fn copy(
-        &self,
-        extent: &Extent,
-        slots: &SlotTable,
-        slice: Slice,
-        budget: &mut dyn FnMut() -> usize,
-        landed: &mut Landed,
-    ) -> usize {
-        let plan = Plan::between(self.model, self.share, self.ends.map(Rank::side)).fused();
-        let (mut cursor, mut boxes, mut moved) = (Cursor::new(slice), Vec::new(), 0);
-        loop {
-            let (tables, budget) = ([slots, &self.ends[1].table.slots], budget());
-            let (len, over) = cursor.advance(&plan, extent, tables, budget, &mut boxes);
-            assert!(len <= budget && (len > 0 || over));
-            for runs in &mut boxes {
-                self.ends.iter().zip(&mut runs.places).for_each(|(end, place)| end.flatten(place));
-            }
-            Crew::new(1).copy([self.from, &landed.region], &boxes, Stores::Cached).unwrap();
-            landed.note(&boxes);
-            moved += len;
-            if over {
-                return moved;
-            }
-        }
-    }
-
-    fn pack(
-        &self,
-        extent: &Extent,
-        slots: &SlotTable,
-        slice: Slice,
-        budget: &mut dyn FnMut() -> usize,
-        landed: &mut Landed,
-    ) -> usize {
-        let [source, target] = self.ends;
-        let packing = Plan::packing(self.model, self.share, self.ends.map(Rank::side));
-        let unpacking = Plan::unpacking(self.model, self.share, target.side());
-        let (mut reader, mut writer) = (Cursor::new(slice.clone()), Cursor::new(slice));
-        let (mut boxes, mut moved) = (Vec::new(), 0);
-        loop {
-            let (mut chunk, budget) = (Vec::new(), budget());
-            let (len, sent) = reader.advance(&packing, extent, [slots], budget, &mut boxes);
-            assert!(len <= budget && (len > 0 || sent));
-            boxes.iter_mut().for_each(|runs| source.flatten(&mut runs.places[0]));
-            gather(self.from, &boxes, &mut chunk).unwrap();
-
-            let tables = [&target.table.slots];
-            let placed = writer.advance(&unpacking, extent, tables, chunk.len(), &mut boxes);
-            assert_eq!(placed, (len, sent));
-            boxes.iter_mut().for_each(|runs| target.flatten(&mut runs.places[0]));
-            scatter(&chunk, &landed.region, &boxes, Stores::Cached).unwrap();
-            landed.note(&boxes);
-            moved += len;
-            if sent {
-                return moved;
-            }
-        }
-    }
-}
-
 fn blocks_of(tokens: Range<u32>, block: u32) -> Range<u32> {
     tokens.start / block..(tokens.end - 1) / block + 1
-}
-
-fn halves(rng: &mut Rng, range: &Range<u32>) -> [Range<u32>; 2] {
-    let middle = if rng.bool() { range.end } else { rng.u32(range.start..=range.end) };
-    [range.start..middle, middle..range.end]
 }
 
 fn whole(len: usize) -> [Strided<1>; 1] {
     [Strided::new(len, [1; AXES], [Place::default()])]
 }
 
-fn region_of(bytes: &[u8]) -> Region {
-    let region = Region::private(bytes.len()).unwrap();
-    scatter(bytes, &region, &whole(bytes.len()), Stores::Cached).unwrap();
+fn region_of(bytes: &[u8], device: Option<&'static Device>) -> Region {
+    let region = match device {
+        Some(device) => device.allocate(bytes.len()).unwrap(),
+        None => Region::private(bytes.len()).unwrap(),
+    };
+    upload(bytes, &region, &whole(bytes.len())).unwrap();
     region
 }
