@@ -3,9 +3,10 @@
 use std::process::Command;
 use std::{env, thread};
 
-use kvferry_transports::memory::cuda::Device;
+use kvferry_transports::memory::cuda::{Device, Repeated, copy_repeated, download};
+use kvferry_transports::memory::{AXES, Place, Strided};
 
-use super::{Coverage, Way, check_seed, seeds};
+use super::{Coverage, Way, check_seed, region_of, seeds, whole};
 
 const INSIDE: &str = "KVFERRY_TEST_ORACLE_HAS_DRIVER";
 /// The bytes that the kernel can move in one access.
@@ -20,6 +21,7 @@ fn the_kernel_moves_what_a_naive_copy_would() {
     }
     let ways = [Way::Copy, Way::Pack, Way::Sweep];
     let device = Some(Device::open(0).unwrap());
+    check_a_launch_that_outgrows_its_grid(device);
     let check_share = |share| -> Coverage {
         let own = seeds().skip(share).step_by(THREADS);
         own.flat_map(|seed| check_seed(seed, device, &ways)).collect()
@@ -35,6 +37,27 @@ fn the_kernel_moves_what_a_naive_copy_would() {
             assert!(alignments.contains(&wanted), "no case has {wanted:?}");
         }
     }
+}
+
+/// No drawn case is large enough for a block to loop, along a box or over its slots.
+fn check_a_launch_that_outgrows_its_grid(device: Option<&'static Device>) {
+    let (boxes, run, slots) = (Repeated::LIMITS.0, 601, 6);
+    let slot_bytes = boxes * run;
+    let mut bytes = vec![0; slot_bytes * slots as usize];
+    let to = region_of(&bytes, device);
+    fastrand::Rng::with_seed(0).fill(&mut bytes);
+    let nth_box = |index| {
+        let place = Place { offset: index * run, ..Place::default() };
+        (Strided::new(run, [1; AXES], [place; 2]), [slot_bytes; 2])
+    };
+    let repeated = Repeated {
+        boxes: (0..boxes).map(nth_box).collect(),
+        slots: (0..slots).map(|slot| [slot, slots - 1 - slot]).collect(),
+    };
+    copy_repeated([&region_of(&bytes, device), &to], &repeated).unwrap();
+    let mut landed = Vec::new();
+    download(&to, &whole(bytes.len()), &mut landed).unwrap();
+    assert!(landed.chunks(slot_bytes).eq(bytes.chunks(slot_bytes).rev()), "wrong bytes");
 }
 
 /// The loader reads its search path only when a process starts.
