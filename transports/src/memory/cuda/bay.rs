@@ -152,12 +152,8 @@ impl Lent {
     /// It does not wait. After an error the context has failed, and runs nothing more.
     pub(super) fn is_idle(&mut self) -> Result<bool, CudaError> {
         // SAFETY: the stream lives for ever (C2).
-        let query = || {
-            finished(
-                "finish a copy",
-                self.device.within(|| unsafe { sys::cuStreamQuery(self.stream) })?,
-            )
-        };
+        let ask = || unsafe { sys::cuStreamQuery(self.stream) };
+        let query = || finished("finish a copy", self.device.within(ask)?);
         let idle = if self.running { query() } else { Ok(true) };
         self.running = idle == Ok(false);
         idle
