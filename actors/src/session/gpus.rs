@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use kvferry_transports::memory::cuda::{Conveyor, CudaError, Device, Event, Inflow, Kit};
+use kvferry_transports::memory::cuda::{Conveyor, CudaError, Device, Event, Inflow, Kit, Mark};
 use kvferry_transports::memory::{Region, Strided};
 use kvferry_transports::{Link, TransportError};
 use tokio::sync::oneshot;
@@ -31,7 +31,7 @@ impl Gpu {
         let mut inflow = self.inflow.borrow_mut();
         inflow.scatter(dense, region, boxes)?;
         if inflow.is_behind() {
-            link.hold_credit(inflow.fence().passed());
+            link.hold_credit(inflow.fence(Mark::default()).passed());
         }
         Ok(())
     }
@@ -91,8 +91,12 @@ impl Gpus {
 
     /// Resolves once no kernel launched so far can write to a peer's pool (S3).
     pub(super) fn writes_finished(&self) -> impl Future<Output = ()> + use<> {
-        let fences: Vec<_> =
-            self.all.borrow().iter().map(|gpu| gpu.outflow.borrow().fence()).collect();
+        let fences: Vec<_> = self
+            .all
+            .borrow()
+            .iter()
+            .map(|gpu| gpu.outflow.borrow().fence(Mark::default()))
+            .collect();
         async move {
             for fence in fences {
                 // A failure also means that they have stopped.

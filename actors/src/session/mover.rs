@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_transports::TransportError;
-use kvferry_transports::memory::cuda::{Fence, Repeated, STAGED_BYTES};
+use kvferry_transports::memory::cuda::{Fence, Mark, Repeated, STAGED_BYTES};
 use kvferry_transports::memory::{Crew, Region, Stores, Strided};
 
 use super::checksum;
@@ -70,6 +70,8 @@ pub(super) struct Mover {
     /// What is left of the slice for a kernel.
     sweep: VecDeque<Repeated>,
     staging: Option<Staging>,
+    /// For a pool on a device.
+    since: Mark,
     /// The slice is all posted, but may still be being read from the pool (S4).
     draining: bool,
     /// The next turn is of no use before this.
@@ -88,6 +90,7 @@ impl Mover {
             || claim.pool.direct.get_or(key, || Plan::between(model, share, sides).fused());
         let packing = || claim.pool.packing.get_or(key, || Plan::packing(model, share, sides));
         let (gpu, forced) = (core.gpus.of(&pool.region), claim.pool.forced);
+        let since = gpu.as_ref().map(|gpu| gpu.outflow.borrow().mark()).unwrap_or_default();
         let one_sided = match (&claim.pool.reach, claim.request.lane, &gpu) {
             (Reach::Mapped(_), Lane::Mapped, None) => Some(Method::Mapped(direct())),
             (Reach::Device(mapped), Lane::Mapped, Some(gpu)) => {
@@ -128,7 +131,7 @@ impl Mover {
         };
         let (summing, (cursor, sweep, staging, draining, held_up)) =
             (checksums.then(packing), Default::default());
-        Ok(Self { method, summing, extent, cost, cursor, sweep, staging, draining, held_up })
+        Ok(Self { method, summing, extent, cost, cursor, sweep, staging, since, draining, held_up })
     }
 
     pub(super) fn lane(&self) -> Lane {
@@ -157,7 +160,7 @@ impl Mover {
     pub(super) fn flush(&self, claim: &Claim) -> impl Future<Output = Result<(), Cause>> + use<> {
         let connection = Rc::clone(&claim.connection);
         let waiting = match &self.method {
-            Method::Kernel(_, gpu, _) => Ok(gpu.outflow.borrow().fence()),
+            Method::Kernel(_, gpu, _) => Ok(gpu.outflow.borrow().fence(self.since)),
             _ => Err(connection.flush()),
         };
         async move {
@@ -220,9 +223,9 @@ impl Mover {
             (Method::Kernel(_, gpu, mapped), _) => {
                 let mut outflow = gpu.outflow.borrow_mut();
                 while !self.sweep.is_empty() && outflow.has_room() {
-                    moved += outflow.copy([&pool.region, mapped], &mut self.sweep)?;
+                    moved += outflow.copy([&pool.region, mapped], &mut self.sweep, self.since)?;
                 }
-                self.held_up = (!self.sweep.is_empty()).then(|| outflow.next_landing());
+                self.held_up = (!self.sweep.is_empty()).then(|| outflow.next_landing(self.since));
                 self.sweep.is_empty()
             }
             (Method::Put(..), _) if !claim.connection.can_send() => false,
@@ -253,14 +256,14 @@ impl Mover {
                     (moved, self.draining) =
                         cursor.advance(plan, extent, [slots], STAGED_BYTES, &mut bench.gathers);
                     staging.send(
-                        &mut outflow,
+                        (&mut outflow, self.since),
                         (link, &bench.header),
                         (&pool.region, &bench.gathers),
                     )?;
                 }
                 let over = self.draining && staging.all_sent();
                 self.held_up = (!over && (self.draining || !outflow.has_room()))
-                    .then(|| outflow.next_landing());
+                    .then(|| outflow.next_landing(self.since));
                 over
             }
             (Method::Mapped(_) | Method::Put(..), _) => return Err(TransportError::OutOfBounds),

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use kvferry_transports::memory::cuda::Conveyor;
+use kvferry_transports::memory::cuda::{Conveyor, Mark};
 use kvferry_transports::memory::{Region, Strided};
 use kvferry_transports::{Link, TransportError};
 
@@ -22,13 +22,13 @@ impl Staging {
     /// The link takes the bytes whatever its credit, so that a slow peer keeps no buffer.
     pub(super) fn send(
         &self,
-        outflow: &mut Conveyor,
+        (outflow, since): (&mut Conveyor, Mark),
         (link, header): (&Rc<Link>, &[u8]),
         (region, boxes): (&Arc<Region>, &[Strided<1>]),
     ) -> Result<(), TransportError> {
         let (link, header, unsent) =
             (Rc::clone(link), header.to_vec(), Rc::downgrade(&self.unsent));
-        outflow.gather(region, boxes, move |bytes| {
+        outflow.gather(region, boxes, since, move |bytes| {
             if let Some(unsent) = unsent.upgrade() {
                 link.send_dense(&header, bytes);
                 unsent.update(|unsent| unsent - 1);

@@ -31,7 +31,7 @@ impl TargetSession {
             deliveries.entry(self.id).and_modify(|route| route.landing = None);
         }
         if let Some(gpu) = &self.gpu {
-            let scattered = gpu.inflow.borrow().fence().passed().into_actor(self);
+            let scattered = gpu.inflow.borrow().fence(self.since).passed().into_actor(self);
             context.spawn(scattered.map(|result, _, context| {
                 context.notify(TargetInput::Scattered(result.err().map(Cause::from)))
             }));

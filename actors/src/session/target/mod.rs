@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use kvferry_transports::memory::Stores;
+use kvferry_transports::memory::cuda::Mark;
 
 use super::checksum;
 use super::command::Delivery;
@@ -69,6 +70,8 @@ pub(super) struct TargetSession {
     join: Option<Box<Join>>,
     /// Present for a pool on a device, until every chunk that was placed has reached it.
     gpu: Option<Rc<Gpu>>,
+    /// Where this delivery's chunks begin in that GPU's work.
+    since: Mark,
     /// The sources' verdict, while the store or the GPU is still writing.
     deferred: Option<Verdict>,
     lease: Option<Lease>,
@@ -95,7 +98,7 @@ impl TargetSession {
         let (id, pool) = (ticket.id, Arc::clone(lease.pool()));
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
-        let event = ticket.after.take();
+        let (event, gpu) = (ticket.after.take(), core.gpus.of(&pool.region));
         let session = Self {
             core: Rc::clone(core),
             id: SessionId { incarnation: core.shared.incarnation, counter: id },
@@ -107,7 +110,8 @@ impl TargetSession {
             silent: Vec::new(),
             payload: (0, Vec::new()),
             join,
-            gpu: core.gpus.of(&pool.region),
+            since: gpu.as_ref().map(|gpu| gpu.inflow.borrow().mark()).unwrap_or_default(),
+            gpu,
             deferred: None,
             lease: Some(lease),
             ticket,

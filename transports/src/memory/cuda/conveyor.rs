@@ -37,8 +37,8 @@ struct Flight {
     /// It comes first, since dropping it waits for the kernel that needs the regions (C3).
     cargo: (Lent, Vec<Arc<Region>>),
     last_load: u64,
-    /// A gather's length, and who takes its bytes.
-    unload: Option<(usize, Unload)>,
+    /// A gather's length, and who takes its bytes unless something fails after the mark.
+    unload: Option<(usize, Mark, Unload)>,
 }
 
 type Unload = Box<dyn FnOnce(&[u8])>;
@@ -46,23 +46,36 @@ type Unload = Box<dyn FnOnce(&[u8])>;
 #[derive(Debug, Default)]
 struct Progress {
     loads_done: u64,
-    /// Once set, nothing that finishes is trusted.
-    failure: Option<CudaError>,
+    /// The latest load that may have failed, and why.
+    failure: Option<(u64, CudaError)>,
 }
+
+impl Progress {
+    fn since(&self, Mark(mark): Mark) -> Result<(), CudaError> {
+        let failure = self.failure.as_ref().filter(|(load, _)| *load > mark);
+        failure.map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+}
+
+/// Where a session's use of a conveyor began. It trusts nothing once any later load has failed, and
+/// earlier failures are not its own: a launch can be refused and leave the device working.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Mark(u64);
 
 /// A point in a conveyor's work.
 #[derive(Debug)]
 #[must_use]
-pub struct Fence(watch::Receiver<Progress>, u64);
+pub struct Fence(watch::Receiver<Progress>, u64, Mark);
 
 impl Fence {
-    /// Resolves once no kernel from before the fence is running. After `Ok`, their bytes are
-    /// visible to the host and to any stream (S2). If the conveyor goes first, it never resolves.
+    /// Resolves once no kernel from before the fence is running. After `Ok`, the bytes of those
+    /// since its mark are visible to the host and to any stream (S2). If the conveyor goes first,
+    /// it never resolves.
     pub async fn passed(mut self) -> Result<(), CudaError> {
-        let failure =
-            self.0.wait_for(|now| now.loads_done >= self.1).await.map(|now| now.failure.clone());
-        match failure {
-            Ok(failure) => failure.map_or(Ok(()), Err),
+        let passed =
+            self.0.wait_for(|now| now.loads_done >= self.1).await.map(|now| now.since(self.2));
+        match passed {
+            Ok(result) => result,
             Err(_) => std::future::pending().await,
         }
     }
@@ -74,14 +87,23 @@ impl Conveyor {
         Self { free, flying: VecDeque::new(), loads: 0, progress: watch::Sender::default() }
     }
 
+    /// For a session that starts now.
+    pub fn mark(&self) -> Mark {
+        Mark(self.loads)
+    }
+
     /// After everything so far.
-    pub fn fence(&self) -> Fence {
-        Fence(self.progress.subscribe(), self.loads)
+    pub fn fence(&self, since: Mark) -> Fence {
+        Fence(self.progress.subscribe(), self.loads, since)
     }
 
     /// After the oldest launch, whose bay is then free.
-    pub fn next_landing(&self) -> Fence {
-        Fence(self.progress.subscribe(), self.flying.front().map_or(0, |flight| flight.last_load))
+    pub fn next_landing(&self, since: Mark) -> Fence {
+        Fence(
+            self.progress.subscribe(),
+            self.flying.front().map_or(0, |flight| flight.last_load),
+            since,
+        )
     }
 
     /// Whether another launch would fit.
@@ -100,14 +122,20 @@ impl Conveyor {
         &mut self,
         region: &Arc<Region>,
         boxes: &[Strided<1>],
+        since: Mark,
         unload: impl FnOnce(&[u8]) + 'static,
     ) -> Result<(), TransportError> {
         let len = total_len(boxes);
-        let bay = self.fill(|bay| {
+        let bay = self.fill(since, |bay| {
             let (device, buffer) = (bay.device(), bay.on_device(0..len));
             bay.table.push_dense((device, region), boxes, buffer, false)
         })?;
-        self.launch(bay, vec![Arc::clone(region)], self.loads, Some((len, Box::new(unload))));
+        self.launch(
+            bay,
+            vec![Arc::clone(region)],
+            self.loads,
+            Some((len, since, Box::new(unload))),
+        );
         Ok(())
     }
 
@@ -116,9 +144,10 @@ impl Conveyor {
         &mut self,
         regions: [&Arc<Region>; 2],
         work: &mut VecDeque<Repeated>,
+        since: Mark,
     ) -> Result<usize, TransportError> {
         let mut bytes = 0;
-        let bay = self.fill(|bay| {
+        let bay = self.fill(since, |bay| {
             while let Some(next) = work.pop_front_if(|next| {
                 bytes == 0 || bay.table.has_room(next.boxes.len(), next.slots.len())
             }) {
@@ -142,8 +171,9 @@ impl Conveyor {
             else {
                 break;
             };
-            self.note(idle.map(drop));
-            if let Some((len, unload)) = unload.filter(|_| self.progress.borrow().failure.is_none())
+            self.note(last_load, idle.map(drop));
+            if let Some((len, since, unload)) = unload
+                && self.progress.borrow().since(since).is_ok()
             {
                 unload(&bay.buffer()[..len]);
             }
@@ -156,9 +186,10 @@ impl Conveyor {
 
     fn fill(
         &mut self,
+        since: Mark,
         fill: impl FnOnce(&mut Lent) -> Result<(), TransportError>,
     ) -> Result<Lent, TransportError> {
-        self.progress.borrow().failure.clone().map_or(Ok(()), Err)?;
+        self.progress.borrow().since(since)?;
         let mut bay = self.free.pop().ok_or(TransportError::OutOfBounds)?;
         if let Err(error) = fill(&mut bay) {
             bay.table.clear();
@@ -175,16 +206,19 @@ impl Conveyor {
         mut bay: Lent,
         regions: Vec<Arc<Region>>,
         last_load: u64,
-        unload: Option<(usize, Unload)>,
+        unload: Option<(usize, Mark, Unload)>,
     ) {
         // SAFETY: a bay is idle from `poll` until here (C4), and its flight keeps the regions (C3).
-        self.note(unsafe { bay.launch() });
+        self.note(last_load, unsafe { bay.launch() });
         self.flying.push_back(Flight { cargo: (bay, regions), last_load, unload });
     }
 
-    pub(super) fn note(&self, result: Result<(), CudaError>) {
+    pub(super) fn note(&self, load: u64, result: Result<(), CudaError>) {
         if let Err(error) = result {
-            self.progress.send_modify(|now| _ = now.failure.get_or_insert(error));
+            self.progress.send_modify(|now| {
+                now.failure.take_if(|(known, _)| *known < load);
+                now.failure.get_or_insert((load, error));
+            });
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::bay::Lent;
-use super::{Conveyor, CudaError, Fence, Kit, Repeated, STAGED_BYTES};
+use super::{Conveyor, CudaError, Fence, Kit, Mark, Repeated, STAGED_BYTES};
 use crate::TransportError;
 use crate::memory::{Region, Strided, total_len};
 
@@ -63,9 +63,14 @@ impl Inflow {
         self.conveyor.is_busy() || self.filling.is_some()
     }
 
+    /// For a session that starts now.
+    pub fn mark(&self) -> Mark {
+        self.conveyor.mark()
+    }
+
     /// After every chunk so far.
-    pub fn fence(&self) -> Fence {
-        self.conveyor.fence()
+    pub fn fence(&self, since: Mark) -> Fence {
+        self.conveyor.fence(since)
     }
 
     /// Returns whether any launch has finished.
@@ -105,7 +110,7 @@ impl Inflow {
             action: "place a chunk",
             reason: error.to_string(),
         };
-        self.conveyor.note(listed.map_err(failed));
+        self.conveyor.note(self.staged + 1, listed.map_err(failed));
         (*len, self.staged) = (bytes.end.next_multiple_of(ALIGNMENT), self.staged + 1);
         true
     }

@@ -21,7 +21,7 @@ mod reaper;
 mod table;
 
 pub use blocking::{copy, copy_repeated, download, upload};
-pub use conveyor::{Conveyor, Fence, Kit};
+pub use conveyor::{Conveyor, Fence, Kit, Mark};
 pub(super) use device::Pinned;
 pub use device::{Device, refuse_device_memory};
 pub use driver::CudaError;
