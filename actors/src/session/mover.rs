@@ -93,14 +93,8 @@ impl Mover {
         let since = gpu.as_ref().map(|gpu| gpu.outflow.borrow().mark()).unwrap_or_default();
         let one_sided = match (&claim.pool.reach, claim.request.lane, &gpu) {
             (Reach::Mapped(_), Lane::Mapped, None) => Some(Method::Mapped(direct())),
-            (Reach::Device(mapped), Lane::Mapped, Some(gpu)) => {
-                let from_here = |region: &&Arc<Region>| {
-                    region.device().map(|it| it.ordinal()) == Some(gpu.device.ordinal())
-                };
-                mapped
-                    .iter()
-                    .find(from_here)
-                    .map(|to| Method::Kernel(direct(), Rc::clone(gpu), Arc::clone(to)))
+            (Reach::Device(memory), Lane::Mapped, Some(gpu)) => {
+                memory.mapped_by(gpu.device).map(|to| Method::Kernel(direct(), Rc::clone(gpu), to))
             }
             (Reach::Put(region), Lane::Put, _) if region.takes_puts_from(&pool.region) => {
                 let run = Some(direct().typical_run())

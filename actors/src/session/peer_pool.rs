@@ -1,5 +1,7 @@
 //! A target's pool as its source knows it, and how the two agree on a lane for it.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kvferry_transports::Link;
@@ -34,10 +36,27 @@ pub(super) struct PeerPool {
 
 pub(super) enum Reach {
     Mapped(PeerRegion),
-    /// Its device memory, as each of our devices that can has mapped it.
-    Device(Vec<Arc<Region>>),
+    Device(DeviceMemory),
     Put(RemoteRegion),
     Packed,
+}
+
+/// A target's pool on a GPU of this host.
+pub(super) struct DeviceMemory {
+    exports: Vec<IpcExport>,
+    /// By our device, with `None` where it has tried and failed.
+    mapped: RefCell<BTreeMap<u32, Option<Arc<Region>>>>,
+}
+
+impl DeviceMemory {
+    /// A device may get its first pool long after the target has announced its own.
+    pub(super) fn mapped_by(&self, device: &'static Device) -> Option<Arc<Region>> {
+        let map = || {
+            let mapped = device.map(&self.exports).map(Arc::new);
+            mapped.inspect_err(|error| tracing::debug!(%error, "the mapped lane is closed")).ok()
+        };
+        self.mapped.borrow_mut().entry(device.ordinal()).or_insert_with(map).clone()
+    }
 }
 
 /// The lanes that a target allows, best first.
@@ -63,14 +82,13 @@ impl PeerPool {
                 (Lane::Mapped, Some(link), [export], None) => link.map(export).map(Reach::Mapped),
                 (Lane::Mapped, Some(link), _, Some(ipc)) if !link.is_over_tcp() => {
                     (ipc.len() == layout.spans.len()).then_some(())?;
-                    let (mapped, failed): (Vec<_>, _) =
-                        devices.iter().map(|device| device.map(ipc)).partition(Result::is_ok);
-                    let mapped: Vec<_> = mapped.into_iter().flatten().map(Arc::new).collect();
-                    if mapped.is_empty() {
-                        Err(failed.into_iter().find_map(Result::err)?)
-                    } else {
-                        Ok(Reach::Device(mapped))
-                    }
+                    let memory = DeviceMemory { exports: ipc.clone(), mapped: RefCell::default() };
+                    // Each maps it now, so that its first transfer need not.
+                    devices
+                        .iter()
+                        .filter_map(|device| memory.mapped_by(device))
+                        .reduce(|one, _| one)?;
+                    Ok(Reach::Device(memory))
                 }
                 (Lane::Put, Some(link), ..) if forced == Some(Lane::Put) || link.has_rdma() => {
                     (exports.len() == layout.spans.len()).then_some(())?;
