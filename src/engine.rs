@@ -202,8 +202,8 @@ impl Engine {
 
     /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
     ///
-    /// Name a prompt's blocks from its first: those that the store has are not copied again, and
-    /// it then knows to evict the later ones first. Windows and recurrent state are not stored.
+    /// Begin with the prompt's first block, or one that is stored: those are not copied again, and
+    /// the store then knows to evict the later ones first. Windows and recurrent state are not stored.
     pub fn deposit(
         &self,
         request: impl Into<Request>,

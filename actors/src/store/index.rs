@@ -64,6 +64,8 @@ pub(super) struct Entry {
     pub(super) stamp: u64,
     pub(super) claims: u32,
     pub(super) busy: bool,
+    /// The key before it, in the last request that named both.
+    parent: Option<Digest>,
 }
 
 #[derive(Debug, Default)]
@@ -150,6 +152,22 @@ impl Index {
         self.update(digest, |entry| {
             (entry.claims, entry.stamp) = (entry.claims + 1, entry.stamp.max(stamp));
         })
+    }
+
+    /// Notes that a claimed key follows `parent` in its chain.
+    pub(super) fn link(&mut self, parent: &Digest, digest: &Digest) {
+        self.entries.get_mut(digest).into_iter().for_each(|entry| entry.parent = Some(*parent));
+    }
+
+    /// Keeps the keys before `first` newer than it, although the request left them out.
+    pub(super) fn use_ancestors(&mut self, first: &Digest) {
+        let (before, mut next) = (self.clock, self.entry(first).parent);
+        // Keys are opaque, so requests can link them in a circle.
+        while let Some(digest) = next.filter(|digest| self.entry(digest).stamp <= before) {
+            self.clock += 1;
+            let stamp = self.clock;
+            next = self.update(&digest, |entry| entry.stamp = stamp).parent;
+        }
     }
 
     pub(super) fn release(&mut self, digest: &Digest) {

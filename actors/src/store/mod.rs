@@ -165,6 +165,10 @@ impl Store {
             entry.home_of(block.tokens).is_some()
         });
         let held = held.collect();
+        if let Some(first) = blocks.first().filter(|_| used) {
+            blocks.windows(2).for_each(|pair| state.index.link(&pair[0].digest, &pair[1].digest));
+            state.index.use_ancestors(&first.digest);
+        }
         drop(state);
         (Hold { store: Arc::clone(self), blocks, slots: Vec::new() }, held)
     }

@@ -96,3 +96,15 @@ fn only_an_engine_with_a_store_starts_its_threads() {
     with.run(|local| local.engine = None);
     crate::rank::until(|| threads(with.pid()) == 0);
 }
+
+#[test]
+fn a_request_that_leaves_out_its_first_keys_still_keeps_them_longest() {
+    let (tiers, _folder) = Tiers::new(6, 0);
+    let mut rank = tiers.start(&Setup::new(Way::Packed));
+    rank.deposit(0..3);
+    rank.deposit(2..4);
+    rank.deposit(8..10);
+    rank.deliver_stored(&[], 3..4).assert("success", 1, None);
+    rank.deposit(10..13);
+    assert_eq!([rank.homes(0..4), rank.homes(8..13)], ["hhh-", "--hhh"]);
+}
