@@ -67,9 +67,9 @@ fn for_each_group(
     let of_plane = hash(names.map(u64::from).chain([plane.layer.into()]));
     let mut words = vec![[0; 8]; head_bytes.div_ceil(8)];
     for row in 0..plane.rows {
-        let of_row = rows(row);
+        let of_row = rows(row).map(|of_row| mix(of_plane ^ of_row));
         for (local, head) in (0..).zip(plane.heads.clone()) {
-            match of_row.map(|of_row| hash([of_plane, of_row, head.into()])) {
+            match of_row.map(|of_row| of_row.wrapping_add(u64::from(head) << 32)) {
                 Some(seed) => (0..).zip(&mut words).for_each(|(position, word)| {
                     *word = mix(seed.wrapping_add(position)).to_le_bytes();
                 }),

@@ -167,19 +167,3 @@ pub(crate) fn is_a_rank(ranks: u32) -> Result<bool, Failure> {
         ))),
     }
 }
-
-/// Refuses what would get a rank killed for want of memory.
-pub(crate) fn check_memory(bytes: u64, remedy: &str) -> Result<(), Failure> {
-    let number = |path, label| {
-        let text = std::fs::read_to_string(path).ok()?;
-        text.split_once(label)?.1.split_whitespace().next()?.parse::<u64>().ok()
-    };
-    let free = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    match free.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min() {
-        Some(free) if free < bytes => {
-            let [bytes, free] = [bytes, free].map(indicatif::HumanBytes);
-            Err(Failure::Input(format!("the pools need {bytes}, and {free} is free; {remedy}")))
-        }
-        _ => Ok(()),
-    }
-}

@@ -5,6 +5,7 @@ mod cache;
 mod engine_options;
 mod failure;
 mod launch;
+mod memory;
 mod plan;
 mod progress;
 mod replay;

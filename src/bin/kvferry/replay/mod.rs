@@ -18,9 +18,10 @@ use kvferry::{Dtype, Group};
 use tempfile::TempDir;
 
 use crate::Failure;
-use crate::engine_options::{EngineOptions, check_memory, fail_together, is_a_rank};
+use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
 use crate::failure::{print, say};
 use crate::launch::Ranks;
+use crate::memory::check_memory;
 use job::Job;
 use report::{DecodeReport, PrefillReport, Report};
 use schedule::Schedule;

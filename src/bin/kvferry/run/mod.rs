@@ -10,9 +10,10 @@ use clap::{ValueEnum, value_parser};
 use kvferry::Group;
 
 use crate::Failure;
-use crate::engine_options::{EngineOptions, check_memory, fail_together, is_a_rank};
+use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
 use crate::failure::{print, say};
 use crate::launch::Ranks;
+use crate::memory::check_memory;
 use crate::progress::Progress;
 use crate::spec::Shape;
 use job::{Job, Rank, Side};

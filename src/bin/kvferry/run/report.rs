@@ -94,8 +94,6 @@ impl Session {
 
 impl Totals {
     pub(super) fn at_shutdown(engine: Engine) -> Self {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
         let (ucx_version, stats) = (engine.ucx_version(), engine.shutdown(Duration::ZERO));
         Self {
             written: stats.source_write.bytes,
@@ -103,7 +101,7 @@ impl Totals {
             discarded: stats.discarded_bytes,
             dropped_telemetry: stats.dropped_telemetry,
             ucx_version,
-            peak_memory: peak.and_then(|kib| Some(kib.parse::<u64>().ok()? << 10)),
+            peak_memory: crate::memory::peak_bytes(),
         }
     }
 }
