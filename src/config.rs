@@ -32,6 +32,8 @@ pub struct Config {
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
+    net_devices: Option<String>,
+    cpus: Vec<usize>,
     pub(crate) store: Option<StoreConfig>,
     telemetry: Options,
 }
@@ -50,6 +52,8 @@ impl Config {
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
+            net_devices: None,
+            cpus: Vec::new(),
             store: None,
             telemetry: Options::default(),
         }
@@ -118,6 +122,18 @@ impl Config {
         Self { copy_threads: Some(threads), ..self }
     }
 
+    /// The network devices for UCX, as in `mlx5_0:1,mlx5_1:1`, in place of `UCX_NET_DEVICES`. Name
+    /// those nearest to this rank's GPU. Puts are striped over the best two.
+    pub fn net_devices(self, devices: impl Into<String>) -> Self {
+        Self { net_devices: Some(devices.into()), ..self }
+    }
+
+    /// Keeps the engine's thread and its copy threads on these CPUs, such as those next to the
+    /// adapter and the pool. By default they run wherever the thread that starts the engine may.
+    pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        Self { cpus: cpus.into_iter().collect(), ..self }
+    }
+
     /// Gives the engine a block store. Without one it starts no thread and takes no memory for it.
     pub fn store(self, store: StoreConfig) -> Self {
         Self { store: Some(store), ..self }
@@ -179,7 +195,11 @@ impl Config {
         let admission = self.admission.unwrap_or_else(Admission::from_environment);
         admission.check(listen.ip())?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
-        let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = || {
+            NonZero::new(self.cpus.len())
+                .or(std::thread::available_parallelism().ok())
+                .map_or(1, NonZero::get)
+        };
         let copy_threads =
             self.copy_threads.unwrap_or_else(|| cores().min(DEFAULT_MAX_COPY_THREADS));
 
@@ -197,6 +217,8 @@ impl Config {
             timeout,
             max_sessions,
             copy_threads,
+            net_devices: self.net_devices,
+            cpus: self.cpus,
             trace_level,
             observer,
         };

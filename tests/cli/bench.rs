@@ -33,7 +33,10 @@ fn requests_run_many_at_once_beside_llama_and_at_any_length() {
     let expected = json!({"bytes": 4096, "requests": 2000, "verified": true});
     let many = bench("--workload block --in-flight 100 --requests 2000", expected);
     assert!(many["per_second"].as_f64().unwrap() > 0.0);
-    let beside = bench("--workload small --beside-llama --requests 5", json!({"bytes": 65_536, "verified": true}));
+    let beside = bench(
+        "--workload small --beside-llama --requests 5",
+        json!({"bytes": 65_536, "verified": true}),
+    );
     assert_eq!(beside["bulk_bytes"].as_u64().unwrap() % (512 << 20), 0);
     bench("--workload small --tokens 160 --requests 1", json!({"bytes": 40_960, "verified": true}));
     finish(&mut kvferry("bench --beside-llama")).assert_error(2, "block or small");

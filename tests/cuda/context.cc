@@ -99,6 +99,18 @@ API cuCtxPopCurrent_v2(Context **context) {
   return SUCCESS;
 }
 
+API cuThreadExchangeStreamCaptureMode(int *mode) {
+  static thread_local int own = 0;
+  std::swap(own, *mode);
+  return SUCCESS;
+}
+
+// It has no optional feature, so a host's RDMA adapters cannot reach its memory.
+API cuDeviceGetAttribute(int *value, int, int) {
+  *value = 0;
+  return SUCCESS;
+}
+
 API cuCtxSetCurrent(Context *context) {
   if (current()) context_stack.pop_back();
   if (context) context_stack.push_back(context);

@@ -244,6 +244,33 @@ mod a_cut_link_holds_the_slots_until_it_is_mended {
         packed PackedOverTcp, put PutOverTcp, built_in_tcp BuiltInTcp);
 }
 
+/// UCX's TCP transport would use a closed endpoint after freeing it.
+#[test]
+fn a_source_survives_the_reset_of_a_socket_that_it_gave_up_in_mid_message() {
+    let setup = Setup::new(Way::PackedOverTcp).slots(BLOCKS + 2);
+    let small_buffers = [("UCX_TCP_SNDBUF", "64k"), ("UCX_TCP_RCVBUF", "64k")];
+    let mut source = setup.start_with(&[], &small_buffers);
+    for _ in 0..3 {
+        let mut target = setup.start_with(&[], &small_buffers);
+        let incarnation = target.run(|local| local.engine().incarnation());
+        source.stream("r", BLOCKS, 1);
+        target.deliver("r", &[source.address], 0..BLOCKS);
+        target.run(|local| until(|| has_landed(local, 0, 3)));
+        target.freeze();
+        source.finish("r");
+        source.with(incarnation, |local, incarnation| {
+            assert!(!local.transfers["r"].wait_timeout(std::time::Duration::from_millis(100)));
+            // SAFETY: it is this engine's target only, so none of its slots is quarantined here.
+            unsafe { local.engine().confirm_dead(incarnation) };
+            local.until(|now| now.peers == 0);
+        });
+        source.outcome("r");
+        target.kill();
+    }
+    source.offer("after", 0..3);
+    setup.start().fetch("after", &[source.address], 0..3).assert("success", 3, None);
+}
+
 #[test]
 fn a_source_on_another_host_holds_its_slots_until_the_caller_confirms_its_death() {
     let hosts = Hosts::new();

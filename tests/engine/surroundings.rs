@@ -105,3 +105,25 @@ fn no_lane_needs_to_read_or_write_another_process() {
         assert_eq!(transfer(&mut ranks).ways[0].0, way.lane());
     }
 }
+
+#[test]
+fn named_cpus_and_devices_are_used_and_absent_ones_refused() {
+    Process::spawn(&[], &[]).with(Setup::new(Way::Packed), |_, setup| {
+        let (config, own) = (setup.config(), rustix::thread::sched_getaffinity(None).unwrap());
+        let cpu = (0..1024).rfind(|&cpu| own.is_set(cpu)).unwrap();
+        let _engine = Engine::start(config.clone().cpus([cpu]).net_devices("lo")).unwrap();
+        let threads = std::fs::read_dir("/proc/self/task").unwrap();
+        let mut states =
+            threads.map(|it| std::fs::read_to_string(it.unwrap().path().join("status")));
+        let engine = states.find_map(|it| it.ok().filter(|it| it.contains("kvferry-engine")));
+        assert!(engine.unwrap().contains(&format!("Cpus_allowed_list:\t{cpu}\n")));
+        assert_eq!(rustix::thread::sched_getaffinity(None).unwrap(), own);
+
+        let refused = Engine::start(config.cpus([cpu, 5000])).unwrap_err();
+        assert!(refused.to_string().contains("CPU 5000"), "{refused}");
+    });
+    Process::spawn(&[], &[("UCX_TLS", "tcp")]).with(Setup::new(Way::Packed), |_, setup| {
+        let refused = Engine::start(setup.config().net_devices("absent0")).unwrap_err();
+        assert!(refused.to_string().contains("absent0"), "{refused}");
+    });
+}

@@ -4,6 +4,7 @@
 //! its own.
 
 mod error;
+mod frame;
 mod host;
 mod imitation;
 mod link;

@@ -1,27 +1,35 @@
 //! An ordered, flow-controlled channel to one peer, over either transport.
 //!
 //! A transport carries frames: a short header and a bounded body. The header's first byte says
-//! whether the frame is a part of a control message, a chunk of data, a return of credit, or
-//! a step of an imitated put.
+//! whether the frame is a part of a control message, a chunk of data, a return of credit, a
+//! step of an imitated put, or a batch of such frames.
+//!
+//! Small frames wait in a batch until the engine's loop next comes round, so that many sessions'
+//! messages, or a small request's data and its `write_done`, cost one send.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
 use crate::imitation::Imitation;
-use crate::memory::{AXES, Place, Region, Strided, total_len};
+use crate::memory::{AXES, Place, Region, Strided, gather, total_len};
 use crate::ucx::{OneSided, RemoteRegion};
-use crate::{Activity, TransportError};
+use crate::{Activity, TransportError, frame};
 
 /// The longest control message: above a request for a million keys of 32 bytes.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The longest frame header.
 pub(crate) const MAX_HEADER_BYTES: usize = 96;
-/// Chunks that may be on their way. More would only lengthen the queue in front of a small
-/// request.
+/// What may be on its way: the less of these. More would only lengthen the queue in front of a
+/// small request.
 const WINDOW_CHUNKS: usize = 16;
+const WINDOW_BYTES: usize = 4 << 20;
+
+/// The longest body that is worth copying into a batch: to save a send, and to save a system call.
+const BATCHED_BYTES: usize = 8 << 10;
+const BATCHED_BYTES_ON_A_SOCKET: usize = 96 << 10;
 
 /// A peer that stalls must not cost us memory without end (S8).
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
@@ -33,6 +41,7 @@ const CREDIT: u8 = 3;
 const PUT: u8 = 4;
 const FLUSH: u8 = 5;
 const FLUSHED: u8 = 6;
+const BATCH: u8 = 7;
 
 /// Takes what arrives on a link, in the order in which it was sent.
 pub trait Receiver {
@@ -48,6 +57,8 @@ pub trait Receiver {
 /// A frame's body.
 pub(crate) enum Body<'a> {
     Bytes(&'a [u8]),
+    /// A carrier that needs the bytes for longer may take the vector.
+    Batch(&'a mut Vec<u8>),
     Runs(&'a Arc<Region>, &'a [Strided<1>]),
 }
 
@@ -71,6 +82,9 @@ pub struct Link {
     activity: Rc<Activity>,
     path: OnceCell<String>,
     chunk_bytes: Cell<usize>,
+    batch: RefCell<Vec<u8>>,
+    longest_batched: Cell<usize>,
+    this: Weak<Self>,
     unacknowledged: Cell<usize>,
     credit_due: Cell<usize>,
     credit_held: Cell<bool>,
@@ -80,12 +94,15 @@ pub struct Link {
 
 impl Link {
     pub(crate) fn new(activity: Rc<Activity>) -> Rc<Self> {
-        Rc::new(Self {
+        Rc::new_cyclic(|this| Self {
             carrier: RefCell::new(None),
             receiver: OnceCell::new(),
             activity,
             path: OnceCell::new(),
             chunk_bytes: Cell::new(0),
+            batch: RefCell::default(),
+            longest_batched: Cell::new(0),
+            this: this.clone(),
             unacknowledged: Cell::new(0),
             credit_due: Cell::new(0),
             credit_held: Cell::new(false),
@@ -94,7 +111,15 @@ impl Link {
         })
     }
 
-    pub(crate) fn attach(&self, carrier: Rc<dyn Carrier>, path: String, chunk_bytes: usize) {
+    pub(crate) fn attach(
+        &self,
+        carrier: Rc<dyn Carrier>,
+        path: String,
+        chunk_bytes: usize,
+        on_a_socket: bool,
+    ) {
+        let batched = if on_a_socket { BATCHED_BYTES_ON_A_SOCKET } else { BATCHED_BYTES };
+        self.longest_batched.set(batched.min(chunk_bytes / 2));
         self.carrier.replace(Some(carrier));
         self.path.get_or_init(|| path);
         self.chunk_bytes.set(chunk_bytes);
@@ -133,7 +158,11 @@ impl Link {
 
     /// Whether there is room for another chunk.
     pub fn has_credit(&self) -> bool {
-        self.unacknowledged.get() < WINDOW_CHUNKS * self.chunk_bytes()
+        self.unacknowledged.get() < self.window()
+    }
+
+    fn window(&self) -> usize {
+        WINDOW_BYTES.min(WINDOW_CHUNKS * self.chunk_bytes())
     }
 
     /// Queues a control message. A failure closes the link.
@@ -193,6 +222,7 @@ impl Link {
     /// Starts to copy each box from its first place to its second. Nothing can recall that.
     /// A failure closes the link.
     pub fn put(&self, (from, to): (&Arc<Region>, &RemoteRegion), boxes: &[Strided<2>]) {
+        self.send_batch();
         let Some(one_sided) = self.one_sided() else { return };
         let posted = to.runs(from, boxes).and_then(|runs| {
             if to.is_direct() {
@@ -250,6 +280,44 @@ impl Link {
     }
 
     fn send(&self, header: &[u8], body: Body<'_>) {
+        let len = match &body {
+            Body::Bytes(bytes) => bytes.len(),
+            Body::Batch(bytes) => bytes.len(),
+            Body::Runs(_, boxes) => total_len(boxes),
+        };
+        let framed_len = frame::PREFIX_BYTES + header.len() + len;
+        let batched = len <= self.longest_batched.get() && self.is_open();
+        if !batched || self.batch.borrow().len() + framed_len > self.chunk_bytes() {
+            self.send_batch();
+        }
+        if !batched {
+            return self.send_now(header, body);
+        }
+        let mut batch = self.batch.borrow_mut();
+        if batch.is_empty() {
+            self.activity.note_batch(self.this.clone());
+        }
+        batch.extend_from_slice(&frame::prefix(header, len));
+        batch.extend_from_slice(header);
+        match body {
+            Body::Bytes(bytes) => batch.extend_from_slice(bytes),
+            Body::Batch(bytes) => batch.extend_from_slice(bytes),
+            Body::Runs(region, boxes) => {
+                gather(region, boxes, &mut batch).unwrap_or_else(|error| self.close(error))
+            }
+        }
+    }
+
+    pub(crate) fn send_batch(&self) {
+        let mut batch = self.batch.take();
+        if !batch.is_empty() {
+            self.send_now(&[BATCH], Body::Batch(&mut batch));
+            batch.clear();
+        }
+        self.batch.replace(batch);
+    }
+
+    fn send_now(&self, header: &[u8], body: Body<'_>) {
         self.activity.note();
         let sent = self.carrier().map(|carrier| match carrier.backlog() {
             ..MAX_BACKLOG_BYTES => carrier.send(header, body),
@@ -260,7 +328,19 @@ impl Link {
         }
     }
 
-    pub(crate) fn receive(&self, header: &[u8], body: &[u8]) {
+    pub(crate) fn receive(&self, header: &[u8], mut body: &[u8]) {
+        if header != [BATCH] {
+            return self.receive_one(header, body);
+        }
+        while let Some((header, body)) = frame::take(&mut body) {
+            self.receive_one(header, body);
+        }
+        if !body.is_empty() {
+            self.close(TransportError::Malformed("a batch that ends inside a frame"));
+        }
+    }
+
+    fn receive_one(&self, header: &[u8], body: &[u8]) {
         let Some(receiver) = self.receiver.get().filter(|_| self.is_open()) else { return };
         self.activity.note();
         match (header.split_first(), <[u8; 4]>::try_from(header.get(1..).unwrap_or_default())) {
@@ -299,11 +379,10 @@ impl Link {
         self.credit_due.update(|due| due + bytes);
         if self.credit_due.get() > MAX_MESSAGE_BYTES {
             self.close(TransportError::Malformed("far more chunks than its credit allows"));
-        } else if !self.credit_held.get()
-            && self.credit_due.get() >= WINDOW_CHUNKS / 2 * self.chunk_bytes()
-        {
+        } else if !self.credit_held.get() && self.credit_due.get() >= self.window() / 2 {
             let [a, b, c, d] = (self.credit_due.take() as u32).to_le_bytes();
-            self.send(&[CREDIT, a, b, c, d], Body::Bytes(&[]));
+            // Many more chunks may be taken in before the loop comes round.
+            self.send_now(&[CREDIT, a, b, c, d], Body::Bytes(&[]));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -21,9 +21,16 @@ pub struct Activity {
     noted: Cell<bool>,
     sleeping: Cell<bool>,
     wake: Notify,
+    /// Links with a batch to send.
+    batches: RefCell<Vec<Weak<Link>>>,
 }
 
 impl Activity {
+    pub(crate) fn note_batch(&self, link: Weak<Link>) {
+        self.batches.borrow_mut().push(link);
+        self.note();
+    }
+
     /// Keeps the loop awake, or wakes it.
     pub fn note(&self) {
         self.noted.set(true);
@@ -56,14 +63,15 @@ pub struct Network {
     /// while any of its devices is down.
     common: RefCell<Option<Rc<Worker>>>,
     activity: Rc<Activity>,
+    has_sockets: Cell<bool>,
 }
 
 impl Network {
     /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
         context.clone().map(Worker::new).transpose()?;
-        let (workers, common, activity) = Default::default();
-        Ok(Self { context, workers, common, activity })
+        let (workers, common, activity, has_sockets) = Default::default();
+        Ok(Self { context, workers, common, activity, has_sockets })
     }
 
     /// The flag that keeps [`sleep`](Self::sleep) from missing work.
@@ -102,11 +110,25 @@ impl Network {
     ) -> Result<Rc<Link>, TransportError> {
         keep_alive(&socket).map_err(TransportError::system("set up the socket"))?;
         let link = Link::new(Rc::clone(&self.activity));
+        self.has_sockets.update(|has| has || ucx.is_none());
         match ucx {
             Some((Doorway(doorway), Invitation(peer))) => doorway.open(&link, &peer, socket)?,
             None => tcp::open(&link, socket, Rc::clone(&self.activity)),
         }
         Ok(link)
+    }
+
+    /// Sends every frame that is waiting in a batch.
+    pub fn send_batches(&self) {
+        let next = || self.activity.batches.borrow_mut().pop();
+        std::iter::from_fn(next)
+            .filter_map(|link| link.upgrade())
+            .for_each(|link| link.send_batch());
+    }
+
+    /// Whether a link's bytes arrive through the runtime's own sockets.
+    pub fn needs_the_reactor(&self) -> bool {
+        self.has_sockets.get()
     }
 
     /// Polls UCX once. True if it or anything else has been active since the last call.

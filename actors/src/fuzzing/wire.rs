@@ -84,6 +84,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
                 exports: Vec::new(),
                 on_device: Some(Vec::new()),
             },
+            Message::PoolUnmapped { id: 0 },
             Message::PoolLane { id: 0, lane: Err(Cause::Refused("no".into())) },
             Message::RequestInfo(RequestInfo::sample(session, peer.table.clone(), Lane::Put)),
             Message::Checksum { session, slice: slice.clone(), sum: 1 },

@@ -48,7 +48,7 @@ pub struct Outcome {
     pub discarded_bytes: u64,
     /// At a target, the offer's payload, if all of the request arrived.
     pub payload: Vec<u8>,
-    /// At a target, slots that must not be reused yet.
+    /// Slots that must not be reused yet: a delivery's, or a deposit's whose GPU has stalled.
     pub quarantine: Option<Quarantine>,
     /// When the call was made, or when the first request arrived if that was earlier.
     pub started: Instant,

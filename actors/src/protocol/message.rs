@@ -63,6 +63,10 @@ pub(crate) enum Message {
         slice: Slice,
         sum: u32,
     },
+    /// The answer to `PoolRetired`: the source no longer maps it, so device memory may be freed.
+    PoolUnmapped {
+        id: u64,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -27,6 +27,7 @@ pub(super) enum Command {
     Cancel(u64),
     InstallProvider(Provider),
     AnswerPin(u64, PinAnswer),
+    AddPool,
     RetirePool(u64),
     Shutdown(Duration),
 }
@@ -37,7 +38,7 @@ pub struct Hint {
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) submitted: Instant,
     /// The incarnations of the counterparts, as the hint found them.
-    pub(super) met: OnceLock<Vec<u64>>,
+    pub(super) met: OnceLock<Arc<[u64]>>,
 }
 
 pub(super) struct Delivery {

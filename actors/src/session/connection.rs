@@ -6,14 +6,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::Addr;
 use foldhash::HashMap;
 
+use kvferry_transports::memory::Region;
 use kvferry_transports::{ExitWatch, Link, TransportError};
 use tokio::sync::watch;
 
 use super::landing::Landing;
 use super::peer_pool::{PeerPool, allowed_lanes, unavailable};
+use super::roster::Mailbox;
 use super::source::SourceSession;
 use super::target::TargetSession;
 
@@ -48,6 +49,8 @@ pub(super) struct Connection {
     pub(super) claims: RefCell<HashMap<SessionId, Serving>>,
     /// Our pools that the peer has been told of, with its answer once it has come.
     pub(super) announced: RefCell<HashMap<u64, watch::Sender<LaneAnswer>>>,
+    /// Device memory that the peer may have mapped. CUDA forbids freeing it until that has ended.
+    pub(super) lent: RefCell<HashMap<u64, Arc<Region>>>,
     pub(super) peer_pools: RefCell<HashMap<u64, Rc<PeerPool>>>,
     /// Shares by turn, from the peer and to it.
     pub(super) shares_in: Cache<u32, Share>,
@@ -58,7 +61,7 @@ pub(super) struct Connection {
 }
 
 pub(super) struct Route {
-    pub(super) session: Addr<TargetSession>,
+    pub(super) session: Mailbox<TargetSession>,
     pub(super) leg: usize,
     /// Chunks are placed only while this is here (S3).
     pub(super) landing: Option<Landing>,
@@ -68,7 +71,7 @@ pub(super) enum Serving {
     /// At the desk, under this request id.
     Waiting(String),
     Leg {
-        source: Addr<SourceSession>,
+        source: Mailbox<SourceSession>,
         leg: usize,
         ended: bool,
     },
@@ -103,6 +106,7 @@ impl Connection {
             deliveries: RefCell::default(),
             claims: RefCell::default(),
             announced: RefCell::default(),
+            lent: RefCell::default(),
             peer_pools: RefCell::default(),
             shares_in: Cache::default(),
             shares_out: Cache::default(),
@@ -146,16 +150,14 @@ impl Connection {
         let announce = || {
             let lanes = allowed_lanes(forced, self.peer.exit.is_some());
             let exports = if lanes == [Lane::Packed] { Vec::new() } else { pool.region.exports() };
+            let ipc = if lanes.contains(&Lane::Mapped) { pool.region.ipc_exports() } else { &[] };
+            if !ipc.is_empty() {
+                self.lent.borrow_mut().insert(pool.id, Arc::clone(&pool.region));
+            }
             self.send(&Message::Pool {
                 id: pool.id,
                 layout: Arc::clone(&pool.layout),
-                on_device: pool.region.device().map(|_| {
-                    if lanes.contains(&Lane::Mapped) {
-                        pool.region.ipc_exports().to_vec()
-                    } else {
-                        Vec::new()
-                    }
-                }),
+                on_device: pool.region.device().map(|_| ipc.to_vec()),
                 lanes,
                 exports,
             });

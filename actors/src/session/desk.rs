@@ -8,13 +8,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use foldhash::HashMap;
 
 use super::command::{Offer, Provider};
 use super::connection::{Connection, Serving};
 use super::driver::Core;
 use super::peer_pool::PeerPool;
+use super::roster::Mailbox;
 use super::serving::{Fed, StagingTurn};
 use super::source::{SourceInput, SourceSession};
 use super::stocking::in_host_slots;
@@ -46,7 +46,7 @@ pub(super) type Admitted = Rc<RefCell<Vec<Claim>>>;
 /// An offer that some rank has yet to claim.
 struct Open {
     id: u64,
-    session: Addr<SourceSession>,
+    session: Mailbox<SourceSession>,
     admitted: Admitted,
     table: Arc<BlockTable>,
     /// The group that has begun to claim it, and its positions that have.
@@ -92,7 +92,7 @@ impl Desk {
         }
         // A stage without layers has no counterparts.
         if core.settings().shard.layers().is_empty() {
-            return open.session.do_send(SourceInput::AllClaimed);
+            return open.session.do_send(SourceInput::RequestInfo(true));
         }
         for by_key in [true, false] {
             let fits = |open: &Open, Waiting { claim, query }: &Waiting| {
@@ -275,11 +275,8 @@ impl Open {
             });
             self.legs += 1;
             self.admitted.borrow_mut().push(claim);
-            self.session.do_send(SourceInput::RequestInfo);
         }
-        if last {
-            self.session.do_send(SourceInput::AllClaimed);
-        }
+        self.session.do_send(SourceInput::RequestInfo(last));
         last
     }
 }

@@ -173,6 +173,7 @@ impl Directory {
 
     fn announce_change(&self, core: &Core) {
         core.shared.ledger.stats().peers = self.connections.borrow().len();
+        core.known_routes.forget();
         core.changed.notify_waiters();
     }
 }

@@ -6,39 +6,45 @@ use std::future::poll_fn;
 use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
+use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use actix::{Addr, System};
-use foldhash::HashMap;
+use actix::System;
 use kvferry_transports::memory::cuda;
 use kvferry_transports::ucx::Context;
 use kvferry_transports::{Network, TransportError};
 use tokio::sync::Notify;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::timeout;
 
 use super::command::Command;
-use super::connection::Connection;
 use super::desk::Desk;
 use super::directory::Directory;
 use super::gpus::Gpus;
 use super::handle::{Settings, Shared};
 use super::mover::Workbench;
+use super::promise::Wakeups;
+use super::roster::{Mailbox, Roster};
+use super::routing::KnownRoutes;
 use super::source::{SourceInput, SourceSession};
-use super::target::{GRACE, TargetInput, TargetSession};
+use super::target::{GRACE, TargetSession};
 use super::turns::Turns;
 use super::{routing, stocking};
-use crate::protocol::{Message, SessionId};
+use crate::protocol::Message;
 use crate::{Cause, Error, Transport};
 
 /// How long to keep polling after work. It bridges a round trip, or the gap between two chunks.
-const SPIN: Duration = Duration::from_micros(200);
+const SPIN: Duration = Duration::from_micros(500);
 /// The same while a GPU is copying, which wakes nobody when it has finished.
 const GPU_SPIN: Duration = Duration::from_millis(5);
 /// Bounds on a sleep, which grows with the time since the last work.
 const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
+/// Passes in which a message may still be on its way from one actor to the next.
+const ACTOR_HOPS: u64 = 2;
+/// How often a busy loop pays the system call that fires timers and reads sockets.
+const REACTOR_INTERVAL: Duration = Duration::from_micros(200);
 /// Commands taken before the network and the actors get their turn.
 const COMMAND_BATCH: usize = 256;
 /// A death matters only until the sessions that waited for it have next run.
@@ -48,13 +54,6 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 /// UCX's context, or why the engine runs without one.
 type Ucx = Result<Arc<Context>, Option<Error>>;
-
-pub(super) enum Session {
-    Source(Addr<SourceSession>),
-    Target(Addr<TargetSession>),
-    /// One that waits for the store takes only the cause to stop for.
-    Store(UnboundedSender<Cause>),
-}
 
 pub(super) struct Core {
     pub(super) shared: Arc<Shared>,
@@ -69,8 +68,9 @@ pub(super) struct Core {
     pub(super) deliveries: Cell<u32>,
     /// Set once shutdown has stopped waiting for sessions.
     pub(super) closing: Cell<bool>,
-    sessions: RefCell<HashMap<u64, Session>>,
-    receipts: RefCell<Vec<(Rc<Connection>, SessionId)>>,
+    pub(super) roster: Roster,
+    pub(super) known_routes: KnownRoutes,
+    finished_sources: RefCell<Vec<Mailbox<SourceSession>>>,
     commands: RefCell<UnboundedReceiver<Command>>,
     /// Incarnations whose death the caller has confirmed, the latest first.
     dead: RefCell<VecDeque<u64>>,
@@ -86,6 +86,9 @@ pub(super) fn run(
     report: &mpsc::Sender<Result<Ucx, Error>>,
 ) {
     cuda::spare_this_thread();
+    if let Err(error) = shared.settings.pin_this_thread() {
+        return drop(report.send(Err(error)));
+    }
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return drop(report.send(Err(Error::System(error)))),
@@ -101,13 +104,28 @@ pub(super) fn run(
         let _ = report.send(Ok(ucx));
         let accepting = spawn_local(Directory::accept(Rc::clone(&core), listener));
         let mut stopping = spawn_local(Rc::clone(&core).shut_down(accepting.abort_handle()));
+        // As a task among the actors, it can let them run without a trip through the runtime.
+        let mut driving = spawn_local(Rc::clone(&core).drive());
         tokio::select! {
-            biased;
-            () = core.drive() => {}
-            _ = &mut stopping => {}
+            () = core.roster.enforce_deadlines() => {}
+            _ = &mut driving => {}
+            _ = &mut stopping => driving.abort(),
         }
         core.forget_everything();
     });
+}
+
+/// Goes to the back of the thread's queue of tasks.
+async fn let_actors_run() {
+    let mut queued = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut queued, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
@@ -116,7 +134,7 @@ fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
         _ => Error::Ucx(error.to_string()),
     };
     let with_ucx = || {
-        let context = Context::new(shared.address.ip())?;
+        let context = Context::new(shared.address.ip(), shared.settings.net_devices.clone())?;
         Ok((Network::new(Some(Arc::clone(&context)))?, Ok(context)))
     };
     let without = |reason| Ok((Network::new(None).map_err(explain)?, Err(reason)));
@@ -148,8 +166,9 @@ impl Core {
             gpus: Gpus::default(),
             deliveries: Cell::new(0),
             closing: Cell::new(false),
-            sessions: RefCell::default(),
-            receipts: RefCell::default(),
+            roster: Roster::default(),
+            known_routes: KnownRoutes::default(),
+            finished_sources: RefCell::default(),
             commands: RefCell::new(commands),
             dead: RefCell::default(),
             drain: Cell::new(None),
@@ -165,20 +184,17 @@ impl Core {
         self.dead.borrow().contains(&incarnation)
     }
 
-    pub(super) fn add_session(&self, id: u64, session: Session) {
-        self.sessions.borrow_mut().insert(id, session);
-    }
-
     pub(super) fn remove_session(&self, id: u64) {
-        self.sessions.borrow_mut().remove(&id);
+        self.roster.remove(id);
         if self.shared.is_stopping() {
             self.changed.notify_waiters();
         }
     }
 
-    /// Acknowledges a burst on the loop's next pass, by when its outcome is with the caller.
-    pub(super) fn send_receipt(&self, connection: &Rc<Connection>, session: SessionId) {
-        self.receipts.borrow_mut().push((Rc::clone(connection), session));
+    /// Lets a source end once its last `write_done` has left its batch. Its caller may exit as soon
+    /// as it has the outcome.
+    pub(super) fn postprocess_soon(&self, source: Mailbox<SourceSession>) {
+        self.finished_sources.borrow_mut().push(source);
         self.network.activity().note();
     }
 
@@ -188,41 +204,66 @@ impl Core {
         std::iter::from_fn(next).take(most).map(|command| self.obey(command)).count() > 0
     }
 
-    async fn drive(self: &Rc<Self>) {
-        let mut last_work = Instant::now();
+    async fn drive(self: Rc<Self>) {
+        let (mut last_work, mut last_reactor, mut idle_passes) =
+            (Instant::now(), Instant::now(), 0);
+        let mut wakeups = Wakeups::gather();
         loop {
-            let worked = self.flush_receipts()
+            self.network.send_batches();
+            let worked = wakeups.send()
+                | self.release_sources()
                 | self.take_commands(COMMAND_BATCH)
                 | self.network.progress()
                 | self.gpus.poll()
-                | self.turns.grant_next();
-            let idle = last_work.elapsed();
+                | self.turns.grant();
+            let now = Instant::now();
+            let idle = now - last_work;
+            idle_passes = if worked { 0 } else { idle_passes + 1 };
             if worked {
-                last_work += idle;
-            } else if idle < SPIN || (idle < GPU_SPIN && self.gpus.is_copying()) {
-                // A caller or a peer may be waiting for this very core.
-                thread::yield_now();
-            } else {
-                let polls_gpu = self.gpus.is_copying() || self.gpus.awaits_events();
-                let longest = if polls_gpu { SLEEP.0 } else { (idle / 2).clamp(SLEEP.0, SLEEP.1) };
-                tokio::select! {
-                    biased;
-                    Some(command) = poll_fn(|context| self.commands.borrow_mut().poll_recv(context)) => {
-                        self.obey(command);
-                        last_work = Instant::now();
-                    }
-                    () = self.network.sleep(longest) => continue,
-                    () = tokio::time::sleep(longest), if polls_gpu => continue,
+                last_work = now;
+            } else if idle < SPIN
+                || (idle < GPU_SPIN && self.gpus.is_copying())
+                || idle_passes <= ACTOR_HOPS
+            {
+                if idle_passes > ACTOR_HOPS {
+                    // A caller or a peer may be waiting for this very core.
+                    thread::yield_now();
                 }
+            } else {
+                // A timer or a socket may end a session meanwhile.
+                drop(wakeups);
+                if self.sleep(idle).await {
+                    last_work = Instant::now();
+                }
+                wakeups = Wakeups::gather();
+                continue;
             }
-            yield_now().await;
+            if self.network.needs_the_reactor() || now - last_reactor > REACTOR_INTERVAL {
+                last_reactor = now;
+                yield_now().await;
+            } else {
+                let_actors_run().await;
+            }
         }
     }
 
-    fn flush_receipts(&self) -> bool {
-        let mut receipts = self.receipts.borrow_mut();
-        let sent = receipts.drain(..).map(|(to, session)| to.send(&Message::Received { session }));
-        sent.count() > 0
+    /// Returns whether a command ended it.
+    async fn sleep(self: &Rc<Self>, idle: Duration) -> bool {
+        let polls_gpu = self.gpus.is_copying() || self.gpus.awaits_events();
+        let longest = if polls_gpu { SLEEP.0 } else { (idle / 2).clamp(SLEEP.0, SLEEP.1) };
+        let command = tokio::select! {
+            biased;
+            command = poll_fn(|context| self.commands.borrow_mut().poll_recv(context)) => command,
+            () = self.network.sleep(longest) => None,
+            () = tokio::time::sleep(longest), if polls_gpu => None,
+        };
+        command.map(|command| self.obey(command)).is_some()
+    }
+
+    /// Returns whether there were any.
+    fn release_sources(&self) -> bool {
+        let mut finished = self.finished_sources.borrow_mut();
+        finished.drain(..).map(|source| source.do_send(SourceInput::Postprocess)).count() > 0
     }
 
     fn obey(self: &Rc<Self>, command: Command) {
@@ -231,9 +272,7 @@ impl Core {
             Command::Deliver(delivery) => TargetSession::launch(self, *delivery),
             Command::Offer(offer) => self.desk.offer(self, *offer),
             Command::Stock(stocking, pending) => stocking::launch(self, *stocking, pending),
-            Command::Connect(sources) => {
-                spawn_local(routing::prepare(Rc::clone(self), sources));
-            }
+            Command::Connect(sources) => routing::prepare(self, sources),
             Command::Attach(device, kits) => self.gpus.attach(device, kits),
             Command::ConfirmDead(incarnation) => {
                 let mut dead = self.dead.borrow_mut();
@@ -244,17 +283,15 @@ impl Core {
                 theirs.for_each(|connection| connection.link.close(TransportError::Closed));
                 self.changed.notify_waiters();
             }
-            Command::Grow(id, growth) => {
-                if let Some(Session::Source(session)) = self.sessions.borrow().get(&id) {
-                    session.do_send(SourceInput::Grow(growth));
-                }
-            }
-            Command::Cancel(id) => {
-                self.sessions.borrow().get(&id).inspect(|session| session.abort(Cause::Cancelled));
-            }
+            Command::Grow(id, growth) => self.roster.tell_source(id, SourceInput::Grow(growth)),
+            Command::Cancel(id) => self.roster.abort(id, Cause::Cancelled),
             Command::InstallProvider(provider) => self.desk.install_provider(provider),
             Command::AnswerPin(query, answer) => self.desk.answer_pin(self, query, answer),
-            Command::RetirePool(id) => self.directory.all().iter().for_each(|c| c.retire_pool(id)),
+            Command::AddPool => self.known_routes.forget(),
+            Command::RetirePool(id) => {
+                self.known_routes.forget();
+                self.directory.all().iter().for_each(|connection| connection.retire_pool(id));
+            }
             Command::Shutdown(drain) => {
                 self.drain.set(Some(drain));
                 self.changed.notify_waiters();
@@ -279,15 +316,14 @@ impl Core {
 
     async fn shut_down(self: Rc<Self>, accepting: tokio::task::AbortHandle) {
         self.until(|| self.drain.get().is_some()).await;
-        let idle = || self.sessions.borrow().is_empty();
+        let idle = || self.roster.is_empty();
         let _ = timeout(self.drain.get().unwrap_or_default(), self.until(idle)).await;
         accepting.abort();
         self.closing.set(true);
         self.desk.turn_away(&self, |_| Some(Cause::Shutdown));
-        self.sessions.borrow().values().for_each(|session| session.abort(Cause::Shutdown));
+        self.roster.abort_all(&Cause::Shutdown);
         // Only quarantined deliveries outlast this, and sources end as soon as they next run.
-        let _ = timeout(2 * GRACE, self.until(idle)).await;
-        self.flush_receipts();
+        let _ = timeout(3 * GRACE, self.until(idle)).await;
         // Peers take a goodbye as proof that nothing more can land (S3).
         if timeout(FAREWELL, self.gpus.writes_finished()).await.is_err() {
             return;
@@ -299,19 +335,10 @@ impl Core {
     /// Breaks the reference cycles, so that dropping the runtime frees the rest.
     fn forget_everything(&self) {
         self.directory.all().iter().for_each(|c| c.link.close(TransportError::Closed));
+        self.known_routes.forget();
         self.network.drain();
         let mut commands = self.commands.borrow_mut();
         commands.close();
         while commands.try_recv().is_ok() {}
-    }
-}
-
-impl Session {
-    fn abort(&self, cause: Cause) {
-        match self {
-            Self::Source(session) => session.do_send(SourceInput::Abort(cause)),
-            Self::Target(session) => session.do_send(TargetInput::Abort(cause)),
-            Self::Store(session) => drop(session.send(cause)),
-        }
     }
 }

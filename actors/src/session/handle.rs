@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use kvferry_transports::ucx::Context;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::command::{Command, Delivery, Offer};
@@ -36,8 +37,30 @@ pub struct Settings {
     pub timeout: Duration,
     pub max_sessions: usize,
     pub copy_threads: usize,
+    pub net_devices: Option<String>,
+    pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,
+}
+
+impl Settings {
+    /// Keeps the calling thread, and those that it starts, on the CPUs that were named.
+    pub(crate) fn pin_this_thread(&self) -> Result<(), Error> {
+        if self.cpus.is_empty() {
+            return Ok(());
+        }
+        let mut wanted = CpuSet::new();
+        self.cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| wanted.set(cpu));
+        // The kernel quietly leaves out those that this process may not use.
+        let given = sched_setaffinity(None, &wanted).and_then(|()| sched_getaffinity(None));
+        let is_given =
+            |cpu: usize| cpu < CpuSet::MAX_CPU && given.is_ok_and(|given| given.is_set(cpu));
+        self.cpus.iter().find(|&&cpu| !is_given(cpu)).map_or(Ok(()), |cpu| {
+            Err(Error::Config(format!(
+                "this process cannot run on CPU {cpu}; name those of its cpuset"
+            )))
+        })
+    }
 }
 
 /// What the engine thread and its callers both see.

@@ -137,8 +137,30 @@ impl Join {
         self.copying = (!report.done.is_empty()).then_some(report.during);
     }
 
+    /// Whether the prefix is known to end before the peers' first block.
+    pub(super) fn makes_peers_needless(&self) -> bool {
+        self.reach.0 < self.split.reach_of_peers(0)
+    }
+
+    /// Stops the store if the peers' part has ended the prefix before its first key.
+    pub(super) fn stop_if_needless(&self, remote: &Verdict) {
+        if let Some(cause) = &remote.cause
+            && self.split.reach_of_peers(remote.blocks) < self.split.reach_of_store(0)
+        {
+            self.cancel(cause);
+        }
+    }
+
     /// The prefix ends where the first part does, for that part's cause.
-    pub(super) fn join(&self, remote: Verdict) -> Joined {
+    /// A fetch's blocks enter the store here.
+    pub(super) fn join(&mut self, mut remote: Verdict) -> Joined {
+        if let Part::Fetch { hold, keys, .. } = &mut self.part {
+            let entered = hold.enter_fetched(&keys[..remote.blocks as usize]) as u32;
+            if entered < remote.blocks {
+                let reason = "another session was storing the next key; fetch again";
+                (remote.blocks, remote.cause) = (entered, Some(Cause::Refused(reason.into())));
+            }
+        }
         let of_peers = (self.split.reach_of_peers(remote.blocks), remote.cause);
         let store_ends_it = self.reach.1.is_some() && self.reach.0 <= of_peers.0;
         let (blocks, cause) = if store_ends_it { self.reach.clone() } else { of_peers };
@@ -147,7 +169,7 @@ impl Join {
     }
 
     /// Books the committed `blocks`, of which the store gave `tokens` and peers the rest. A fetch
-    /// enters those in the store, and hands its claims to the caller. Returns the store's bytes.
+    /// hands its claims to the caller. Returns the store's bytes.
     pub(super) fn commit(
         &mut self,
         ticket: &mut Ticket,
@@ -158,9 +180,8 @@ impl Join {
             Traffic { blocks: remote_blocks.into(), bytes, time: ticket.record.moving_time() };
         let local = match &mut self.part {
             Part::Deliver { token_bytes, .. } => *token_bytes * tokens as u64,
-            Part::Fetch { hold, keys, claim } => {
-                let (kept, stats) =
-                    hold.commit_fetch(&keys[..remote_blocks as usize], blocks, remote);
+            Part::Fetch { hold, claim, .. } => {
+                let (kept, stats) = hold.commit_fetch(blocks, remote);
                 // A quarantine keeps the hold, but needs only its slots.
                 hold.keep_first(0);
                 self.stats.absorb(&stats);

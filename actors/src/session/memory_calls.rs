@@ -44,7 +44,7 @@ impl Handle {
         if !attached.contains(&ordinal) {
             self.shared.send(Command::Attach(device, [Kit::new(device)?, Kit::new(device)?]));
             attached.push(ordinal);
-            self.shared.store.get().inspect(|store| store.pin_for(device));
+            self.shared.store.get().map(|store| store.prepare_for(device)).transpose()?;
         }
         Ok(device)
     }
@@ -58,6 +58,7 @@ impl Handle {
         let mut pools = self.shared.pools();
         pools.retain(|pool| pool.strong_count() > 0);
         pools.push(Arc::downgrade(&pool));
+        self.shared.send(Command::AddPool);
         pool
     }
 }

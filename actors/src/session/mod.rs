@@ -22,6 +22,7 @@ mod peer;
 mod peer_pool;
 mod promise;
 mod proof;
+mod roster;
 mod routing;
 mod serving;
 mod source;

@@ -20,7 +20,7 @@ use crate::protocol::{ChunkHeader, encode};
 use crate::{Cause, Lane};
 
 /// Bytes in a turn. Each takes some 150 µs, which is the longest that other work waits.
-const MAPPED_TURN: usize = 2 << 20;
+const MAPPED_TURN: usize = 1 << 20;
 const PACKED_TURN: usize = 512 << 10;
 const PUT_TURN: usize = 1 << 20;
 /// With shorter runs, a put for each costs more than packing them.
@@ -139,6 +139,11 @@ impl Mover {
     /// The lane whose rules apply. A kernel's writes land after it is launched, as puts do (S2, S3).
     pub(super) fn discipline(&self) -> Lane {
         if let Method::Kernel(..) = self.method { Lane::Put } else { self.lane() }
+    }
+
+    /// All that the target has asked for.
+    pub(super) fn bytes(&self) -> u64 {
+        self.cost.bytes(&self.extent, u32::MAX, true)
     }
 
     pub(super) fn blocks_per_slice(&self) -> u32 {

@@ -31,6 +31,8 @@ impl Rank {
             timeout: PATIENCE,
             max_sessions: 16,
             copy_threads: 1,
+            net_devices: None,
+            cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
             observer: None,
         })

@@ -95,7 +95,8 @@ impl Peer {
                     answer.send_replace(Some(lane));
                 }
             }
-            Message::PoolRetired { id } => drop(connection.peer_pools.borrow_mut().remove(&id)),
+            Message::PoolRetired { id } => self.forget_pool(id),
+            Message::PoolUnmapped { id } => drop(connection.lent.borrow_mut().remove(&id)),
             Message::RequestInfo(request) => {
                 let session = request.session;
                 // An offer that was made before this request was sent must be seen first.
@@ -143,6 +144,17 @@ impl Peer {
         Ok(lane)
     }
 
+    fn forget_pool(&self, id: u64) {
+        let connection = Rc::clone(&self.connection);
+        let unmapped = connection.peer_pools.borrow_mut().remove(&id).map(|pool| pool.unmapped());
+        tokio::task::spawn_local(async move {
+            if let Some(unmapped) = unmapped {
+                unmapped.await;
+            }
+            connection.send(&Message::PoolUnmapped { id });
+        });
+    }
+
     /// `None` for a request that is already being served.
     fn check_request(&self, request: RequestInfo) -> Result<Option<Claim>, Cause> {
         let (settings, connection) = (self.core.settings(), &self.connection);
@@ -175,7 +187,7 @@ impl Peer {
         let mut deliveries = self.connection.deliveries.borrow_mut();
         let route = deliveries.get_mut(&done.session);
         if done.burst.is_some() && done.lane == Some(Lane::Packed) {
-            self.core.send_receipt(&self.connection, done.session);
+            self.connection.send(&Message::Received { session: done.session });
         }
         if let Some(route) = route {
             route.session.do_send(TargetInput::WriteDone(route.leg, done));
@@ -234,6 +246,7 @@ impl Drop for Peer {
         let ours = |claim: &Claim| Rc::ptr_eq(&claim.connection, connection).then(|| cause.clone());
         self.core.desk.turn_away(&self.core, ours);
         connection.announced.take();
+        connection.lent.take();
         connection.peer_pools.take();
     }
 }

@@ -8,6 +8,7 @@ use kvferry_transports::Link;
 use kvferry_transports::memory::Region;
 use kvferry_transports::memory::cuda::{Device, IpcExport};
 use kvferry_transports::ucx::{Export, PeerRegion, RemoteRegion};
+use tokio::sync::watch;
 
 use super::connection::Cache;
 use crate::formatter::Plan;
@@ -46,13 +47,15 @@ pub(super) struct DeviceMemory {
     exports: Vec<IpcExport>,
     /// By our device, with `None` where it has tried and failed.
     mapped: RefCell<BTreeMap<u32, Option<Arc<Region>>>>,
+    /// Each mapping holds a receiver.
+    witnesses: watch::Sender<()>,
 }
 
 impl DeviceMemory {
     /// A device may get its first pool long after the target has announced its own.
     pub(super) fn mapped_by(&self, device: &'static Device) -> Option<Arc<Region>> {
         let map = || {
-            let mapped = device.map(&self.exports).map(Arc::new);
+            let mapped = device.map(&self.exports, self.witnesses.subscribe()).map(Arc::new);
             mapped.inspect_err(|error| tracing::debug!(%error, "the mapped lane is closed")).ok()
         };
         self.mapped.borrow_mut().entry(device.ordinal()).or_insert_with(map).clone()
@@ -82,7 +85,11 @@ impl PeerPool {
                 (Lane::Mapped, Some(link), [export], None) => link.map(export).map(Reach::Mapped),
                 (Lane::Mapped, Some(link), _, Some(ipc)) if !link.is_over_tcp() => {
                     (ipc.len() == layout.spans.len()).then_some(())?;
-                    let memory = DeviceMemory { exports: ipc.clone(), mapped: RefCell::default() };
+                    let memory = DeviceMemory {
+                        exports: ipc.clone(),
+                        mapped: RefCell::default(),
+                        witnesses: watch::Sender::new(()),
+                    };
                     // Each maps it now, so that its first transfer need not.
                     devices
                         .iter()
@@ -103,6 +110,20 @@ impl PeerPool {
         let (on_device, direct, packing) =
             (on_device.is_some(), Cache::default(), Cache::default());
         Ok(Self { layout, reach, forced, on_device, direct, packing })
+    }
+
+    /// Resolves once this is gone, and no device here maps the memory any more.
+    pub(super) fn unmapped(&self) -> impl Future<Output = ()> + use<> {
+        let witnesses = if let Reach::Device(memory) = &self.reach {
+            Some(memory.witnesses.clone())
+        } else {
+            None
+        };
+        async move {
+            if let Some(witnesses) = witnesses {
+                witnesses.closed().await;
+            }
+        }
     }
 
     pub(super) fn lane(&self) -> Lane {

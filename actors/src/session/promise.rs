@@ -1,8 +1,9 @@
 //! A value that one thread sets once, and others await, wait for or poll.
 
+use std::cell::RefCell;
 use std::panic::catch_unwind;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 /// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
@@ -27,19 +28,58 @@ impl<T> Default for Promise<T> {
     }
 }
 
-impl<T> Promise<T> {
-    pub(crate) fn keep(&self, value: T) {
-        let mut state = self.lock();
-        state.value = Some(value);
-        let (wakers, waited_for) = (std::mem::take(&mut state.wakers), state.waited_for);
-        drop(state);
-        if waited_for {
-            self.kept.notify_all();
-        }
-        // A waker is the caller's code, and this is the engine's thread.
-        wakers.into_iter().for_each(|waker| drop(catch_unwind(|| waker.wake())));
+thread_local! {
+    /// Who is yet to be woken, while a [`Wakeups`] lives on this thread.
+    static DUE: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+}
+
+/// Gathers the wake-ups of the promises that this thread keeps. A caller woken for each would take
+/// the core from the engine and find one outcome.
+pub(super) struct Wakeups(Vec<Waker>);
+
+impl Wakeups {
+    pub(super) fn gather() -> Self {
+        DUE.set(Some(Vec::new()));
+        Self(Vec::new())
     }
 
+    /// Returns whether there were any.
+    pub(super) fn send(&mut self) -> bool {
+        DUE.with_borrow_mut(|due| due.iter_mut().for_each(|due| self.0.append(due)));
+        self.0.drain(..).map(wake).count() > 0
+    }
+}
+
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        DUE.take().into_iter().flatten().for_each(wake);
+    }
+}
+
+/// A waker is the caller's code, and this is the engine's thread.
+fn wake(waker: Waker) {
+    drop(catch_unwind(|| waker.wake()));
+}
+
+impl<T> Wake for Promise<T> {
+    fn wake(self: Arc<Self>) {
+        self.kept.notify_all();
+    }
+}
+
+impl<T: Send + 'static> Promise<T> {
+    pub(crate) fn keep(self: &Arc<Self>, value: T) {
+        let mut state = self.lock();
+        state.value = Some(value);
+        let blocked = state.waited_for.then(|| Waker::from(Arc::clone(self)));
+        let mut wakers = std::mem::take(&mut state.wakers).into_iter().chain(blocked);
+        drop(state);
+        let _ = DUE.try_with(|due| due.borrow_mut().as_mut().map(|due| due.extend(&mut wakers)));
+        wakers.for_each(wake);
+    }
+}
+
+impl<T> Promise<T> {
     /// Whether the value is there.
     pub fn is_kept(&self) -> bool {
         self.lock().value.is_some()

@@ -1,8 +1,12 @@
 //! From a hint's addresses to the connections, shares and lanes of one delivery.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
 
 use super::Hint;
 use super::connection::Connection;
@@ -12,11 +16,15 @@ use crate::formatter::{Share, counterparts, covers_exactly, turns};
 use crate::pool::PoolCore;
 use crate::{Cause, Lane};
 
+/// More groups than this, and all are forgotten (S8).
+const KNOWN_GROUPS: usize = 1024;
+
 pub(super) struct Routes {
     pub(super) turn: u32,
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Rc<[Source]>,
 }
 
+#[derive(Clone)]
 pub(super) struct Source {
     /// As the hint gave it.
     pub(super) address: SocketAddr,
@@ -25,26 +33,67 @@ pub(super) struct Source {
     pub(super) lane: Lane,
 }
 
-pub(super) async fn route(
-    core: Rc<Core>,
-    hint: Option<Arc<Hint>>,
-    pool: Arc<PoolCore>,
-) -> Result<Routes, Cause> {
-    let Some(hint) = hint else { return Ok(Routes { turn: 0, sources: Vec::new() }) };
-    let (model, own) = (&core.settings().model, &core.settings().shard);
-    let delivery = core.deliveries.replace(core.deliveries.get().wrapping_add(1));
-    let peers = connect_counterparts(&core, &hint.addresses).await?;
-    let mut hinted = peers.iter().zip(hint.met.get().into_iter().flatten());
-    if let Some(((address, _), _)) = hinted.find(|((_, now), then)| now.peer.incarnation != **then)
-    {
-        return Err(Cause::StaleRoute(*address));
+pub(super) enum Routing {
+    Known(Routes),
+    Pending(Pin<Box<dyn Future<Output = Result<Routes, Cause>>>>),
+}
+
+/// What earlier hints have led to, by their addresses, until a connection or a pool comes or goes.
+#[derive(Default)]
+pub(super) struct KnownRoutes(RefCell<HashMap<Vec<SocketAddr>, Rc<Group>>>);
+
+/// The ranks of a source group that this one deals with.
+struct Group {
+    peers: Vec<(SocketAddr, Rc<Connection>)>,
+    incarnations: Arc<[u64]>,
+    turns: u32,
+    /// By our pool and turn.
+    sources: RefCell<HashMap<(u64, u32), Rc<[Source]>>>,
+}
+
+impl KnownRoutes {
+    pub(super) fn forget(&self) {
+        self.0.take();
     }
-    let turns = peers.first().map_or(1, |(_, first)| turns(own, first.peer.shard.parallelism()));
-    let turn = delivery.wrapping_add(own.dp_group()) % turns;
+
+    fn get(&self, addresses: &[SocketAddr]) -> Option<Rc<Group>> {
+        self.0.borrow().get(addresses).filter(|group| group.is_connected()).cloned()
+    }
+}
+
+pub(super) fn route(core: &Rc<Core>, hint: Option<Arc<Hint>>, pool: &Arc<PoolCore>) -> Routing {
+    let Some(hint) = hint else {
+        return Routing::Known(Routes { turn: 0, sources: Rc::default() });
+    };
+    let delivery = core.deliveries.replace(core.deliveries.get().wrapping_add(1));
+    let delivery = delivery.wrapping_add(core.settings().shard.dp_group());
+    let known = core
+        .known_routes
+        .get(&hint.addresses)
+        .filter(|group| group.restarted_since(&hint).is_none());
+    let routes = known.and_then(|group| {
+        let turn = delivery % group.turns;
+        Some(Routes { turn, sources: Rc::clone(group.sources.borrow().get(&(pool.id, turn))?) })
+    });
+    let find = || find_routes(Rc::clone(core), hint, Arc::clone(pool), delivery);
+    routes.map_or_else(|| Routing::Pending(Box::pin(find())), Routing::Known)
+}
+
+async fn find_routes(
+    core: Rc<Core>,
+    hint: Arc<Hint>,
+    pool: Arc<PoolCore>,
+    delivery: u32,
+) -> Result<Routes, Cause> {
+    let (model, own) = (&core.settings().model, &core.settings().shard);
+    let group = Group::meet(&core, &hint.addresses).await?;
+    if let Some(address) = group.restarted_since(&hint) {
+        return Err(Cause::StaleRoute(address));
+    }
+    let (turn, mut sources) = (delivery % group.turns, Vec::with_capacity(group.peers.len()));
     let lanes: Vec<_> =
-        peers.iter().map(|(_, peer)| peer.lane_for(&pool, core.settings().lane)).collect();
-    let mut sources = Vec::with_capacity(peers.len());
-    for ((address, connection), lane) in peers.into_iter().zip(lanes) {
+        group.peers.iter().map(|(_, peer)| peer.lane_for(&pool, core.settings().lane)).collect();
+    for ((address, connection), lane) in group.peers.iter().cloned().zip(lanes) {
         let share = connection
             .shares_in
             .get_or(turn, || Share::new(model, &connection.peer.shard, own, turn));
@@ -54,16 +103,61 @@ pub(super) async fn route(
     if !covers_exactly(model, own, &shares) {
         return Err(Cause::Internal("the sources' shares do not tile this rank's cache".into()));
     }
+    let sources: Rc<[_]> = sources.into();
+    group.sources.borrow_mut().insert((pool.id, turn), Rc::clone(&sources));
     Ok(Routes { turn, sources })
 }
 
 /// Does what can be done ahead of a delivery. A failure shows when that tries again.
-pub(super) async fn prepare(core: Rc<Core>, hint: Arc<Hint>) {
-    let Ok(peers) = connect_counterparts(&core, &hint.addresses).await else { return };
-    hint.met.get_or_init(|| peers.iter().map(|(_, now)| now.peer.incarnation).collect());
-    let pools: Vec<_> = core.shared.pools().iter().filter_map(Weak::upgrade).collect();
-    for (_, peer) in peers {
-        pools.iter().for_each(|pool| drop(peer.lane_for(pool, core.settings().lane)));
+pub(super) fn prepare(core: &Rc<Core>, hint: Arc<Hint>) {
+    if let Some(group) = core.known_routes.get(&hint.addresses) {
+        hint.met.get_or_init(|| Arc::clone(&group.incarnations));
+        return;
+    }
+    let core = Rc::clone(core);
+    tokio::task::spawn_local(async move {
+        if let Ok(group) = Group::meet(&core, &hint.addresses).await {
+            hint.met.get_or_init(|| Arc::clone(&group.incarnations));
+        }
+    });
+}
+
+impl Group {
+    /// Connects to its ranks, and tells them of our pools.
+    async fn meet(core: &Rc<Core>, addresses: &[SocketAddr]) -> Result<Rc<Self>, Cause> {
+        let peers = connect_counterparts(core, addresses).await?;
+        if let Some(known) = core.known_routes.get(addresses) {
+            return Ok(known);
+        }
+        let pools: Vec<_> = core.shared.pools().iter().filter_map(Weak::upgrade).collect();
+        for (_, peer) in &peers {
+            pools.iter().for_each(|pool| drop(peer.lane_for(pool, core.settings().lane)));
+        }
+        let own = &core.settings().shard;
+        let group = Rc::new(Self {
+            incarnations: peers.iter().map(|(_, now)| now.peer.incarnation).collect(),
+            turns: peers.first().map_or(1, |(_, first)| turns(own, first.peer.shard.parallelism())),
+            peers,
+            sources: RefCell::default(),
+        });
+        let mut known = core.known_routes.0.borrow_mut();
+        if known.len() == KNOWN_GROUPS {
+            known.clear();
+        }
+        known.extend(group.is_connected().then(|| (addresses.to_vec(), Rc::clone(&group))));
+        Ok(group)
+    }
+
+    fn is_connected(&self) -> bool {
+        self.peers.iter().all(|(_, connection)| connection.link.is_open())
+    }
+
+    /// A rank that is not the incarnation that the hint found (S5).
+    fn restarted_since(&self, hint: &Hint) -> Option<SocketAddr> {
+        let mut hinted = self.peers.iter().zip(hint.met.get()?.iter());
+        hinted
+            .find(|((_, now), then)| now.peer.incarnation != **then)
+            .map(|((address, _), _)| *address)
     }
 }
 

@@ -8,12 +8,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use tokio::sync::{Mutex, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
 use super::Growth;
+use super::roster::Mailbox;
 use super::source::{SourceInput, SourceSession};
 use super::stocking::in_host_slots;
 use crate::formatter::BlockTable;
@@ -23,7 +23,8 @@ use crate::store::{Block, Done, Errand, Hold, Store};
 use crate::{Cause, Tier};
 
 const WINDOW_BYTES: u64 = 8 << 20;
-const WINDOWS_AHEAD: usize = 4;
+/// Together half of the staging memory, so that a peer that stalls leaves some for the others.
+const WINDOWS_AHEAD: usize = 2;
 /// How often to look for host memory that other sessions may have let go.
 const RETRY: Duration = Duration::from_millis(5);
 
@@ -68,7 +69,7 @@ impl Fed {
         no_pins: Arc<Lease>,
         turn: StagingTurn,
         priority: i8,
-    ) -> impl FnOnce(Addr<SourceSession>) + use<> {
+    ) -> impl FnOnce(Mailbox<SourceSession>) + use<> {
         let shared = Rc::clone(&self.0);
         move |session| {
             drop(spawn_local(
@@ -117,7 +118,7 @@ impl Drop for Fed {
 /// `None` once the session has ended.
 async fn feed(
     shared: &Shared,
-    session: &Addr<SourceSession>,
+    session: &Mailbox<SourceSession>,
     no_pins: &Arc<Lease>,
     turn: &StagingTurn,
     priority: i8,
@@ -155,7 +156,9 @@ async fn feed(
             feed.windows.len() >= WINDOWS_AHEAD && unsent_tokens >= target_block as usize
         };
         match report.cause {
-            None if held_up && next < blocks.len() => sent.changed().await.ok()?,
+            None | Some(Cause::StoreFull) if held_up && next < blocks.len() => {
+                sent.changed().await.ok()?
+            }
             None => {}
             Some(Cause::StoreFull) => drop(timeout(RETRY, sent.changed()).await),
             Some(_) => break,
@@ -186,7 +189,7 @@ async fn look_up(
     spawn_blocking(look_up).await.unwrap_or_default()
 }
 
-fn announce(session: &Addr<SourceSession>, feed: &Feed, no_pins: &Arc<Lease>) {
+fn announce(session: &Mailbox<SourceSession>, feed: &Feed, no_pins: &Arc<Lease>) {
     let host: &PoolCore = no_pins.pool();
     let slot = |done: &Done| {
         if let Done::InHost(slot) | Done::InHeldSlot(slot) = *done { slot } else { 0 }

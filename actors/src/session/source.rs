@@ -5,19 +5,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
-};
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 
 use kvferry_transports::TransportError;
 
 use super::Growth;
 use super::command::Offer;
 use super::desk::{Admitted, Claim};
-use super::driver::{Core, Session};
+use super::driver::Core;
 use super::mover::Mover;
+use super::roster::{Mailbox, Session};
 use super::serving::Fed;
 use super::ticket::Ticket;
+use super::turns::Turn;
 use crate::formatter::{BlockTable, Found, Slice};
 use crate::ledger::Point;
 use crate::pool::{Lease, PoolCore};
@@ -26,13 +26,13 @@ use crate::trace::{Event, TraceContext};
 use crate::{Cause, Status, Transmission};
 
 pub(super) enum SourceInput {
-    RequestInfo,
+    /// Takes in the admitted claims. With `true`, no more will come.
+    RequestInfo(bool),
     Format(usize),
     Preprocess(usize),
     Transmit(usize),
     Flushed(usize),
     Postprocess,
-    AllClaimed,
     /// A delivery has asked, and another replica will serve it.
     Bystander(TraceContext),
     Grow(Growth),
@@ -48,6 +48,7 @@ impl actix::Message for SourceInput {
 
 pub(super) struct SourceSession {
     core: Rc<Core>,
+    mailbox: Mailbox<Self>,
     machine: SourceMachine,
     admitted: Admitted,
     legs: Vec<Leg>,
@@ -81,15 +82,18 @@ impl SourceSession {
         core: &Rc<Core>,
         offer: Offer,
         fed: Option<Fed>,
-    ) -> (Addr<Self>, Admitted) {
+    ) -> (Mailbox<Self>, Admitted) {
         let Offer { table, pins, payload, ticket, .. } = offer;
-        let (id, admitted) = (ticket.id, Admitted::default());
+        let (context, admitted) = (Context::new(), Admitted::default());
+        let mailbox = Rc::new(context.address());
+        core.roster.add(ticket.id, Session::Source(Rc::clone(&mailbox)), ticket.deadline);
         let streamed_layers = if payload.is_some() { 0 } else { core.settings().model.layers() };
         let mut session = Self {
             core: Rc::clone(core),
+            mailbox: Rc::clone(&mailbox),
             machine: SourceMachine::default(),
             admitted: Rc::clone(&admitted),
-            legs: Vec::new(),
+            legs: Vec::with_capacity(1),
             pool: Some(Arc::clone(pins.pool())),
             table,
             ready: vec![0; streamed_layers as usize],
@@ -100,9 +104,8 @@ impl SourceSession {
             ticket,
         };
         session.pin(pins);
-        let address = session.start();
-        core.add_session(id, Session::Source(address.clone()));
-        (address, admitted)
+        context.run(session);
+        (mailbox, admitted)
     }
 
     fn request_info(&mut self) {
@@ -289,19 +292,19 @@ impl SourceSession {
         self.machine.abort(cause);
     }
 
-    fn queue_for_turn(&self, leg: usize, address: Addr<Self>) {
-        let claim = &self.legs[leg].claim;
+    fn queue_for_turn(&self, leg: usize) {
+        let Leg { claim, mover, .. } = &self.legs[leg];
+        let (session, bytes) = (Rc::clone(&self.mailbox), mover.as_ref().map_or(0, Mover::bytes));
         let priority = claim.request.priority.saturating_add(self.ticket.priority);
-        self.core.turns.join(&claim.connection, priority, (address, leg));
+        self.core.turns.join(&claim.connection, priority, Turn { session, leg, bytes });
         self.core.network.activity().note();
     }
 
     fn act(&mut self, action: SourceAction, context: &mut Context<Self>) {
-        let address = context.address();
         match action {
-            SourceAction::Format(leg) => address.do_send(SourceInput::Format(leg)),
-            SourceAction::Preprocess(leg) => address.do_send(SourceInput::Preprocess(leg)),
-            SourceAction::Postprocess => address.do_send(SourceInput::Postprocess),
+            SourceAction::Format(leg) => self.mailbox.do_send(SourceInput::Format(leg)),
+            SourceAction::Preprocess(leg) => self.mailbox.do_send(SourceInput::Preprocess(leg)),
+            SourceAction::Postprocess => self.core.postprocess_soon(Rc::clone(&self.mailbox)),
             SourceAction::Transmit(index) => {
                 let leg = &mut self.legs[index];
                 let starting = !std::mem::replace(&mut leg.bursting, true);
@@ -313,14 +316,14 @@ impl SourceSession {
                 if let Some(fence) = leg.mover.as_mut().and_then(|mover| mover.held_up.take()) {
                     context.spawn(fence.passed().into_actor(self).map(
                         move |passed, session, context| match passed {
-                            Ok(()) => session.queue_for_turn(index, context.address()),
+                            Ok(()) => session.queue_for_turn(index),
                             Err(error) => context.notify(SourceInput::Stop(index, error.into())),
                         },
                     ));
                 } else if starting && self.core.turns.is_empty() {
-                    address.do_send(SourceInput::Transmit(index));
+                    self.mailbox.do_send(SourceInput::Transmit(index));
                 } else {
-                    self.queue_for_turn(index, address);
+                    self.queue_for_turn(index);
                 }
             }
             SourceAction::Flush(leg) => {
@@ -363,10 +366,6 @@ impl SourceSession {
 
 impl Actor for SourceSession {
     type Context = Context<Self>;
-
-    fn started(&mut self, context: &mut Context<Self>) {
-        context.notify_later(SourceInput::Abort(Cause::Deadline), self.ticket.time_left());
-    }
 }
 
 impl Handler<SourceInput> for SourceSession {
@@ -386,7 +385,12 @@ impl Handler<SourceInput> for SourceSession {
                 context.stop();
             }
             _ if self.machine.has_ended() => {}
-            SourceInput::RequestInfo => self.request_info(),
+            SourceInput::RequestInfo(last) => {
+                self.request_info();
+                if last {
+                    self.machine.all_claimed();
+                }
+            }
             SourceInput::Format(leg) => self.format(leg),
             SourceInput::Preprocess(leg) => self.preprocess(leg),
             SourceInput::Transmit(leg) => self.transmit(leg),
@@ -394,7 +398,6 @@ impl Handler<SourceInput> for SourceSession {
             SourceInput::Bystander(context) => {
                 self.ticket.trace(|trail| trail.bystander = Some(context))
             }
-            SourceInput::AllClaimed => self.machine.all_claimed(),
             SourceInput::Grow(growth) => self.grow(growth, context),
             SourceInput::EventHappened => {
                 std::mem::take(&mut self.postponed)

@@ -8,16 +8,17 @@ use tokio::task::spawn_local;
 
 use super::Hint;
 use super::command::Delivery;
-use super::driver::{Core, Session};
+use super::driver::Core;
 use super::join::Join;
-use super::target::TargetSession;
+use super::roster::Session;
+use super::target::{GRACE, TargetSession};
 use super::ticket::Ticket;
 use crate::formatter::{BlockTable, Retention};
 use crate::ledger::Point;
 use crate::pool::{Access, Lease, PoolCore};
 use crate::store::{Claim, Done, Pending, Report, Running};
 use crate::trace::Event;
-use crate::{Cause, Error};
+use crate::{Cause, Error, Quarantine};
 
 /// The job comes first, so that it has left the pool before its pins go (S4).
 pub(super) struct Stocking {
@@ -42,7 +43,7 @@ impl Drop for Listed {
 
 pub(super) fn launch(core: &Rc<Core>, mut stocking: Stocking, pending: Pending) {
     let (abort, mut aborts) = unbounded_channel();
-    core.add_session(stocking.ticket.id, Session::Store(abort));
+    core.roster.add(stocking.ticket.id, Session::Store(abort), stocking.ticket.deadline);
     let (core, listed) = (Rc::clone(core), Listed(Rc::clone(core), stocking.ticket.id));
     spawn_local(async move {
         let (mut report, mut stopped) = (std::pin::pin!(pending.report()), None);
@@ -58,7 +59,7 @@ pub(super) fn launch(core: &Rc<Core>, mut stocking: Stocking, pending: Pending) 
                     cause
                 }
                 Some(cause) = aborts.recv(), if stopped.is_none() => cause,
-                () = tokio::time::sleep(stocking.ticket.time_left()), if stopped.is_none() => Cause::Deadline,
+                () = tokio::time::sleep(2 * GRACE), if stopped.is_some() => return give_up(&core, stocking, stopped),
             };
             stocking.ticket.note(|| Event::Stopped(cause.clone()));
             stocking.job.cancel(stopped.insert(cause).clone());
@@ -80,6 +81,24 @@ pub(super) fn launch(core: &Rc<Core>, mut stocking: Stocking, pending: Pending) 
             }
         }
     });
+}
+
+/// A GPU that has stalled must not keep a deposit from ending (S8). Its kernel may still read the
+/// slots, so they stay pinned, and are reported as in quarantine until it has finished (S4).
+fn give_up(core: &Core, Stocking { job, purpose, mut ticket }: Stocking, cause: Option<Cause>) {
+    if let Purpose::Deposit(pins) = purpose {
+        let held = Quarantine { slots: pins.named_slots().into(), lifted: Arc::default() };
+        core.shared.ledger.stats().quarantined_slots += held.len();
+        let (engine, held) = (Arc::clone(&core.shared), ticket.quarantine.insert(held).clone());
+        let outlast = move || {
+            drop((job, pins));
+            engine.ledger.stats().quarantined_slots -= held.len();
+            held.lifted.keep(());
+        };
+        // Without a thread, the closure is dropped, and waits, here.
+        let _ = std::thread::Builder::new().name("kvferry-stalled".into()).spawn(outlast);
+    }
+    ticket.answer(0, cause, |_| {});
 }
 
 fn conclude_deposit(ticket: &mut Ticket, Report { done, cause, stats, during, .. }: Report) {

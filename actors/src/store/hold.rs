@@ -52,26 +52,31 @@ impl Hold {
         drop(Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() });
     }
 
-    /// Enters the blocks that a peer has written into this hold's first slots, and moves the claims
-    /// on the first `kept` keys into a hold of their own.
-    pub(crate) fn commit_fetch(
-        &mut self,
-        fetched: &[u32],
-        kept: u32,
-        moved: Traffic,
-    ) -> (Self, StoreStats) {
+    /// Enters the blocks that a peer has written into this hold's first slots. Returns how many
+    /// are in memory now: it stops at one that another session has begun to store differently.
+    pub(crate) fn enter_fetched(&mut self, fetched: &[u32]) -> usize {
         let mut state = self.store.lock();
-        for (&key, slot) in fetched.iter().zip(self.slots.drain(..fetched.len())) {
+        let mut enter = |(&key, &slot): (&u32, &u32)| {
             let (Block { digest, tokens, .. }, spot) =
                 (self.blocks[key as usize], Spot { tier: Tier::Host, slot });
             let entry = state.index.entry(&digest);
-            // A deposit or another fetch may have brought the same key meanwhile.
-            let clashes = |copy: Spot| copy.tier == Tier::Host || entry.tokens != tokens;
-            match entry.busy || entry.copies().any(clashes) {
-                true => state.index.free(spot),
-                false => state.index.place(&digest, tokens, spot),
+            match entry.home_of(tokens).map(|home| home.tier) {
+                _ if entry.busy => return false,
+                Some(Tier::Device | Tier::Host) => state.index.free(spot),
+                _ if entry.copies().next().is_some() && entry.tokens != tokens => return false,
+                _ => state.index.place(&digest, tokens, spot),
             }
-        }
+            true
+        };
+        let entered = fetched.iter().zip(&self.slots).take_while(|&pair| enter(pair)).count();
+        self.slots.drain(..entered);
+        entered
+    }
+
+    /// Books what a fetch has `moved`, and gives the claims on its first `kept` keys a hold of
+    /// their own.
+    pub(crate) fn commit_fetch(&mut self, kept: u32, moved: Traffic) -> (Self, StoreStats) {
+        let mut state = self.store.lock();
         let mut stats = StoreStats::default();
         stats.record(Path::Fetch, moved);
         state.book(&mut stats);

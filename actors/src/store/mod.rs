@@ -126,16 +126,20 @@ impl Store {
             store.lock().workers += 1;
         }
         if let Some(device) = media.device.as_ref().and_then(Region::device) {
-            store.pin_for(device);
+            store.prepare_for(device).inspect_err(|_| store.close())?;
         }
         Ok(store)
     }
 
-    /// Lets one device's kernels reach the host tier. Without that, copies take a second step.
-    pub(crate) fn pin_for(&self, device: &'static Device) {
+    /// Gets the workers ready to copy with `device`. The first device can then also reach the host
+    /// tier, which saves its copies a step.
+    pub(crate) fn prepare_for(&self, device: &'static Device) -> Result<(), Error> {
+        let workers = self.lock().workers;
+        device.reserve(workers)?;
         if let Some(Err(error)) = self.host_pool().map(|host| device.pin(&host.region)) {
             tracing::warn!(%error, "the host tier is not pinned, so copies with the GPU are slower");
         }
+        Ok(())
     }
 
     /// The pool in which host slots lie, until the store is closed.

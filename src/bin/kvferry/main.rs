@@ -19,6 +19,10 @@ use clap::{Parser, Subcommand};
 
 use failure::Failure;
 
+/// Sessions are made on one thread and freed on another, at which glibc's allocator is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const EXAMPLES: &str = "\
 Examples:
   kvferry run

@@ -11,7 +11,8 @@ use crate::TransportError;
 pub enum Stores {
     /// Through the cache, for bytes that fit there.
     Cached,
-    /// Past the cache, which saves reading each line before overwriting it.
+    /// Past the cache, which saves reading each line before overwriting it, on CPUs where that is
+    /// faster.
     Streaming,
 }
 

@@ -15,6 +15,8 @@ mod file;
 mod kernel;
 mod region;
 mod strided;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use copy::{Stores, gather, scatter};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};

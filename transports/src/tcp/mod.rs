@@ -1,7 +1,4 @@
 //! The built-in transport, for machines without UCX: frames on one socket.
-//!
-//! A frame is its body's length (`u32`, little-endian), its header's length (`u8`), the header
-//! and the body.
 
 mod reader;
 mod writer;
@@ -14,11 +11,10 @@ use crate::{Activity, Link};
 
 /// Small enough to stay in a core's cache between the socket and the pool.
 const CHUNK_BYTES: usize = 256 << 10;
-const PREFIX_BYTES: usize = 5;
 
 pub(crate) fn open(link: &Rc<Link>, socket: TcpStream, activity: Rc<Activity>) {
     let socket = Rc::new(socket);
     let reading = tokio::task::spawn_local(reader::run(Rc::clone(&socket), Rc::downgrade(link)));
     let writer = writer::Writer::start(socket, Rc::downgrade(link), activity, reading);
-    link.attach(Rc::new(writer), "socket".into(), CHUNK_BYTES);
+    link.attach(Rc::new(writer), "socket".into(), CHUNK_BYTES, true);
 }

@@ -6,7 +6,8 @@ use std::rc::{Rc, Weak};
 
 use tokio::net::TcpStream;
 
-use super::{CHUNK_BYTES, PREFIX_BYTES};
+use super::CHUNK_BYTES;
+use crate::frame::{self, PREFIX_BYTES};
 use crate::{Link, TransportError};
 
 /// How far to read past the current frame: it batches small frames, yet leaves little to move
@@ -34,18 +35,14 @@ async fn read_frames(socket: &TcpStream, link: &Weak<Link>) -> Result<Infallible
         };
         let mut rest = &buffer[..filled];
         wanted = loop {
-            let Some(&[a, b, c, d, header_len]) = rest.first_chunk() else { break 0 };
-            let body_len = u32::from_le_bytes([a, b, c, d]) as usize;
+            let Some((header_len, body_len)) = frame::lengths(rest) else { break 0 };
             if body_len > CHUNK_BYTES {
                 return Err(TransportError::Malformed("a frame over 256 KiB"));
             }
-            let body_start = PREFIX_BYTES + usize::from(header_len);
-            let Some((frame, later)) = rest.split_at_checked(body_start + body_len) else {
-                break body_start + body_len;
+            let Some((header, body)) = frame::take(&mut rest) else {
+                break PREFIX_BYTES + header_len + body_len;
             };
-            let link = link.upgrade().ok_or(TransportError::Closed)?;
-            link.receive(&frame[PREFIX_BYTES..body_start], &frame[body_start..]);
-            rest = later;
+            link.upgrade().ok_or(TransportError::Closed)?.receive(header, body);
         };
         let consumed = filled - rest.len();
         if consumed > 0 {

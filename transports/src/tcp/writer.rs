@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use crate::link::{Body, Carrier};
 use crate::memory::{gather, list_runs};
 use crate::ucx::OneSided;
-use crate::{Activity, Link, TransportError};
+use crate::{Activity, Link, TransportError, frame};
 
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
@@ -60,6 +60,7 @@ impl Carrier for Writer {
         let mut slices = vec![IoSlice::new(&[]), IoSlice::new(header)];
         match body {
             Body::Bytes(bytes) => slices.push(IoSlice::new(bytes)),
+            Body::Batch(bytes) => slices.push(IoSlice::new(bytes)),
             Body::Runs(region, boxes) => match list_runs(region, boxes, MAX_VECTORED_RUNS)? {
                 Some(runs) => slices.extend(runs.into_iter().map(|(at, len)| {
                     // SAFETY: the run lies in a live span (M1, M2), and is pinned, so nothing
@@ -74,8 +75,7 @@ impl Carrier for Writer {
             },
         }
         let body_len: usize = slices[2..].iter().map(|slice| slice.len()).sum();
-        let [a, b, c, d] = (body_len as u32).to_le_bytes();
-        let prefix = [a, b, c, d, header.len() as u8];
+        let prefix = frame::prefix(header, body_len);
         slices[0] = IoSlice::new(&prefix);
         self.outgoing.write(&mut slices).map_err(write_failed)
     }

@@ -32,11 +32,14 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Loads UCX and starts it. Over TCP it uses only the interface that has `listen`.
-    pub fn new(listen: IpAddr) -> Result<Arc<Self>, TransportError> {
+    /// Loads UCX and starts it. Unless `devices` are named, over TCP it uses only the interface
+    /// that has `listen`.
+    pub fn new(listen: IpAddr, devices: Option<String>) -> Result<Arc<Self>, TransportError> {
         let library = Library::get()?;
         let api = &library.api;
-        let settings = Settings::from_environment(library.version, devices::for_address(listen));
+        let mut settings =
+            Settings::from_environment(library.version, devices::for_address(listen));
+        settings.overrides.extend(devices.map(|named| ("NET_DEVICES".into(), named)));
         let params = sys::ucp_params_t {
             field_mask: u64::from(
                 sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -104,6 +107,10 @@ impl Context {
         let registrations = match region.device() {
             None => register_all()?,
             Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
+            // UCX would imitate the puts, and crash the target if the source died.
+            Some(device) if !devices::rdma_ports().is_empty() && !device.has_gpudirect() => {
+                Vec::new()
+            }
             Some(device) => {
                 let seen =
                     |all: &Vec<(Registration, _)>| all.iter().all(|(one, _)| one.is_on_device());

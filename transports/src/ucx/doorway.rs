@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 
 use super::endpoint::Endpoint;
 use super::send::{Route, Sender};
+use super::worker::Closing;
 use super::{Sealed, Worker};
 use crate::{Link, MAX_MESSAGE_BYTES, TransportError};
 
@@ -86,9 +87,13 @@ impl Doorway {
         peer: &Invitation,
         mut lifeline: TcpStream,
     ) -> Result<(), TransportError> {
-        let endpoint = Endpoint::connect(&self.worker, &peer.address)?;
+        let mut endpoint = Endpoint::connect(&self.worker, &peer.address)?;
         let (path, rdma) = endpoint.describe();
         let over_tcp = path.starts_with("tcp/");
+        // Only real puts need a close to stop them (S3). A closed link ignores frames.
+        if over_tcp && !rdma {
+            endpoint.closing = Closing::OnceSent;
+        }
         // A chunk must fit one segment at both ends, or UCX reassembles it with an extra copy.
         let chunk = |side: &Invitation| if over_tcp { side.tcp_chunk } else { side.shared_chunk };
         let chunk_bytes = chunk(&self.invitation).min(chunk(peer)) as usize;
@@ -107,7 +112,7 @@ impl Doorway {
             self.inbox.fail(reason);
         });
         let sender = Sender::new(endpoint, inbox, peer.token, Route { over_tcp, rdma }, watching);
-        link.attach(Rc::new(sender), path, chunk_bytes.max(CHUNK_RANGE.0));
+        link.attach(Rc::new(sender), path, chunk_bytes.max(CHUNK_RANGE.0), over_tcp);
         Ok(())
     }
 }

@@ -6,13 +6,14 @@ use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
 
-use super::worker::on_endpoint_failure;
+use super::worker::{Closing, on_endpoint_failure};
 use super::{Sealed, Worker};
 use crate::TransportError;
 
 pub(super) struct Endpoint {
     pub(super) worker: Rc<Worker>,
     pub(super) handle: sys::ucp_ep_h,
+    pub(super) closing: Closing,
 }
 
 impl Endpoint {
@@ -36,7 +37,7 @@ impl Endpoint {
         // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
         let status = unsafe { library.api.ucp_ep_create(worker.handle, &params, &raw mut handle) };
         library.check("connect to the peer", status)?;
-        Ok(Self { worker: Rc::clone(worker), handle })
+        Ok(Self { worker: Rc::clone(worker), handle, closing: Closing::Now })
     }
 
     /// The transport and device of the active-message lane, and whether puts would take RDMA. UCX
@@ -59,7 +60,7 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.worker.close_later(self.handle);
+        self.worker.close_later(self.handle, self.closing);
     }
 }
 

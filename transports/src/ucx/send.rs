@@ -91,16 +91,19 @@ impl Sender {
     /// Moves `body` into `posted`, and returns UCX's datatype, buffer and count for it.
     fn describe(
         &self,
-        body: Body<'_>,
+        body: &mut Body<'_>,
         posted: &mut Posted,
     ) -> Result<(sys::ucp_datatype_t, Option<*const c_void>, usize), TransportError> {
         let (region, boxes) = match body {
-            Body::Runs(region, boxes) if total_len(boxes) > 0 => (region, boxes),
-            Body::Runs(..) => return self.describe(Body::Bytes(&[]), posted),
+            &mut Body::Runs(region, boxes) if total_len(boxes) > 0 => (region, boxes),
+            Body::Runs(..) => return self.describe(&mut Body::Bytes(&[]), posted),
             Body::Bytes(bytes) => {
-                posted.bytes = bytes.to_vec();
-                self.unread.bytes.update(|unread| unread + bytes.len());
-                return Ok((BYTES, Some(posted.bytes.as_ptr().cast()), bytes.len()));
+                return self.describe(&mut Body::Batch(&mut bytes.to_vec()), posted);
+            }
+            Body::Batch(bytes) => {
+                posted.bytes = std::mem::take(bytes);
+                self.unread.bytes.update(|unread| unread + posted.bytes.len());
+                return Ok((BYTES, Some(posted.bytes.as_ptr().cast()), posted.bytes.len()));
             }
         };
         check_bounds(region, boxes)?;
@@ -126,7 +129,7 @@ impl Sender {
 }
 
 impl Carrier for Sender {
-    fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError> {
+    fn send(&self, header: &[u8], mut body: Body<'_>) -> Result<(), TransportError> {
         let library = self.endpoint.worker.library();
         let mut posted = Box::new(Posted {
             library,
@@ -141,7 +144,7 @@ impl Carrier for Sender {
         self.next_label.set(Label { sequence: label.sequence + 1, ..label });
         posted.header[..Label::BYTES].copy_from_slice(&label.to_bytes());
         posted.header[Label::BYTES..header_len].copy_from_slice(header);
-        let (datatype, buffer, count) = self.describe(body, &mut posted)?;
+        let (datatype, buffer, count) = self.describe(&mut body, &mut posted)?;
 
         let posted = Box::into_raw(posted);
         let mut params = callback(on_sent, posted.cast());
@@ -158,7 +161,11 @@ impl Carrier for Sender {
             match status_of(request) {
                 sys::UCS_INPROGRESS => Ok(()),
                 status => {
-                    drop(Box::from_raw(posted));
+                    let mut posted = Box::from_raw(posted);
+                    if let Body::Batch(bytes) = body {
+                        self.unread.bytes.update(|unread| unread - posted.bytes.len());
+                        *bytes = std::mem::take(&mut posted.bytes);
+                    }
                     library.check("send", status)
                 }
             }
@@ -245,6 +252,8 @@ impl OneSided {
 impl Drop for Sender {
     fn drop(&mut self) {
         self.watching.abort();
+        // The endpoint may linger, and the sessions are about to release their pins.
+        self.stop_reading();
     }
 }
 

@@ -4,9 +4,13 @@ use std::env;
 
 /// Room in a segment for UCX's headers and ours.
 const HEADER_ROOM: usize = 512;
-const TCP_SEGMENT: usize = (256 << 10) + HEADER_ROOM;
+/// As many runs of 32 KiB, the commonest page of a cache, as UCX sends in one piece.
+const TCP_SEGMENT: usize = (448 << 10) + HEADER_ROOM;
+/// Buffers in one system call. UCX's default of 6 would cut most chunks into several.
+const TCP_BUFFERS: usize = 32;
 /// UCX takes larger ones, but keeps a shared-memory message's length in 16 bits.
 const SHARED_SEGMENT: usize = (60 << 10) + HEADER_ROOM;
+const RAILS: usize = 2;
 const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
 
 const TCP_SIZES: &[&str] = &["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "TX_SEG_SIZE", "RX_SEG_SIZE"];
@@ -38,6 +42,10 @@ impl Settings {
         if let Some(devices) = devices.filter(|_| untouched(&["NET_DEVICES"])) {
             set("NET_DEVICES", &devices);
         }
+        // UCX would put through one adapter only.
+        if untouched(&["MAX_RMA_RAILS"]) {
+            set("MAX_RMA_RAILS", &RAILS);
+        }
         // The default 8 KiB segments cost a system call each. UCX needs RX to be at least TX, so
         // setting either leaves both to the user. Older versions match a transport's keys without
         // its prefix and newer ones with it, and each ignores the other spelling.
@@ -46,8 +54,11 @@ impl Settings {
             keys.iter().for_each(|key| set(key, &TCP_SEGMENT));
         }
         // Closing an endpoint stops the puts that UCX imitates, but not TCP's own (S3).
-        if untouched(&["TCP_PUT_ENABLE", "PUT_ENABLE"]) {
-            set(if version < (1, 14, 0) { "PUT_ENABLE" } else { "TCP_PUT_ENABLE" }, &"n");
+        for (key, value) in [("PUT_ENABLE", &"n" as &dyn ToString), ("MAX_IOV", &TCP_BUFFERS)] {
+            let prefixed = format!("TCP_{key}");
+            if untouched(&[&prefixed, key]) {
+                set(if version < (1, 14, 0) { key } else { &prefixed }, value);
+            }
         }
         let mut set_shared = |key: &str, value: &dyn ToString| {
             if ["MM_", "POSIX_", "SYSV_", ""].iter().all(|p| user(&format!("{p}{key}")).is_none()) {
@@ -109,7 +120,9 @@ mod tests {
         let ours = with_user(true, &[]);
         for (variable, value, fragment) in [
             ("NET_DEVICES", "mlx5_0:1", "NET_DEVICES"),
+            ("MAX_RMA_RAILS", "4", "MAX_RMA_RAILS"),
             ("TCP_RX_SEG_SIZE", "64k", "TX_SEG_SIZE"),
+            ("TCP_MAX_IOV", "6", "MAX_IOV"),
             ("POSIX_ERROR_HANDLING", "n", "ERROR_HANDLING"),
             ("SYSV_SEG_SIZE", "16k", "MM_SEG_SIZE"),
         ] {

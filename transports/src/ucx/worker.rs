@@ -30,6 +30,14 @@ const DRAIN_POLLS: usize = 1024;
 /// Roughly what a worker locks for an RDMA device's queues.
 const QUEUE_BYTES: usize = 16 << 20;
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Closing {
+    Now,
+    /// UCX's TCP transport keeps a closed endpoint's socket, and a half-written message with it.
+    /// If the peer then resets the socket, UCX frees the endpoint and goes on using it.
+    OnceSent,
+}
+
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
     pub(super) handle: sys::ucp_worker_h,
@@ -38,7 +46,9 @@ pub(crate) struct Worker {
     /// Endpoints that UCX has reported. Their links close after `progress`, not inside it.
     failed: RefCell<Vec<(sys::ucp_ep_h, sys::ucs_status_t)>>,
     /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
-    unwanted: RefCell<Vec<sys::ucp_ep_h>>,
+    unwanted: RefCell<Vec<(sys::ucp_ep_h, Closing)>>,
+    /// Endpoints over TCP that are closed only once their sockets have taken every send.
+    lingering: RefCell<Vec<sys::ucp_ep_h>>,
     /// Endpoints that are unwanted, or that UCX is still closing.
     closing: watch::Sender<usize>,
     events: OnceCell<AsyncFd<RawFd>>,
@@ -61,7 +71,8 @@ impl Worker {
         library
             .check("create a worker", status)
             .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
-        let (strided_datatype, inboxes, failed, unwanted, closing, events) = Default::default();
+        let (strided_datatype, inboxes, failed, unwanted, lingering, closing, events) =
+            Default::default();
         let worker = Rc::new(Self {
             context,
             handle,
@@ -69,6 +80,7 @@ impl Worker {
             inboxes,
             failed,
             unwanted,
+            lingering,
             closing,
             events,
         });
@@ -124,8 +136,8 @@ impl Worker {
         }
     }
 
-    pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h) {
-        self.unwanted.borrow_mut().push(endpoint);
+    pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h, when: Closing) {
+        self.unwanted.borrow_mut().push((endpoint, when));
         self.closing.send_modify(|count| *count += 1);
     }
 
@@ -135,11 +147,15 @@ impl Worker {
     }
 
     pub(crate) fn is_closing(&self) -> bool {
-        *self.closing.borrow() > 0
+        *self.closing.borrow() > 0 || !self.lingering.borrow().is_empty()
     }
 
     fn close_unwanted(&self) {
-        for endpoint in self.unwanted.take() {
+        for (endpoint, when) in self.unwanted.take() {
+            if when == Closing::OnceSent && self.linger(endpoint) {
+                self.closing.send_modify(|count| *count -= 1);
+                continue;
+            }
             let mut params = callback(on_closed, ptr::from_ref(self).cast_mut().cast());
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
             params.flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
@@ -149,6 +165,30 @@ impl Worker {
                 self.closing.send_modify(|count| *count -= 1);
             }
         }
+    }
+
+    /// Returns whether sends are left, and so `on_all_sent` will be called.
+    fn linger(&self, endpoint: sys::ucp_ep_h) -> bool {
+        let argument = Box::into_raw(Box::new((ptr::from_ref(self), endpoint)));
+        let params = callback(on_all_sent, argument.cast());
+        // SAFETY: the endpoint is not closed yet (U3), and `argument` is freed once, here or by
+        // the callback, which runs only inside later calls on this worker.
+        unsafe {
+            let request = self.library().api.ucp_ep_flush_nbx(endpoint, &params);
+            if send::status_of(request) != sys::UCS_INPROGRESS {
+                drop(Box::from_raw(argument));
+                return false;
+            }
+        }
+        self.lingering.borrow_mut().push(endpoint);
+        true
+    }
+
+    fn stop_lingering(&self, picked: impl FnMut(&mut sys::ucp_ep_h) -> bool) {
+        let mut lingering = self.lingering.borrow_mut();
+        lingering
+            .extract_if(.., picked)
+            .for_each(|endpoint| self.close_later(endpoint, Closing::Now));
     }
 
     pub(crate) fn progress(&self) -> bool {
@@ -196,6 +236,8 @@ impl Drop for Worker {
     fn drop(&mut self) {
         // The descriptor must leave the reactor before UCX closes it.
         self.events.take();
+        self.unwanted.get_mut().iter_mut().for_each(|(_, when)| *when = Closing::Now);
+        self.stop_lingering(|_| true);
         self.close_unwanted();
         let api = &self.library().api;
         // SAFETY: endpoints hold an `Rc` of this, so they are closed (U3). Progress lets UCX
@@ -207,6 +249,19 @@ impl Drop for Worker {
                 api.ucp_dt_destroy(datatype);
             }
         }
+    }
+}
+
+unsafe extern "C" fn on_all_sent(
+    request: *mut c_void,
+    _: sys::ucs_status_t,
+    argument: *mut c_void,
+) {
+    // SAFETY: UCX calls this once with `linger`'s argument, inside a call on that worker (U2, U3).
+    unsafe {
+        let (worker, endpoint) = *Box::from_raw(argument.cast::<(*const Worker, sys::ucp_ep_h)>());
+        (*worker).library().api.ucp_request_free(request);
+        (*worker).stop_lingering(|lingering| *lingering == endpoint);
     }
 }
 

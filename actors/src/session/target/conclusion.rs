@@ -36,6 +36,7 @@ impl TargetSession {
                 context.notify(TargetInput::Scattered(result.err().map(Cause::from)))
             }));
         }
+        self.join.iter().for_each(|join| join.stop_if_needless(&remote));
         self.deferred = Some(remote);
         self.settle();
     }
@@ -43,6 +44,9 @@ impl TargetSession {
     pub(super) fn copied(&mut self, report: Report) {
         if let Some(join) = &mut self.join {
             join.copied(report);
+            if join.makes_peers_needless() && !self.table.keys.is_empty() {
+                self.machine.abort(Cause::Cancelled);
+            }
         }
         self.settle();
     }
@@ -71,10 +75,11 @@ impl TargetSession {
         }
         if let Some(remote) = self.deferred.take() {
             let remote = Verdict { quarantine: self.machine.is_exposed(), ..remote };
-            self.conclude(match &self.join {
+            let joined = match &mut self.join {
                 Some(join) => join.join(remote),
                 None => Joined { remote_blocks: remote.blocks, verdict: remote },
-            });
+            };
+            self.conclude(joined);
         } else if self.lease.is_some() && !self.machine.is_exposed() {
             self.lift_quarantine();
         }

@@ -11,16 +11,17 @@ use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler,
 use kvferry_transports::memory::Stores;
 use kvferry_transports::memory::cuda::Mark;
 
-use super::checksum;
 use super::command::Delivery;
 use super::connection::{Connection, Route};
-use super::driver::{Core, Session};
+use super::driver::Core;
 use super::gpus::Gpu;
 use super::join::Join;
 use super::landing::Landing;
 use super::proof::{self, Proof};
-use super::routing::{self, Routes, Source};
+use super::roster::{Mailbox, Session};
+use super::routing::{self, Routes, Routing, Source};
 use super::ticket::Ticket;
+use super::{Hint, checksum};
 use crate::formatter::{BlockTable, Cost, Extent, Plan, Side, Slice};
 use crate::ledger::Point;
 use crate::pool::Lease;
@@ -36,6 +37,7 @@ use crate::{Cause, Lane};
 pub(super) const GRACE: Duration = Duration::from_millis(250);
 
 pub(super) enum TargetInput {
+    RequestInfo,
     Format,
     Preprocess,
     WriteDone(usize, WriteDone),
@@ -57,9 +59,12 @@ impl actix::Message for TargetInput {
 pub(super) struct TargetSession {
     core: Rc<Core>,
     id: SessionId,
+    mailbox: Mailbox<Self>,
     machine: TargetMachine,
     table: Arc<BlockTable>,
     extent: Extent,
+    /// On their way through the mailbox, whose messages must be `Send`.
+    routes: Option<Result<Routes, Cause>>,
     turn: u32,
     legs: Vec<Leg>,
     /// Replicas that were told of the request, and send nothing.
@@ -95,18 +100,22 @@ impl TargetSession {
         core: &Rc<Core>,
         Delivery { sources, table, mut join, lease, mut ticket }: Delivery,
     ) {
-        let (id, pool) = (ticket.id, Arc::clone(lease.pool()));
+        let (id, pool, mut context) = (ticket.id, Arc::clone(lease.pool()), Context::new());
+        let mailbox = Rc::new(context.address());
+        core.roster.add(id, Session::Target(Rc::clone(&mailbox)), ticket.deadline);
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
         let (event, gpu) = (ticket.after.take(), core.gpus.of(&pool.region));
-        let session = Self {
+        let mut session = Self {
             core: Rc::clone(core),
+            mailbox,
             id: SessionId { incarnation: core.shared.incarnation, counter: id },
             machine: TargetMachine::new(extent.blocks()),
             extent,
             table,
+            routes: None,
             turn: 0,
-            legs: Vec::new(),
+            legs: Vec::with_capacity(1),
             silent: Vec::new(),
             payload: (0, Vec::new()),
             join,
@@ -116,48 +125,51 @@ impl TargetSession {
             lease: Some(lease),
             ticket,
         };
-        let address = Self::create(|context| {
-            let routing = routing::route(Rc::clone(core), sources, pool);
-            if event.is_none() {
-                session.route(routing, context);
-            } else {
-                context.spawn(core.after(event).into_actor(&session).map(
-                    |happened, session, context| match happened {
-                        Ok(()) => {
-                            session.join.iter().for_each(|join| join.proceed());
-                            session.route(routing, context);
-                        }
-                        Err(cause) => context.notify(TargetInput::Abort(cause)),
-                    },
-                ));
-            }
-            if let Some(copying) = copying {
-                let copying = copying.report().into_actor(&session);
-                context.spawn(copying.map(|report, _, context| {
-                    context.notify(TargetInput::Copied(Box::new(report)))
-                }));
-            }
-            context.notify_later(TargetInput::Abort(Cause::Deadline), session.ticket.time_left());
-            session
-        });
-        core.add_session(id, Session::Target(address));
+        if event.is_none() {
+            session.route(sources, &mut context);
+        } else {
+            context.spawn(core.after(event).into_actor(&session).map(
+                |happened, session, context| match happened {
+                    Ok(()) => {
+                        session.join.iter().for_each(|join| join.proceed());
+                        session.route(sources, context);
+                    }
+                    Err(cause) => context.notify(TargetInput::Abort(cause)),
+                },
+            ));
+        }
+        if let Some(copying) = copying {
+            let copied = |report, _: &mut Self, context: &mut Context<Self>| {
+                context.notify(TargetInput::Copied(Box::new(report)))
+            };
+            context.spawn(copying.report().into_actor(&session).map(copied));
+        }
+        context.run(session);
     }
 
-    fn route(
-        &self,
-        routing: impl Future<Output = Result<Routes, Cause>> + 'static,
-        context: &mut Context<Self>,
-    ) {
-        context.spawn(routing.into_actor(self).map(|routes, session, context| {
-            match routes {
-                Ok(routes) => session.request_info(routes, context),
-                Err(cause) => session.machine.abort(cause),
+    fn route(&mut self, sources: Option<Arc<Hint>>, context: &mut Context<Self>) {
+        let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
+        match routing::route(&self.core, sources, pool) {
+            Routing::Known(routes) => self.take_routes(Ok(routes)),
+            Routing::Pending(routing) => {
+                context.spawn(
+                    routing.into_actor(self).map(|routes, session, _| session.take_routes(routes)),
+                );
             }
-            session.act(context);
-        }));
+        }
     }
 
-    fn request_info(&mut self, Routes { turn, sources }: Routes, context: &Context<Self>) {
+    fn take_routes(&mut self, routes: Result<Routes, Cause>) {
+        self.routes = Some(routes);
+        self.mailbox.do_send(TargetInput::RequestInfo);
+    }
+
+    fn request_info(&mut self) {
+        let Routes { turn, sources } = match self.routes.take() {
+            Some(Ok(routes)) => routes,
+            Some(Err(cause)) => return self.machine.abort(cause),
+            None => return,
+        };
         let Some(lease) = self.lease.as_ref().filter(|_| self.machine.is_routing()) else { return };
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
             return self.machine.abort(lost.connection.closed());
@@ -165,7 +177,7 @@ impl TargetSession {
         let speaking = sources.iter().filter(|source| !source.share.is_silent());
         let model = &self.core.settings().model;
         self.machine.requested(speaking.map(|s| (s.lane, self.table.wants_state(model, &s.share))));
-        for source in sources {
+        for source in sources.iter().cloned() {
             source.connection.send(&Message::RequestInfo(RequestInfo {
                 session: self.id,
                 request_id: self.ticket.request_id.clone(),
@@ -187,7 +199,8 @@ impl TargetSession {
             self.ticket.trace(|trail| {
                 trail.counterparts.push(Counterpart { incarnation, session, context: None })
             });
-            let route = Route { session: context.address(), leg: self.legs.len(), landing: None };
+            let route =
+                Route { session: Rc::clone(&self.mailbox), leg: self.legs.len(), landing: None };
             source.connection.deliveries.borrow_mut().insert(self.id, route);
             let unchecked = || Watermarks::new(&source.share.layers, self.extent.blocks());
             let (lane, checked) = (source.lane, source.connection.peer.checksums.then(unchecked));
@@ -214,7 +227,7 @@ impl TargetSession {
         self.machine.formatted();
     }
 
-    /// No chunk can arrive before this, since actix handles `notify` in the poll that calls it.
+    /// No chunk can arrive before this, since actix empties the mailbox in the poll that sent the requests.
     fn preprocess(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
@@ -295,7 +308,7 @@ impl TargetSession {
             match proof {
                 Proof::Stopped => session.machine.source_stopped(leg, source.connection.closed()),
                 Proof::Reconnected(connection) => {
-                    let route = Route { session: context.address(), leg, landing: None };
+                    let route = Route { session: Rc::clone(&session.mailbox), leg, landing: None };
                     connection.deliveries.borrow_mut().insert(id, route);
                     connection.send(&Message::Probe { session: id, cause: Cause::Cancelled });
                     source.connection = connection;
@@ -311,12 +324,12 @@ impl TargetSession {
         }
         while let Some(action) = self.machine.next_action() {
             match action {
-                TargetAction::Format => context.notify(TargetInput::Format),
-                TargetAction::Preprocess => context.notify(TargetInput::Preprocess),
+                TargetAction::Format => self.mailbox.do_send(TargetInput::Format),
+                TargetAction::Preprocess => self.mailbox.do_send(TargetInput::Preprocess),
                 TargetAction::Postprocess(verdict) => {
-                    context.notify(TargetInput::Postprocess(verdict))
+                    self.mailbox.do_send(TargetInput::Postprocess(verdict))
                 }
-                TargetAction::LiftQuarantine => context.notify(TargetInput::LiftQuarantine),
+                TargetAction::LiftQuarantine => self.mailbox.do_send(TargetInput::LiftQuarantine),
                 TargetAction::Probe(leg, cause) => {
                     self.legs[leg]
                         .source
@@ -341,6 +354,7 @@ impl Handler<TargetInput> for TargetSession {
 
     fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
         let step = || match input {
+            TargetInput::RequestInfo => self.request_info(),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),

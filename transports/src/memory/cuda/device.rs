@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, PoisonError};
 
@@ -14,10 +15,13 @@ use crate::memory::{Region, Span};
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
 
+const MAPPING_GRANULE: usize = 2 << 20;
+
 /// A GPU. It uses the primary context, which is also the one that candle and PyTorch use.
 #[derive(Debug)]
 pub struct Device {
     ordinal: u32,
+    handle: sys::CUdevice,
     context: sys::CUcontext,
     pub(super) kernel: sys::CUfunction,
     /// Bays are kept for good, since freeing their memory would wait for the whole device.
@@ -42,7 +46,8 @@ impl Device {
             return Ok(device);
         }
         let (mut handle, mut module, mut kernel) = (0, ptr::null_mut(), ptr::null_mut());
-        let mut device = Self { ordinal, context: ptr::null_mut(), kernel, idle: Mutex::default() };
+        let mut device =
+            Self { ordinal, handle, context: ptr::null_mut(), kernel, idle: Mutex::default() };
         // SAFETY: the driver is loaded (C1), the strings end in NUL, and each call writes one handle.
         unsafe {
             check("find the device", sys::cuDeviceGet(&raw mut handle, ordinal.cast_signed()))?;
@@ -57,7 +62,7 @@ impl Device {
                 sys::cuModuleGetFunction(&raw mut kernel, module, c"kvferry_copy".as_ptr())
             })?;
         }
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self { kernel, ..device }))))
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self { handle, kernel, ..device }))))
     }
 
     /// Its number among the visible devices.
@@ -66,18 +71,44 @@ impl Device {
     }
 
     /// Runs `work` with this device's context current, and then restores the thread's own.
+    ///
+    /// The thread's capture mode is relaxed meanwhile. Otherwise, while the stack captures a CUDA
+    /// graph on any thread, a query would fail and spoil that capture.
     pub fn within<T>(&self, work: impl FnOnce() -> T) -> Result<T, CudaError> {
-        struct Pop;
-        impl Drop for Pop {
+        struct Restore(sys::CUstreamCaptureMode);
+        impl Drop for Restore {
             fn drop(&mut self) {
-                // SAFETY: this undoes the push below (C2).
-                let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+                // SAFETY: this undoes the two calls below (C2).
+                unsafe {
+                    let _ = sys::cuThreadExchangeStreamCaptureMode(&raw mut self.0);
+                    let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+                }
             }
         }
         // SAFETY: the context is live (C2).
         check("enter its context", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
-        let _pop = Pop;
+        let mut restore = Restore(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the call swaps one mode for another (C1).
+        check("relax its capture mode", unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&raw mut restore.0)
+        })?;
         Ok(work())
+    }
+
+    /// Makes sure that this many threads can copy at once without allocating, which may wait for
+    /// the device, or find that the stack has filled it.
+    pub fn reserve(&'static self, threads: usize) -> Result<(), CudaError> {
+        (0..threads).map(|_| Bay::take(self)).collect::<Result<Vec<_>, _>>().map(drop)
+    }
+
+    /// Whether an RDMA adapter can reach this device's memory.
+    pub(crate) fn has_gpudirect(&self) -> bool {
+        let loaded = |module| Path::new("/sys/module").join(module).exists();
+        let (mut dma_buf, which) =
+            (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+        // SAFETY: the call writes one number (C1). A failure leaves it 0.
+        let _ = unsafe { sys::cuDeviceGetAttribute(&raw mut dma_buf, which, self.handle) };
+        dma_buf != 0 || ["nvidia_peermem", "nv_peer_mem"].into_iter().any(loaded)
     }
 
     /// Leaves the context current on a thread of kvferry's own, where UCX looks for it.
@@ -149,7 +180,10 @@ impl Device {
             return refuse("belongs to a context other than the device's primary one".into());
         }
         let end = allocation_of(address).map_or(0, |allocation| allocation.end);
-        if address.saturating_add(span.len as u64) > end {
+        let last = address.saturating_add(span.len.saturating_sub(1) as u64);
+        // For mapped memory that range is the whole reservation, which may have holes.
+        let mut granules = (address..last).step_by(MAPPING_GRANULE).chain([last]);
+        if last >= end || (context == 0 && !granules.all(is_device_memory)) {
             return refuse(format!(
                 "is followed by fewer than the {} bytes that its planes need",
                 span.len

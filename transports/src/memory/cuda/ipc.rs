@@ -41,7 +41,12 @@ impl Device {
     }
 
     /// Maps a peer's region for this device's kernels, if the two devices can reach each other.
-    pub fn map(&'static self, exports: &[IpcExport]) -> Result<Region, TransportError> {
+    /// `witness` is dropped once it has been unmapped.
+    pub fn map(
+        &'static self,
+        exports: &[IpcExport],
+        witness: impl Send + Sync + 'static,
+    ) -> Result<Region, TransportError> {
         let (mut opened, mut spans) = (Vec::<(&[u8; HANDLE_BYTES], Opened)>::new(), Vec::new());
         for export in exports {
             let known = opened.iter().find(|(handle, _)| **handle == export.handle);
@@ -60,7 +65,7 @@ impl Device {
         let opened: Vec<_> = opened.into_iter().map(|(_, opened)| opened).collect();
         // SAFETY: the spans are mapped until `opened` drops (M1), and the peer leases the slots
         // that it asks for (M3).
-        Ok(unsafe { self.region(spans, opened) })
+        Ok(unsafe { self.region(spans, (opened, witness)) })
     }
 
     fn open_handle(&'static self, handle: [u8; HANDLE_BYTES]) -> Result<Opened, TransportError> {
