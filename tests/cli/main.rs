@@ -6,6 +6,7 @@ mod hosts;
 
 mod bench;
 mod collector;
+mod gpu;
 mod group;
 mod launch;
 mod plan;

@@ -41,7 +41,7 @@ static auto &resumed = *new std::condition_variable;
 static bool stalled;
 static Micros engine_delay = USUAL_DELAY;
 static std::atomic<Result> next_launch{SUCCESS};
-static std::atomic<uint64_t> engine_launches{0};
+static std::atomic<uint64_t> engine_launches{0}, unfinished{0};
 
 // The controls touch only work from the engine's thread, so that a test's guards still work.
 extern "C" void standInStall(bool stall) {
@@ -62,6 +62,8 @@ extern "C" void standInFailLaunch(bool while_running) {
 
 extern "C" uint64_t standInLaunches() { return engine_launches; }
 
+extern "C" uint64_t standInUnfinished() { return unfinished; }
+
 static void run_stream(Stream *stream) {
   prctl(PR_SET_NAME, "stand-in-stream");
   std::unique_lock guard(stream_lock);
@@ -75,6 +77,7 @@ static void run_stream(Stream *stream) {
     guard.lock();
     stream->queue.pop_front();
     stream->finished++;
+    unfinished--;
     stream->changed.notify_all();
   }
 }
@@ -91,6 +94,7 @@ Result enqueue(Stream *stream, std::function<void()> work) {
   std::lock_guard guard(stream_lock);
   auto due = Clock::now() + (from_engine ? engine_delay : USUAL_DELAY);
   stream->queue.push_back({std::move(work), due, from_engine});
+  unfinished++;
   if (stream->submitted++ == 0) std::thread(run_stream, stream).detach();
   stream->changed.notify_all();
   return SUCCESS;

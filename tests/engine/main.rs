@@ -12,6 +12,7 @@ mod admission;
 mod delays;
 mod embedding;
 mod endings;
+mod gpu;
 mod group;
 mod input;
 mod late_writes;

@@ -72,7 +72,7 @@ impl Way {
     }
 
     /// Naming UCX makes a test fail, not fall back, where it cannot load.
-    fn transport(self) -> Transport {
+    pub(crate) fn transport(self) -> Transport {
         if self == Self::BuiltInTcp { Transport::Tcp } else { Transport::Ucx }
     }
 }

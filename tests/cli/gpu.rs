@@ -1,0 +1,23 @@
+//! `memory=cuda`.
+
+use serde_json::json;
+
+use crate::command::{finish, kvferry};
+
+#[path = "../cuda/stand_in.rs"]
+mod stand_in;
+
+#[test]
+fn device_memory_verifies_with_a_driver_and_is_refused_without_one() {
+    let run = || kvferry("run --json --tokens 64 --prefill memory=cuda --decode memory=cuda,tp=2");
+    let variables = [("LD_LIBRARY_PATH", &**stand_in::LIBRARY_PATH), ("CUDA_VISIBLE_DEVICES", "0")];
+    let expected =
+        json!({ "status": "success", "lane": "mapped", "committed_blocks": 4, "verified": true });
+    finish(run().envs(variables)).assert_json(0, &expected);
+
+    // A machine's own driver cannot be hidden, but its devices can.
+    let refused = finish(run().env("CUDA_VISIBLE_DEVICES", ""));
+    let hidden = stand_in::host_has_driver() && refused.stderr.contains("no CUDA device 0");
+    refused
+        .assert_error(1, if hidden { "CUDA_VISIBLE_DEVICES" } else { "no usable NVIDIA driver" });
+}

@@ -1,0 +1,18 @@
+//! Builds the stand-in driver.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+/// The `LD_LIBRARY_PATH` under which a process finds the stand-in before any real driver.
+pub(crate) static LIBRARY_PATH: LazyLock<String> = LazyLock::new(|| {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/stand-in");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/build");
+    assert!(Command::new(script).arg(folder).status().unwrap().success());
+    std::env::var("LD_LIBRARY_PATH").map_or(folder.into(), |rest| format!("{folder}:{rest}"))
+});
+
+/// Whether this machine has a real one, which a process without the stand-in then finds.
+pub(crate) fn host_has_driver() -> bool {
+    // SAFETY: the driver's initialisers are sound to run.
+    !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null()
+}
