@@ -151,14 +151,12 @@ impl Lent {
 
     /// It does not wait. After an error the context has failed, and runs nothing more.
     pub(super) fn is_idle(&mut self) -> Result<bool, CudaError> {
+        if !self.running {
+            return Ok(true);
+        }
         // SAFETY: the stream lives for ever (C2).
-        let query = || {
-            finished(
-                "finish a copy",
-                self.device.within(|| unsafe { sys::cuStreamQuery(self.stream) })?,
-            )
-        };
-        let idle = if self.running { query() } else { Ok(true) };
+        let answer = self.device.within(|| unsafe { sys::cuStreamQuery(self.stream) });
+        let idle = answer.and_then(|answer| finished("finish a copy", answer));
         self.running = idle == Ok(false);
         idle
     }
