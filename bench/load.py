@@ -20,12 +20,12 @@ WAYS = {
     "tcp": "--path tcp --memory caller",
 }
 CASES = {
-    "rate": "--workload block --in-flight 1000 --requests 300000",
+    "rate": "--workload block --in-flight 1000 --requests 200000",
     "beside": "--workload small --beside-llama --requests 3000",
     "4k tokens": "--workload qwen3 --tokens 4000 --requests 10",
     "40k tokens": "--workload qwen3 --tokens 40000 --requests 3 --warm-ups 1",
-    "100 sessions": "--workload small --tokens 4096 --in-flight 100 --requests 3000",
-    "1,000 sessions": "--workload small --tokens 4096 --in-flight 1000 --requests 3000",
+    "100 sessions": "--workload small --tokens 4096 --in-flight 100 --requests 4000",
+    "1,000 sessions": "--workload small --tokens 4096 --in-flight 1000 --requests 4000",
 }
 
 

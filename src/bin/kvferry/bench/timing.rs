@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -24,7 +25,7 @@ pub(super) struct Timed {
     /// With many in flight, how long all of them took.
     pub(super) whole: Option<Duration>,
     pub(super) last: Outcome,
-    /// Bytes of `llama` that moved meanwhile.
+    /// Bytes of the `llama` requests that ran meanwhile. The last may end after the timed ones.
     pub(super) bulk_bytes: u64,
 }
 
@@ -41,7 +42,7 @@ pub(super) fn serve(work: &Work, group: &mut Group, ends: &[End]) -> Result<(), 
         let offer = |request: u64| {
             Ok(engine.offer(request.to_string(), work.blocks(pool, request, SOURCE))?)
         };
-        return keep_in_flight(work, offer, |_, _| {});
+        return keep_in_flight(work, 0..work.requests, offer, drop);
     }
     for (request, end) in schedule(work, ends.len()) {
         let (engine, pool, _) = &ends[end];
@@ -101,30 +102,29 @@ fn time_many(work: &Work, (engine, pool, addresses): &End) -> Result<Timed, Fail
         engine.hint(&id, &addresses[..1])?;
         Ok(engine.deliver(id, work.blocks(pool, request, TARGET))?)
     };
-    let (mut times, mut first_started, mut last) = (Vec::new(), None, None);
-    keep_in_flight(work, deliver, |request, outcome| {
-        if request >= work.warm_ups {
-            first_started.get_or_insert(outcome.started);
-            times.push(outcome.duration.as_secs_f64() * 1e6);
-        }
+    keep_in_flight(work, 0..work.warm_ups, deliver, drop)?;
+    let (mut times, mut last, started) = (Vec::new(), None, Instant::now());
+    keep_in_flight(work, work.warm_ups..work.requests, deliver, |outcome| {
+        times.push(outcome.duration.as_secs_f64() * 1e6);
         last = Some(outcome);
     })?;
-    let whole = first_started.map(|started| started.elapsed());
+    let whole = Some(started.elapsed());
     Ok(Timed { times: vec![times], whole, last: last.ok_or_else(none_timed)?, bulk_bytes: 0 })
 }
 
 fn keep_in_flight(
     work: &Work,
+    requests: Range<u64>,
     submit: impl Fn(u64) -> Result<Transfer, Failure>,
-    mut ended: impl FnMut(u64, Outcome),
+    mut ended: impl FnMut(Outcome),
 ) -> Result<(), Failure> {
     let mut running = VecDeque::new();
-    for request in 0..work.requests {
+    for request in requests.clone() {
         let submitted = request + running.len() as u64;
-        for next in submitted..work.requests.min(request + u64::from(work.in_flight)) {
+        for next in submitted..requests.end.min(request + u64::from(work.in_flight)) {
             running.push_back(submit(next)?);
         }
-        ended(request, succeeded(running.pop_front().ok_or_else(none_timed)?.wait())?);
+        ended(succeeded(running.pop_front().ok_or_else(none_timed)?.wait())?);
     }
     Ok(())
 }
