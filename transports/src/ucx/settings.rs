@@ -42,8 +42,8 @@ impl Settings {
         if let Some(devices) = devices.filter(|_| untouched(&["NET_DEVICES"])) {
             set("NET_DEVICES", &devices);
         }
-        // UCX would put through one adapter only.
-        if untouched(&["MAX_RMA_RAILS"]) {
+        // UCX would put through one adapter only, as older versions always do.
+        if version >= (1, 14, 0) && untouched(&["MAX_RMA_RAILS"]) {
             set("MAX_RMA_RAILS", &RAILS);
         }
         // The default 8 KiB segments cost a system call each. UCX needs RX to be at least TX, so
