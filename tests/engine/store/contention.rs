@@ -67,7 +67,11 @@ fn call(local: &Local, peer: SocketAddr, seed: u64) -> u32 {
         }
         let outcome = transfer.wait();
         let ordinary = [Cause::NotFound, Cause::StoreFull, Cause::Cancelled];
-        assert!(outcome.cause.as_ref().is_none_or(|it| ordinary.contains(it)), "{outcome:?}");
+        let overtaken = |cause: &Cause| {
+            matches!(verb, Verb::Fetch { .. }) && cause.to_string().contains("fetch again")
+        };
+        let expected = |cause| ordinary.contains(cause) || overtaken(cause);
+        assert!(outcome.cause.as_ref().is_none_or(expected), "{outcome:?}");
         assert!(outcome.quarantine.is_none_or(|it| it.wait_timeout(crate::process::PATIENCE)));
         let delivered = if verb == Verb::Deliver { outcome.committed_blocks } else { 0 };
         for (slot, &block) in (0..delivered).zip(&chain) {

@@ -44,7 +44,8 @@ impl TargetSession {
     pub(super) fn copied(&mut self, report: Report) {
         if let Some(join) = &mut self.join {
             join.copied(report);
-            if join.makes_peers_needless() && !self.table.keys.is_empty() {
+            // An offer is taken all the same, or its pins would wait for its deadline.
+            if join.makes_peers_needless() && self.ticket.stored && !self.table.keys.is_empty() {
                 self.machine.abort(Cause::Cancelled);
             }
         }
