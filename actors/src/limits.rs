@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 /// Bytes in a key.
-pub const KEY_BYTES: usize = 256;
+pub(crate) const KEY_BYTES: usize = 256;
 /// Keys or slots in a request: a million tokens in blocks of one.
 pub const BLOCKS: usize = 1 << 20;
 /// Slots in a pool, for each component.
-pub const SLOTS: u32 = 1 << 26;
+pub(crate) const SLOTS: u32 = 1 << 26;
 /// Bytes in all the keys of a request.
-pub const ALL_KEY_BYTES: usize = 32 << 20;
+pub(crate) const ALL_KEY_BYTES: usize = 32 << 20;
 /// The last token position.
 pub const TOKENS: usize = 1 << 30;
 /// Bytes in a request id.
@@ -19,10 +19,10 @@ pub const PAYLOAD_BYTES: usize = 1 << 20;
 /// Ranks in a group.
 pub const RANKS: usize = 4096;
 /// Pools that one peer may announce.
-pub const POOLS: usize = 1024;
+pub(crate) const POOLS: usize = 1024;
 /// Bytes in all the requests that wait for offers.
-pub const WAITING_BYTES: usize = 256 << 20;
+pub(crate) const WAITING_BYTES: usize = 256 << 20;
 /// Handshakes in progress that peers began. The oldest makes room for a new one.
-pub const HANDSHAKES: usize = 256;
+pub(crate) const HANDSHAKES: usize = 256;
 /// The longest timeout; longer ones are cut to this.
 pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);

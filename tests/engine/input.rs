@@ -1,6 +1,9 @@
 //! Bad input gets a typed error that names the cause, before any byte moves.
 
-use kvferry::{Blocks, Cause, Component, Dtype, Error, Model, PoolSpec, SlotUse, Strides};
+use kvferry::{
+    Blocks, Cause, Component, Dtype, Error, Model, Parallelism, PoolSpec, SlotUse, StoreConfig,
+    Strides,
+};
 
 use crate::rank::{KV, Setup, Way, on_every_way};
 
@@ -114,4 +117,20 @@ fn a_forced_lane_that_cannot_be_had_is_refused_not_downgraded() {
     let source = Setup::new(Way::Packed).start();
     let ended = Setup::new(Way::Mapped).start().fetch("r", &[source.address], 0..2);
     assert!(matches!(ended.cause, Some(Cause::Refused(_))) && ended.reason().contains("mapped"));
+}
+
+#[test]
+fn descriptions_that_do_not_fit_together_are_refused() {
+    let [small, large] = ["tiny", "llama-3.1-8b"].map(|name| Model::load(name, None).unwrap());
+    let foreign = Parallelism::new(8, 4).shard(&large, 31).unwrap();
+    assert!(matches!(PoolSpec::new(1, 16).bytes(&small, &foreign), Err(Error::Parallelism(_))));
+    let block = StoreConfig::new(16).block_bytes(&small, &foreign);
+    assert!(matches!(block, Err(Error::Parallelism(_))));
+    assert!(Parallelism::new(u32::MAX, 1).attention_dp(u32::MAX).dp_groups().is_empty());
+
+    let mut saved = serde_json::to_value(&large).unwrap();
+    assert_eq!(serde_json::from_value::<Model>(saved.clone()).unwrap(), large);
+    saved["layers"] = 0.into();
+    let refusal = serde_json::from_value::<Model>(saved).unwrap_err();
+    assert!(refusal.to_string().contains("`layers` must be"), "{refusal}");
 }

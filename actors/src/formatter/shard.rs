@@ -48,8 +48,12 @@ impl Parallelism {
     }
 
     /// The ranks that together hold a request, for each attention-DP group. A
-    /// hint lists the addresses of one of these, in this order.
+    /// hint lists the addresses of one of these, in this order. There are none if
+    /// [`shard`](Self::shard) would refuse these numbers of ranks and groups.
     pub fn dp_groups(&self) -> Vec<Vec<u32>> {
+        if self.check_counts().is_err() {
+            return Vec::new();
+        }
         let members =
             |group| (0..self.ranks()).filter(move |&rank| self.dp_group_of(rank) == group);
         (0..self.dp).map(|group| members(group).collect()).collect()
@@ -80,6 +84,17 @@ impl Parallelism {
             *first += layers;
             Some(*first - layers..*first)
         })
+    }
+
+    fn check_counts(&self) -> Result<(), Error> {
+        let (Self { tp, pp, dp, .. }, refuse) = (self, |reason| Err(Error::Parallelism(reason)));
+        if !(1..=limits::RANKS as u32).contains(&self.ranks()) {
+            return refuse(format!("tp={tp} and pp={pp} must make 1 to {} ranks", limits::RANKS));
+        }
+        if *dp == 0 || tp % dp != 0 {
+            return refuse(format!("dp={dp} must divide tp={tp}"));
+        }
+        Ok(())
     }
 
     fn dp_group_of(&self, rank: u32) -> u32 {
@@ -143,14 +158,9 @@ impl Shard {
     /// Also run on what peers send (S6).
     pub(crate) fn check(&self, model: &Model) -> Result<(), Error> {
         let refuse = |reason| Err(Error::Parallelism(reason));
-        let Parallelism { tp, pp, dp, .. } = self.parallelism;
-        let (ranks, width) = (self.parallelism.ranks(), self.parallelism.width());
-        if !(1..=limits::RANKS as u32).contains(&ranks) {
-            return refuse(format!("tp={tp} and pp={pp} must make 1 to {} ranks", limits::RANKS));
-        }
-        if dp == 0 || tp % dp != 0 {
-            return refuse(format!("dp={dp} must divide tp={tp}"));
-        }
+        self.parallelism.check_counts()?;
+        let (pp, ranks) = (self.parallelism.pp, self.parallelism.ranks());
+        let width = self.parallelism.width();
         if self.rank >= ranks {
             return refuse(format!("rank {} must be below the {ranks} ranks", self.rank));
         }

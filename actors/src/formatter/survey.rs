@@ -51,7 +51,7 @@ impl Group {
         tokens: u32,
     ) -> Result<Self, Error> {
         model.check()?;
-        // Before `dp_groups`, whose work only a valid parallelism bounds.
+        // Before `dp_groups`, which gives no reason for having none.
         let width = parallelism.shard(model, 0)?.parallelism().width();
         let ranks = parallelism.dp_groups().swap_remove(0).into_iter();
         let shards: Vec<_> =

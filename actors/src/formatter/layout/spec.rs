@@ -116,6 +116,7 @@ pub fn device_of(spec: &PoolSpec) -> Option<u32> {
 
 /// The planes of `shard` in one dense buffer, by component, layer and part.
 pub fn planes(model: &Model, shard: &Shard, spec: &PoolSpec) -> Result<Vec<Plane>, Error> {
+    shard.check(model)?;
     super::check_block_tokens(spec.block_tokens)?;
     let known = |name: &str| model.components().iter().any(|component| component.name() == name);
     if let Some((name, _)) = spec.component_slots.iter().find(|(name, _)| !known(name)) {

@@ -28,6 +28,7 @@ impl StoredBlock {
         shard: &Shard,
         (tokens, layout): (u32, Layout),
     ) -> Result<Self, Error> {
+        shard.check(model)?;
         super::check_block_tokens(tokens)?;
         let (mut components, mut bytes, mut end) = (Vec::new(), 0, 0_u64);
         for component in model.components() {

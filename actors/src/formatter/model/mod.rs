@@ -8,7 +8,7 @@ mod presets;
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use component::{Component, Packing, Part, Retention};
 pub use dtype::Dtype;
@@ -20,12 +20,35 @@ const MAX_COMPONENTS: usize = 64;
 const MAX_NAME_BYTES: usize = 256;
 
 /// The shape of a model's cache, and the identity that peers must share.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Model {
     name: String,
     revision: String,
     layers: u32,
     components: Vec<Component>,
+}
+
+/// A model as it was read, from a peer or a user's file.
+#[derive(Deserialize)]
+struct Unchecked {
+    name: String,
+    revision: String,
+    layers: u32,
+    components: Vec<Component>,
+}
+
+impl Unchecked {
+    fn checked(self) -> Result<Model, ModelError> {
+        let Self { name, revision, layers, components } = self;
+        let model = Model { name, revision, layers, components };
+        model.check().map(|()| model)
+    }
+}
+
+impl<'de> Deserialize<'de> for Model {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Unchecked::deserialize(deserializer)?.checked().map_err(serde::de::Error::custom)
+    }
 }
 
 impl Model {
