@@ -86,7 +86,8 @@ impl Blocks {
     }
 
     /// For an offer, up to 1 MiB of opaque bytes that arrive with the last block, such as the first
-    /// token. A target hears only from the ranks that feed it, so give it on every source rank.
+    /// token. A target keeps that of the highest rank that feeds it and has one, so give it on every
+    /// rank of the last pipeline stage.
     pub fn payload(self, payload: impl Into<Vec<u8>>) -> Self {
         Self { payload: payload.into(), ..self }
     }

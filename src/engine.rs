@@ -139,7 +139,8 @@ impl Engine {
     }
 
     /// Offers blocks that prefill has yet to write, so that sending overlaps computing.
-    /// Nothing moves until [`OfferStream::ready`] says so.
+    /// Nothing moves until [`OfferStream::ready`] says so. The timeouts of both ends run meanwhile,
+    /// so allow for the computing.
     pub fn stream(
         &self,
         request: impl Into<Request>,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kvferry_actors::pool::{Access, Lease};
 
 use crate::mirror::Mirror;
-use crate::{Error, Pool};
+use crate::{Error, Plane, Pool};
 
 /// One slot of one component, borrowed for reading until this is dropped.
 #[derive(Debug)]
@@ -57,6 +57,18 @@ impl SlotRef {
         Ok(unsafe { &*bytes })
     }
 
+    /// Copies out some `rows` of a plane, which are the block's tokens, as a dense
+    /// `[row, head, dim]` array whatever the layout.
+    pub fn read_rows(&self, layer: u32, part: &str, rows: Range<u32>) -> Result<Vec<u8>, Error> {
+        let (bytes, mut dense) = (self.plane(layer, part)?, Vec::new());
+        runs(self.find(layer, part)?, rows)?.for_each(|run| dense.extend_from_slice(&bytes[run]));
+        Ok(dense)
+    }
+
+    fn find(&self, layer: u32, part: &str) -> Result<&Plane, Error> {
+        Ok(&self.pool.planes()[self.pool.find(self.component(), layer, part)?])
+    }
+
     fn component(&self) -> &str {
         self.pool.core().model().components()[self.component].name()
     }
@@ -94,6 +106,32 @@ impl SlotMut<'_> {
         Ok(unsafe { &mut *bytes })
     }
 
+    /// The reverse of [`SlotRef::read_rows`]. `dense` must hold exactly those rows.
+    pub fn write_rows(
+        &mut self,
+        layer: u32,
+        part: &str,
+        rows: Range<u32>,
+        mut dense: &[u8],
+    ) -> Result<(), Error> {
+        let plane = self.slot.find(layer, part)?;
+        let (count, runs) = (rows.len(), runs(plane, rows)?);
+        let expected = count * plane.heads.len() * plane.part.head_bytes() as usize;
+        if dense.len() != expected {
+            return Err(Error::Blocks(format!(
+                "{count} rows of `{part}` take {expected} bytes, not {}",
+                dense.len()
+            )));
+        }
+        let bytes = self.plane_mut(layer, part)?;
+        for run in runs {
+            let next;
+            (next, dense) = dense.split_at(run.len());
+            bytes[run].copy_from_slice(next);
+        }
+        Ok(())
+    }
+
     pub(crate) fn whole(slot: SlotRef) -> Self {
         Self { slot, streamed: None, _stream: PhantomData }
     }
@@ -124,6 +162,28 @@ impl Drop for SlotMut<'_> {
             tracing::error!(%error, "a guard's changes did not reach the device");
         }
     }
+}
+
+/// Where the elements of `rows` lie among one slot's bytes of `plane`, by row, head and dimension.
+fn runs(
+    plane: &Plane,
+    rows: Range<u32>,
+) -> Result<impl Iterator<Item = Range<usize>> + use<>, Error> {
+    if rows.end > plane.rows {
+        return Err(Error::Blocks(format!("rows {rows:?} reach past a slot's {}", plane.rows)));
+    }
+    let (strides, heads, dim) = (plane.strides, plane.heads.len() as u64, plane.part.head_dim());
+    let (group, element_bytes) =
+        (strides.group_elements.unwrap_or(dim), plane.part.dtype().bytes());
+    let starts = rows.flat_map(move |row| {
+        (0..heads).map(move |head| u64::from(row) * strides.token + head * strides.head)
+    });
+    Ok(starts.flat_map(move |start| {
+        (0..dim.div_ceil(group)).map(move |index| {
+            let first = (start + u64::from(index) * strides.group) as usize;
+            first..first + (group.min(dim - index * group) * element_bytes) as usize
+        })
+    }))
 }
 
 fn addresses(bytes: *mut [u8]) -> Range<usize> {

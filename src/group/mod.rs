@@ -123,6 +123,17 @@ impl Group {
         values.inspect_err(|error| self.channels = Err(error.clone()))
     }
 
+    /// Gives every rank the `value` of the one rank that has `Some`: 64 MiB at most.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(
+        &mut self,
+        value: Option<T>,
+    ) -> Result<T, GroupError> {
+        let given: Vec<T> = self.all_gather(&value)?.into_iter().flatten().collect();
+        let only = <[T; 1]>::try_from(given).map(|[value]| value);
+        only.map_err(|_| GroupError::OutOfStep)
+            .inspect_err(|error| self.channels = Err(error.clone()))
+    }
+
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<(), GroupError> {
         self.all_gather(&()).map(drop)

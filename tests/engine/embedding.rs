@@ -3,7 +3,7 @@
 use std::fs;
 use std::mem::MaybeUninit;
 
-use kvferry::{Config, Engine, Error, Transport};
+use kvferry::{Blocks, Config, Engine, Error, Layout, Model, PoolSpec, Transport};
 
 use crate::process::Process;
 use crate::rank::{Rank, Setup, Way};
@@ -89,4 +89,35 @@ fn without_ucx_the_default_falls_back_visibly_and_asking_for_it_fails() {
     });
     assert_eq!(target.fetch("r", &[address], 0..3).ways[0].1, "socket");
     target.assert_holds_only(0..3);
+}
+
+#[test]
+fn rows_written_in_any_layout_are_read_back_from_another() {
+    Process::spawn(&[], &[]).run(|_| {
+        let start =
+            || Engine::start(Config::new(Model::load("qwen3-0.6b", None).unwrap())).unwrap();
+        let (source, target, spec) = (start(), start(), PoolSpec::new(2, 4));
+        let (dense, row): (Vec<u8>, _) = ((0..4096).map(|_| fastrand::u8(..)).collect(), 2048);
+        let plain = target.allocate(&spec).unwrap();
+        for layout in Layout::all() {
+            let pool = source.allocate(&spec.clone().layout(layout)).unwrap();
+            let mut guard = pool.write("attention", 1).unwrap();
+            for part in ["k", "v"] {
+                guard.write_rows(5, part, 1..3, &dense).unwrap();
+            }
+            for rows in [1..2, 3..5] {
+                assert!(matches!(guard.write_rows(5, "k", rows, &dense), Err(Error::Blocks(_))));
+            }
+            drop(guard);
+            let _offer = source.offer("r", Blocks::new(&pool, ["a"], [1])).unwrap();
+            target.hint("r", &[source.address()]).unwrap();
+            let outcome = target.deliver("r", Blocks::new(&plain, ["a"], [0])).unwrap().wait();
+            assert_eq!(outcome.committed_blocks, 1);
+            for part in ["k", "v"] {
+                let (own, moved) = (pool.read("attention", 1), plain.read("attention", 0));
+                assert_eq!(own.unwrap().read_rows(5, part, 1..3).unwrap(), dense, "{layout}");
+                assert_eq!(moved.unwrap().plane(5, part).unwrap()[row..3 * row], dense, "{layout}");
+            }
+        }
+    });
 }

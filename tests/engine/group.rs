@@ -67,3 +67,13 @@ fn a_rank_that_leaves_fails_the_others_by_name() {
     let lost = Some([Err(GroupError::Lost(1)), Err(GroupError::Lost(1))]);
     assert_eq!(found, [lost.clone(), None, lost]);
 }
+
+#[test]
+fn a_broadcast_needs_exactly_one_value() {
+    let found = on_ranks("broadcast", 3, |_| {
+        let mut group = Group::join().unwrap();
+        let rank = group.rank();
+        [group.broadcast((rank == 1).then_some(7)), group.broadcast(Some(rank))]
+    });
+    assert_eq!(found, [(); 3].map(|()| [Ok(7), Err(GroupError::OutOfStep)]));
+}

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use kvferry::{Engine, Layout, OfferStream, Plane, Pool, PoolSpec};
+use kvferry::{Engine, Layout, OfferStream, Pool, PoolSpec};
 use sha2::{Digest, Sha256};
 
 use crate::llama::Kv;
@@ -20,14 +20,12 @@ pub fn block_keys(prompt: &[u32], block_tokens: u32) -> impl Iterator<Item = [u8
     })
 }
 
-/// K and V of the layers that this rank holds.
-///
-/// It finds elements by the pool's strides, so it serves any layout in which a head's elements lie
-/// side by side.
+/// K and V of the layers that this rank holds, in any layout.
 pub struct PagedCache {
     pool: Pool,
     /// The slot of each block of the request.
     block_table: Vec<u32>,
+    head_dim: usize,
 }
 
 impl PagedCache {
@@ -40,8 +38,9 @@ impl PagedCache {
     ) -> Result<Self> {
         let slots = tokens.div_ceil(block_tokens);
         let pool = engine.allocate(&PoolSpec::new(slots, block_tokens).layout(layout))?;
+        let head_dim = pool.planes()[0].part.head_dim() as usize;
         // A server's allocator hands out slots in any order, so ours are not in the prompt's.
-        Ok(Self { pool, block_table: (0..slots).rev().collect() })
+        Ok(Self { pool, block_table: (0..slots).rev().collect(), head_dim })
     }
 
     pub fn pool(&self) -> &Pool {
@@ -62,21 +61,17 @@ impl PagedCache {
         kv: &Kv,
         mut stream: Option<&mut OfferStream>,
     ) -> Result<()> {
-        for (part, tensor) in [("k", &kv.k), ("v", &kv.v)] {
-            let plane = self.plane(layer, part)?;
-            let (tokens, _, head_dim) = tensor.dims3()?;
-            let values = tensor.flatten_all()?.to_vec1::<f32>()?;
-            let mut heads = values.chunks(head_dim);
-            for (slot, rows) in self.blocks(start..start + tokens as u32) {
-                let mut guard = match &mut stream {
-                    Some(stream) => stream.write(ATTENTION, slot)?,
-                    None => self.pool.write(ATTENTION, slot)?,
-                };
-                let bytes = guard.plane_mut(layer, part)?;
-                for (place, head) in places_of_heads(plane, rows).zip(&mut heads) {
-                    bytes[place].copy_from_slice(bytemuck::cast_slice(head));
-                }
+        let mut done = 0;
+        for (slot, rows) in self.blocks(start..start + kv.k.dim(0)? as u32) {
+            let mut guard = match &mut stream {
+                Some(stream) => stream.write(ATTENTION, slot)?,
+                None => self.pool.write(ATTENTION, slot)?,
+            };
+            for (part, tensor) in [("k", &kv.k), ("v", &kv.v)] {
+                let values = tensor.narrow(0, done, rows.len())?.flatten_all()?.to_vec1::<f32>()?;
+                guard.write_rows(layer, part, rows.clone(), bytemuck::cast_slice(&values))?;
             }
+            done += rows.len();
         }
         Ok(())
     }
@@ -85,15 +80,13 @@ impl PagedCache {
     /// read them in place, at [`Pool::address`].
     pub fn read(&self, layer: u32, tokens: u32) -> Result<Kv> {
         let gather = |part| -> Result<Tensor> {
-            let plane = self.plane(layer, part)?;
-            let mut gathered = Vec::new();
+            let mut bytes = Vec::new();
             for (slot, rows) in self.blocks(0..tokens) {
-                let guard = self.pool.read(ATTENTION, slot)?;
-                let bytes = guard.plane(layer, part)?;
-                places_of_heads(plane, rows).for_each(|at| gathered.extend_from_slice(&bytes[at]));
+                bytes.extend(self.pool.read(ATTENTION, slot)?.read_rows(layer, part, rows)?);
             }
-            let shape = [tokens as usize, plane.heads.len(), plane.part.head_dim() as usize];
-            Ok(Tensor::from_raw_buffer(&gathered, DType::F32, &shape, &Device::Cpu)?)
+            let shape = [bytes.len() / size_of::<f32>()];
+            let values = Tensor::from_raw_buffer(&bytes, DType::F32, &shape, &Device::Cpu)?;
+            Ok(values.reshape((tokens as usize, (), self.head_dim))?)
         };
         Ok(Kv { k: gather("k")?, v: gather("v")? })
     }
@@ -118,19 +111,4 @@ impl PagedCache {
             (self.block_table[block as usize], rows)
         })
     }
-
-    fn plane(&self, layer: u32, part: &str) -> Result<&Plane> {
-        let found = self.pool.planes().iter().find(|p| p.layer == layer && p.part.name() == part);
-        found.with_context(|| format!("this rank holds no `{part}` for layer {layer}"))
-    }
-}
-
-/// Where each head of each of `rows` lies among one slot's bytes of `plane`.
-fn places_of_heads(plane: &Plane, rows: Range<u32>) -> impl Iterator<Item = Range<usize>> {
-    rows.flat_map(move |row| {
-        (0..plane.heads.len() as u64).map(move |head| {
-            let start = u64::from(row) * plane.strides.token + head * plane.strides.head;
-            start as usize..(start + plane.part.head_bytes()) as usize
-        })
-    })
 }

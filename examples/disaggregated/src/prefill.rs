@@ -55,12 +55,12 @@ fn within_budget(job: &Job) -> &[u32] {
 
 /// Hands the hidden states to the second stage. They are no cache, so they go through the group.
 fn send(stages: &mut Group, hidden: &Tensor) -> Result<()> {
-    stages.all_gather(&hidden.flatten_all()?.to_vec1::<f32>()?)?;
+    stages.broadcast(Some(hidden.flatten_all()?.to_vec1::<f32>()?))?;
     Ok(())
 }
 
 fn receive(stages: &mut Group, tokens: usize) -> Result<Tensor> {
-    let values = stages.all_gather(&Vec::<f32>::new())?.swap_remove(0);
+    let values: Vec<f32> = stages.broadcast(None)?;
     let width = values.len() / tokens;
     Ok(Tensor::from_vec(values, (tokens, width), &Device::Cpu)?)
 }
