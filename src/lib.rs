@@ -21,6 +21,8 @@ mod cuda_event;
 mod engine;
 mod group;
 mod guard;
+#[cfg(doctest)]
+mod manual;
 mod mirror;
 mod plan;
 mod pool;
