@@ -4,6 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use kvferry_transports::machine::RAISE_DESCRIPTORS;
+use rustix::io::Errno;
+
 use crate::formatter::ModelError;
 use crate::pool::SlotUse;
 
@@ -100,11 +103,8 @@ pub enum Error {
         to the path of a libucp"
     )]
     UcxMissing(String),
-    /// UCX loaded but cannot start.
-    #[error(
-        "{0}; check UCX_NET_DEVICES, UCX_TLS and the other UCX_* variables, or choose the \
-        built-in TCP transport"
-    )]
+    /// UCX loaded but cannot start. The text says why, and what to do.
+    #[error("{0}")]
     Ucx(String),
     /// The engine cannot listen on its address.
     #[error("cannot listen on {address}: {source}; choose another address or port")]
@@ -148,15 +148,24 @@ pub enum Error {
         source: crate::DiskError,
     },
     /// The system refused a thread or a descriptor.
-    #[error("the system refused a thread or descriptor: {0}; raise the process's limits")]
+    #[error("the system refused a thread or descriptor: {0}; {remedy}", remedy = limit_remedy(.0))]
     System(#[source] io::Error),
     /// The engine has stopped.
     #[error("the engine has shut down; start a new one")]
     Shutdown,
 }
 
+fn limit_remedy(error: &io::Error) -> &'static str {
+    match Errno::from_io_error(error) {
+        Some(Errno::MFILE) => RAISE_DESCRIPTORS,
+        _ => "raise the process's limits",
+    }
+}
+
 /// Constructors for variants that other crates of the workspace cannot spell.
 pub mod errors {
+    use kvferry_transports::TransportError;
+
     use super::{Error, PathBuf, io};
 
     /// Refuses a `count` over its `limit`.
@@ -165,10 +174,22 @@ pub mod errors {
     }
 
     /// For a copy to or from a device that failed.
-    pub fn device(error: kvferry_transports::TransportError) -> Error {
+    pub fn device(error: TransportError) -> Error {
         match error {
-            kvferry_transports::TransportError::Cuda(error) => error.into(),
+            TransportError::Cuda(error) => error.into(),
             other => Error::Pool(other.to_string()),
+        }
+    }
+
+    /// For UCX that did not load or start.
+    pub fn ucx(error: TransportError) -> Error {
+        match error {
+            TransportError::Load { .. } => Error::UcxMissing(error.to_string()),
+            _ if error.has_remedy() => Error::Ucx(error.to_string()),
+            _ => Error::Ucx(format!(
+                "{error}; check UCX_NET_DEVICES, UCX_TLS and the other UCX_* variables, or choose \
+                 the built-in TCP transport"
+            )),
         }
     }
 

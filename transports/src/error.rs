@@ -1,5 +1,8 @@
 //! What can go wrong below the protocol.
 
+use crate::machine::{RAISE_LOCKED_MEMORY, Shortage};
+use crate::ucx::AbsentDevices;
+
 /// A failure of memory, UCX or a socket.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum TransportError {
@@ -30,7 +33,7 @@ pub enum TransportError {
     /// UCX failed on a host with RDMA and a limit on locked memory.
     #[error(
         "{error}; RDMA must lock at least {needed} more bytes, and this process may lock {limit} \
-         in all: raise that with `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container"
+         in all; {RAISE_LOCKED_MEMORY}"
     )]
     LockedMemory {
         /// UCX's own error.
@@ -40,6 +43,17 @@ pub enum TransportError {
         /// What was being locked.
         needed: usize,
     },
+    /// UCX failed for want of something.
+    #[error("{error}; {shortage}")]
+    Short {
+        /// UCX's own error.
+        error: Box<Self>,
+        /// What ran out.
+        shortage: Shortage,
+    },
+    /// None of the network devices that the user named can be used.
+    #[error(transparent)]
+    Devices(#[from] AbsentDevices),
     /// The peer has stopped taking messages.
     #[error("the peer has left more than 256 MiB of messages unread")]
     Backlog,
@@ -61,6 +75,14 @@ pub enum TransportError {
 }
 
 impl TransportError {
+    /// Whether the text ends with what to do about it.
+    pub fn has_remedy(&self) -> bool {
+        matches!(
+            self,
+            Self::LockedMemory { .. } | Self::Short { .. } | Self::Devices(_) | Self::Cuda(_)
+        )
+    }
+
     pub(crate) fn system<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| Self::System { action, reason: error.to_string() }
     }

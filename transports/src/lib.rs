@@ -8,6 +8,7 @@ mod frame;
 mod host;
 mod imitation;
 mod link;
+pub mod machine;
 pub mod memory;
 mod network;
 mod tcp;

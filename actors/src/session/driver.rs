@@ -129,10 +129,7 @@ async fn let_actors_run() {
 }
 
 fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
-    let explain = |error: TransportError| match error {
-        TransportError::Load { .. } => Error::UcxMissing(error.to_string()),
-        _ => Error::Ucx(error.to_string()),
-    };
+    let explain = crate::errors::ucx;
     let with_ucx = || {
         let context = Context::new(shared.address.ip(), shared.settings.net_devices.clone())?;
         Ok((Network::new(Some(Arc::clone(&context)))?, Ok(context)))

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::cuda::{Device, IpcExport, Pinned};
-use crate::TransportError;
 use crate::ucx::{Export, Registration};
+use crate::{TransportError, machine};
 
 /// A contiguous range of addresses.
 #[derive(Debug, Clone, Copy)]
@@ -147,13 +147,8 @@ impl Span {
 
 /// Linux grants more memory than it has, and kills a process once the pages are touched.
 pub(crate) fn check_room(len: usize) -> Result<(), TransportError> {
-    let number = |path, label| {
-        let text = std::fs::read_to_string(path).ok()?;
-        text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok()
-    };
-    let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    match available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min() {
-        Some(room) if room < len => Err(TransportError::system("find the memory")(format!(
+    match machine::available_memory() {
+        Some(room) if room < len as u64 => Err(TransportError::system("find the memory")(format!(
             "only {room} bytes are available"
         ))),
         _ => Ok(()),

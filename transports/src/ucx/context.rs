@@ -3,14 +3,17 @@
 use std::ffi::CString;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::{fmt, ptr};
+use std::{env, fmt, ptr};
 
 use kvferry_ucx_sys as sys;
 
-use super::library::Library;
+use super::library::{Library, printed};
+use super::mapping::is_one_shared_mapping;
 use super::settings::Settings;
-use super::{Registration, devices};
+use super::{AbsentDevices, Inventory, Registration, devices};
 use crate::TransportError;
+use crate::machine::{self, SharedMemory, Size};
+use crate::memory::cuda::Device;
 use crate::memory::{Region, Span, check_room};
 
 /// The API version of the headers that the bindings came from.
@@ -24,6 +27,8 @@ pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: sys::ucp_context_h,
     pub(super) settings: Settings,
+    inventory: Inventory,
+    absent_devices: Option<AbsentDevices>,
 }
 
 // SAFETY: the context is created with `mt_workers_shared`, so UCX locks it (U2).
@@ -36,10 +41,31 @@ impl Context {
     /// that has `listen`.
     pub fn new(listen: IpAddr, devices: Option<String>) -> Result<Arc<Self>, TransportError> {
         let library = Library::get()?;
-        let api = &library.api;
         let mut settings =
             Settings::from_environment(library.version, devices::for_address(listen));
-        settings.overrides.extend(devices.map(|named| ("NET_DEVICES".into(), named)));
+        settings.overrides.extend(devices.clone().map(|named| ("NET_DEVICES".into(), named)));
+        // UCX keeps a queue of each kind of shared memory, and fails if either finds no room.
+        if let Some(reason) = SharedMemory::shortage()
+            && machine::has_ample_system_v_memory()
+            && env::var_os("UCX_TLS").is_none()
+        {
+            tracing::info!(%reason, "UCX keeps to System V shared memory");
+            settings.overrides.push(("TLS".into(), "^posix".into()));
+        }
+        let started = Self::start(library, settings);
+        let known = started.as_ref().map(|context| context.inventory.devices_of(&[""]));
+        let absent = AbsentDevices::find(devices.as_deref(), &known.unwrap_or_default());
+        if let Some(absent) = absent.clone().filter(|absent| absent.all) {
+            return Err(absent.into());
+        }
+        let mut context = started?;
+        context.absent_devices =
+            absent.inspect(|reason| tracing::warn!(%reason, "UCX uses fewer devices"));
+        Ok(Arc::new(context))
+    }
+
+    fn start(library: &'static Library, settings: Settings) -> Result<Self, TransportError> {
+        let api = &library.api;
         let params = sys::ucp_params_t {
             field_mask: u64::from(
                 sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -71,7 +97,27 @@ impl Context {
             api.ucp_config_release(config);
             started?;
         }
-        Ok(Arc::new(Self { library, handle, settings }))
+        // SAFETY: the context is live (U3), and the stream is open during the call.
+        let report = printed(|stream| unsafe { api.ucp_context_print_info(handle, stream) });
+        let inventory = Inventory::read(&report);
+        Ok(Self { library, handle, settings, inventory, absent_devices: None })
+    }
+
+    /// The transports and devices that it may use.
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    /// Those of the named network devices that it does without.
+    pub fn absent_devices(&self) -> Option<&AbsentDevices> {
+        self.absent_devices.as_ref()
+    }
+
+    /// Whether RDMA could put into this device's memory.
+    pub fn can_put_on(&self, device: &Device) -> bool {
+        self.library.version >= PUTS_ON_DEVICES
+            && self.inventory.has(&["cuda_copy"])
+            && device.has_gpudirect()
     }
 
     /// The loaded library's version, such as `1.13.1`.
@@ -85,6 +131,9 @@ impl Context {
         check_room(len)?;
         let (registration, span, export) = Registration::new(self, None, len)?;
         span.populate()?;
+        if self.inventory.has_shared_memory() && !is_one_shared_mapping(span) {
+            warn_of_private_pool(len);
+        }
         // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is
         // the heap, whose bytes are not zeroed.
         unsafe {
@@ -119,6 +168,16 @@ impl Context {
         };
         Ok(region.registered(registrations))
     }
+}
+
+/// UCX takes private memory in silence when no shared memory has room.
+fn warn_of_private_pool(len: usize) {
+    let reason = SharedMemory::too_little_for(len as u64);
+    let pool = Size(len as u64);
+    tracing::warn!(
+        reason = reason.map(tracing::field::display),
+        "a pool of {pool} is not in shared memory, so peers on this host take the slower packed lane"
+    );
 }
 
 impl fmt::Debug for Context {

@@ -6,9 +6,60 @@
 use std::ffi::CStr;
 use std::net::IpAddr;
 use std::path::Path;
-use std::{fs, ptr};
+use std::{env, fs, ptr};
 
 const RDMA_DEVICES: &str = "/sys/class/infiniband";
+
+/// Network devices that the user named, and that do not exist or are down.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error(
+    "{setting} names `{}`, but this host has no such network device up; name some of {}, or \
+     leave it unset",
+    absent.join("`, `"),
+    present.join(",")
+)]
+pub struct AbsentDevices {
+    setting: &'static str,
+    absent: Vec<String>,
+    present: Vec<String>,
+    /// Whether no named device is left to use.
+    pub(super) all: bool,
+}
+
+impl AbsentDevices {
+    /// UCX only logs this, and goes on without a network. `known` are the devices that it uses.
+    pub(super) fn find(configured: Option<&str>, known: &[&str]) -> Option<Self> {
+        let (setting, named) = match configured {
+            Some(named) => ("`Config::net_devices`", named.into()),
+            None => ("UCX_NET_DEVICES", env::var("UCX_NET_DEVICES").ok()?),
+        };
+        let mut present: Vec<_> = interfaces().into_iter().map(|(name, _)| name).collect();
+        present.extend(rdma_ports());
+        present.sort();
+        present.dedup();
+        Self::among(setting, &named, present, known)
+    }
+
+    fn among(
+        setting: &'static str,
+        named: &str,
+        present: Vec<String>,
+        known: &[&str],
+    ) -> Option<Self> {
+        // Later versions of UCX take exclusions and patterns, which only they can judge.
+        if named.contains(['^', '[', '*']) {
+            return None;
+        }
+        let exists = |name: &str| {
+            let is = |device: &str| device == name || device.split(':').next() == Some(name);
+            name == "all" || present.iter().any(|it| is(it)) || known.iter().any(|it| is(it))
+        };
+        let names = named.split(',').filter(|name| !name.is_empty());
+        let absent: Vec<_> = names.clone().filter(|name| !exists(name)).map(Into::into).collect();
+        let all = absent.len() == names.count();
+        (!absent.is_empty()).then_some(Self { setting, absent, present, all })
+    }
+}
 
 /// A value for `UCX_NET_DEVICES`, or `None` if `listen` names no interface, as 0.0.0.0 does.
 pub(super) fn for_address(listen: IpAddr) -> Option<String> {
@@ -20,8 +71,8 @@ pub(super) fn for_address(listen: IpAddr) -> Option<String> {
     Some(devices.join(","))
 }
 
-/// The active ones, as UCX names them.
-pub(super) fn rdma_ports() -> Vec<String> {
+/// The active RDMA ports, as UCX names them.
+pub fn rdma_ports() -> Vec<String> {
     let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
     let mut active = Vec::new();
     for device in list(Path::new(RDMA_DEVICES)) {
@@ -39,10 +90,17 @@ pub(super) fn rdma_ports() -> Vec<String> {
 }
 
 fn interface_with(wanted: IpAddr) -> Option<String> {
-    let (mut first, mut found) = (ptr::null_mut(), None);
+    interfaces().into_iter().rfind(|&(_, address)| address == wanted).map(|(name, _)| name)
+}
+
+/// Each address of each interface that is up.
+fn interfaces() -> Vec<(String, IpAddr)> {
+    let (mut first, mut found) = (ptr::null_mut(), Vec::new());
     // SAFETY: the list is only read, each address as its own family, before its one release (U3).
     unsafe {
-        (libc::getifaddrs(&raw mut first) == 0).then_some(())?;
+        if libc::getifaddrs(&raw mut first) != 0 {
+            return found;
+        }
         for entry in std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) {
             let at = entry.ifa_addr;
             let address: IpAddr = match at.as_ref().map(|address| address.sa_family.into()) {
@@ -52,10 +110,10 @@ fn interface_with(wanted: IpAddr) -> Option<String> {
                 Some(libc::AF_INET6) => (*at.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into(),
                 _ => continue,
             };
-            if address == wanted {
+            if entry.ifa_flags & libc::IFF_UP.cast_unsigned() != 0 {
                 // An alias is labelled as in `eth0:1`.
                 let label = CStr::from_ptr(entry.ifa_name).to_string_lossy();
-                found = label.split(':').next().map(str::to_owned);
+                found.extend(label.split(':').next().map(|name| (name.to_owned(), address)));
             }
         }
         libc::freeifaddrs(first);
@@ -72,5 +130,19 @@ mod tests {
         assert_eq!(interface_with([127, 0, 0, 1].into()).as_deref(), Some("lo"));
         assert_eq!(for_address([127, 0, 0, 2].into()).as_deref(), Some("lo"));
         assert_eq!(for_address([0; 4].into()), None);
+    }
+
+    #[test]
+    fn only_plain_names_that_nothing_has_are_absent() {
+        let find = |named| {
+            let present = vec!["lo".into(), "mlx5_0:1".into()];
+            let found = AbsentDevices::among("", named, present, &["virtual0"])?;
+            Some((found.absent.join(","), found.all))
+        };
+        for fine in ["", "all", "lo,mlx5_0:1", "mlx5_0", "virtual0", "^eth9", "mlx5_[0-3]:1"] {
+            assert_eq!(find(fine), None, "{fine}");
+        }
+        assert_eq!(find("lo,mlx5_0:2"), Some(("mlx5_0:2".into(), false)));
+        assert_eq!(find("eth9,l,"), Some(("eth9,l".into(), true)));
     }
 }

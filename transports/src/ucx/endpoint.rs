@@ -1,11 +1,11 @@
 //! A UCX endpoint.
 
-use std::ffi::CStr;
 use std::ptr;
 use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
 
+use super::library::printed;
 use super::worker::{Closing, on_endpoint_failure};
 use super::{Sealed, Worker};
 use crate::TransportError;
@@ -43,18 +43,9 @@ impl Endpoint {
     /// The transport and device of the active-message lane, and whether puts would take RDMA. UCX
     /// 1.13 tells this only in print.
     pub(super) fn describe(&self) -> (String, bool) {
-        let mut text = vec![0_u8; 16 << 10];
-        // SAFETY: the stream writes within `text`, short of its last NUL, and is closed before
-        // `text` is read. The endpoint is live (U3).
-        unsafe {
-            let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
-            if !stream.is_null() {
-                self.worker.library().api.ucp_ep_print_info(self.handle, stream.cast());
-                libc::fclose(stream);
-            }
-        }
-        let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-        read_report(&text)
+        let api = &self.worker.library().api;
+        // SAFETY: the endpoint is live (U3), and the stream is open during the call.
+        read_report(&printed(|stream| unsafe { api.ucp_ep_print_info(self.handle, stream) }))
     }
 }
 

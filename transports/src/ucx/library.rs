@@ -6,12 +6,14 @@ use std::sync::OnceLock;
 use std::{env, ptr, thread};
 
 use kvferry_ucx_sys::libloading::os::unix::{Library as Handle, RTLD_NOW};
-use kvferry_ucx_sys::{UCS_OK, Ucp, ucs_status_t};
+use kvferry_ucx_sys::{FILE, UCS_OK, Ucp, ucs_status_t};
 
 use super::logging;
 use crate::TransportError;
 
 const OLDEST_VERSION: (u32, u32) = (1, 13);
+/// A context lists up to 128 resources, a line each.
+const MAX_PRINTED_BYTES: usize = 32 << 10;
 
 /// Signals that libucs takes over as it loads, by the variable with which a user asks for that.
 const CLAIMED_SIGNALS: [(&str, &[libc::c_int]); 2] = [
@@ -78,6 +80,21 @@ impl Library {
         let reason = if logged.is_empty() { name.into() } else { format!("{name} ({logged})") };
         Err(TransportError::Ucx { action, reason })
     }
+}
+
+/// What one of UCX's `print_info` calls writes to a stream.
+pub(super) fn printed(print: impl FnOnce(*mut FILE)) -> String {
+    let mut text = vec![0_u8; MAX_PRINTED_BYTES];
+    // SAFETY: the stream writes within `text`, short of its last NUL, and is closed once (U3),
+    // before `text` is read.
+    unsafe {
+        let stream = libc::fmemopen(text.as_mut_ptr().cast(), text.len() - 1, c"w".as_ptr());
+        if !stream.is_null() {
+            print(stream.cast());
+            libc::fclose(stream);
+        }
+    }
+    CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into()
 }
 
 /// Setting UCX's variables instead would race with the host's other threads.

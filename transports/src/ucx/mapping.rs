@@ -46,7 +46,7 @@ impl PeerRegion {
 }
 
 /// UCX checks neither the address nor the length that a peer names, so the kernel is asked (S6).
-fn is_one_shared_mapping(span: Span) -> bool {
+pub(super) fn is_one_shared_mapping(span: Span) -> bool {
     let start = span.start.addr().get();
     let covers = |line: &str| {
         let (range, rest) = line.split_once(' ')?;

@@ -14,6 +14,7 @@ mod context;
 mod devices;
 mod doorway;
 mod endpoint;
+mod inventory;
 mod library;
 mod logging;
 mod mapping;
@@ -25,7 +26,9 @@ mod settings;
 mod worker;
 
 pub use context::Context;
+pub use devices::{AbsentDevices, rdma_ports};
 pub(crate) use doorway::{Doorway, Invitation};
+pub use inventory::Inventory;
 pub use mapping::PeerRegion;
 pub use put::RemoteRegion;
 pub use registration::Export;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::Endpoint;
 use super::{Context, Sealed, Worker, devices};
 use crate::TransportError;
+use crate::machine::{self, SharedMemory};
 use crate::memory::Span;
 
 /// What a peer needs to map one span of a region, or to put into it.
@@ -100,8 +101,17 @@ impl Drop for Registration {
     }
 }
 
+/// Names what UCX lacked when it could not make a worker, since its status does not.
+pub(super) fn blame(error: TransportError, locked: usize) -> TransportError {
+    let shared_memory = || SharedMemory::shortage().filter(|_| error.to_string().contains("shm"));
+    match machine::descriptors_exhausted().or_else(shared_memory) {
+        Some(shortage) => TransportError::Short { error: error.into(), shortage },
+        None => blame_memlock(error, locked),
+    }
+}
+
 /// RDMA pins what it registers, and UCX reports the limit on that as a mere I/O error.
-pub(super) fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
+fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
     match rdma_memlock_limit() {
         Some(limit) => TransportError::LockedMemory { error: error.into(), limit, needed },
         None => error,
@@ -115,8 +125,7 @@ pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), T
 }
 
 fn rdma_memlock_limit() -> Option<u64> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    limit.filter(|_| !devices::rdma_ports().is_empty())
+    machine::locked_memory_limit().filter(|_| !devices::rdma_ports().is_empty())
 }
 
 /// A peer's key, unpacked.

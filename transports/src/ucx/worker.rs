@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use super::doorway::{Inbox, Label};
 use super::library::Library;
 use super::put::callback;
-use super::registration::{blame_memlock, check_lockable};
+use super::registration::{blame, check_lockable};
 use super::{Context, Sealed, send};
 use crate::TransportError;
 
@@ -68,9 +68,7 @@ impl Worker {
         // SAFETY: the context is live (U3), and `params` follows U1.
         let status =
             unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
-        library
-            .check("create a worker", status)
-            .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
+        library.check("create a worker", status).map_err(|error| blame(error, QUEUE_BYTES))?;
         let (strided_datatype, inboxes, failed, unwanted, lingering, closing, events) =
             Default::default();
         let worker = Rc::new(Self {

@@ -590,6 +590,7 @@ pub struct Ucp {
         context_p: *mut ucp_context_h,
     ) -> ucs_status_t,
     pub ucp_cleanup: unsafe extern "C" fn(context_p: ucp_context_h),
+    pub ucp_context_print_info: unsafe extern "C" fn(context: ucp_context_h, stream: *mut FILE),
     pub ucp_worker_create: unsafe extern "C" fn(
         context: ucp_context_h,
         params: *const ucp_worker_params_t,
@@ -695,6 +696,8 @@ impl Ucp {
         let ucp_get_version = unsafe { __library.get(b"ucp_get_version\0") }.map(|sym| *sym)?;
         let ucp_init_version = unsafe { __library.get(b"ucp_init_version\0") }.map(|sym| *sym)?;
         let ucp_cleanup = unsafe { __library.get(b"ucp_cleanup\0") }.map(|sym| *sym)?;
+        let ucp_context_print_info =
+            unsafe { __library.get(b"ucp_context_print_info\0") }.map(|sym| *sym)?;
         let ucp_worker_create = unsafe { __library.get(b"ucp_worker_create\0") }.map(|sym| *sym)?;
         let ucp_worker_destroy =
             unsafe { __library.get(b"ucp_worker_destroy\0") }.map(|sym| *sym)?;
@@ -738,6 +741,7 @@ impl Ucp {
             ucp_get_version,
             ucp_init_version,
             ucp_cleanup,
+            ucp_context_print_info,
             ucp_worker_create,
             ucp_worker_destroy,
             ucp_worker_get_address,
@@ -809,6 +813,9 @@ impl Ucp {
     }
     pub unsafe fn ucp_cleanup(&self, context_p: ucp_context_h) {
         unsafe { (self.ucp_cleanup)(context_p) }
+    }
+    pub unsafe fn ucp_context_print_info(&self, context: ucp_context_h, stream: *mut FILE) {
+        unsafe { (self.ucp_context_print_info)(context, stream) }
     }
     pub unsafe fn ucp_worker_create(
         &self,

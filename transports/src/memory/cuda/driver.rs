@@ -72,14 +72,18 @@ pub(super) fn is_running() -> bool {
     ["libcuda.so.1", "libcuda.so"].into_iter().any(found) && started() && load().is_ok()
 }
 
-fn start() -> Result<u32, CudaError> {
-    // cudarc panics without the library. Its own test for that exists only if no other crate of
-    // the program, such as candle, has chosen to link CUDA.
+/// Whether the driver's library loads, without which cudarc panics. Its own test for that exists
+/// only if no other crate of the program, such as candle, has chosen to link CUDA.
+pub fn has_driver() -> bool {
     let open = |name: &String| {
         // SAFETY: the driver's initialisers are sound to run, and it is never unloaded.
         unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NODELETE) }.is_ok()
     };
-    if !cudarc::get_lib_name_candidates("cuda").iter().any(open) {
+    cudarc::get_lib_name_candidates("cuda").iter().any(open)
+}
+
+fn start() -> Result<u32, CudaError> {
+    if !has_driver() {
         return Err(CudaError::NoDriver("libcuda.so.1 cannot be loaded".into()));
     }
     let (mut version, mut count) = (0, 0);

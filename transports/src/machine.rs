@@ -1,0 +1,143 @@
+//! What this machine and this process's limits allow, and what to say when that is too little.
+
+use std::{fmt, fs};
+
+use rustix::process::{Resource, getrlimit};
+
+/// UCX takes about 5 MiB at each end of a link within a host, so 8 ranks that each deal with 8
+/// others need most of this.
+const ENOUGH_SHARED_MEMORY: u64 = 1 << 30;
+/// A link within a host takes about a dozen, so this many serve 64 such peers.
+const ENOUGH_DESCRIPTORS: u64 = 1024;
+/// UCX gives back what it had opened before it reports a failure.
+const DESCRIPTORS_OF_A_WORKER: u64 = 32;
+
+pub(crate) const RAISE_LOCKED_MEMORY: &str =
+    "raise that with `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container";
+/// The remedy for too few descriptors.
+pub const RAISE_DESCRIPTORS: &str =
+    "raise the limit with `ulimit -n 65536`, or `--ulimit nofile=65536` for a container";
+const ENLARGE_SHARED_MEMORY: &str = "enlarge it with `mount -o remount,size=16g /dev/shm`, or \
+                                     `--shm-size=16g` for a container";
+
+/// Something of which there is too little, with its remedy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Shortage {
+    /// The size of `/dev/shm`.
+    #[error("/dev/shm holds only {0}, too little for UCX; {ENLARGE_SHARED_MEMORY}")]
+    SmallSharedMemory(Size),
+    /// What others have left of `/dev/shm`.
+    #[error("/dev/shm has only {0} free, too little for UCX; {ENLARGE_SHARED_MEMORY}")]
+    FullSharedMemory(Size),
+    /// The limit on open files.
+    #[error("this process may open only {0} descriptors; {RAISE_DESCRIPTORS}")]
+    Descriptors(u64),
+    /// The limit on locked memory.
+    #[error("RDMA locks every pool, and this process may lock only {0}; {RAISE_LOCKED_MEMORY}")]
+    LockedMemory(Size),
+}
+
+/// A number of bytes, shown in its largest whole binary unit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Size(pub u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A figure under 10 would lose too much to rounding, so it takes the unit below.
+        let fits = |shift: u32| self.0 >> shift >= 10 || self.0.trailing_zeros() >= shift;
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter();
+        let mut units = units.filter(|&(shift, _)| self.0 > 0 && fits(shift));
+        let (shift, unit) = units.next().unwrap_or((0, "bytes"));
+        write!(f, "{} {unit}", self.0 >> shift)
+    }
+}
+
+/// The file system behind POSIX shared memory.
+#[derive(Debug, Clone, Copy)]
+pub struct SharedMemory {
+    /// In all.
+    pub size: Size,
+    /// What is left of that.
+    pub free: Size,
+}
+
+impl SharedMemory {
+    /// `None` if it has no limit. One that is missing has no room.
+    pub fn measure() -> Option<Self> {
+        let Ok(found) = rustix::fs::statvfs("/dev/shm") else {
+            return Some(Self { size: Size(0), free: Size(0) });
+        };
+        let [size, free] =
+            [found.f_blocks, found.f_bavail].map(|blocks| blocks.saturating_mul(found.f_frsize));
+        (size > 0).then_some(Self { size: Size(size), free: Size(free) })
+    }
+
+    /// Whether a host full of ranks would run out. Half may be in use, as by those very ranks.
+    pub fn shortage() -> Option<Shortage> {
+        Self::too_little_for(ENOUGH_SHARED_MEMORY / 2)
+    }
+
+    pub(crate) fn too_little_for(bytes: u64) -> Option<Shortage> {
+        let Self { size, free } = Self::measure()?;
+        match size.0 < ENOUGH_SHARED_MEMORY {
+            true => Some(Shortage::SmallSharedMemory(size)),
+            false => (free.0 < bytes).then_some(Shortage::FullSharedMemory(free)),
+        }
+    }
+}
+
+/// Whether System V segments, which do not count against `/dev/shm`, may be large.
+pub(crate) fn has_ample_system_v_memory() -> bool {
+    number("/proc/sys/kernel/shmmax", "").is_some_and(|most| most >= ENOUGH_SHARED_MEMORY)
+}
+
+/// The bytes that the kernel can still give, within the control group's limit.
+pub fn available_memory() -> Option<u64> {
+    let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
+    available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min()
+}
+
+/// In bytes, or `None` for no limit.
+pub fn locked_memory_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
+/// `None` for no limit.
+pub fn descriptor_limit() -> Option<u64> {
+    getrlimit(Resource::Nofile).current
+}
+
+/// Whether a rank with many peers would run out of descriptors.
+pub fn descriptor_shortage() -> Option<Shortage> {
+    descriptor_limit().filter(|&limit| limit < ENOUGH_DESCRIPTORS).map(Shortage::Descriptors)
+}
+
+/// Whether this process has all but run out of descriptors now.
+pub(crate) fn descriptors_exhausted() -> Option<Shortage> {
+    let limit = descriptor_limit()?;
+    let open = match fs::read_dir("/proc/self/fd") {
+        Ok(entries) => entries.count() as u64,
+        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => limit,
+        Err(_) => return None,
+    };
+    (open + DESCRIPTORS_OF_A_WORKER > limit).then_some(Shortage::Descriptors(limit))
+}
+
+fn number(path: &str, label: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    text.split_once(label)?.1.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Size;
+
+    #[test]
+    fn sizes_keep_two_digits_unless_they_are_exact() {
+        let sizes = [0, 1000, 4096, 64 << 20, 1 << 30, (2 << 30) - 1, (24 << 30) + 1];
+        assert_eq!(
+            sizes.map(|bytes| Size(bytes).to_string()),
+            ["0 bytes", "1000 bytes", "4 KiB", "64 MiB", "1 GiB", "2047 MiB", "24 GiB"]
+        );
+    }
+}

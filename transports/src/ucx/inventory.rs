@@ -1,0 +1,77 @@
+//! The transports and devices that a UCX context found, and what follows from them.
+
+use std::fmt;
+
+/// Pairs such as `rc_mlx5` and `mlx5_0:1`, in UCX's order.
+#[derive(Debug, Default)]
+pub struct Inventory(Vec<(String, String)>);
+
+impl Inventory {
+    /// Reads `ucp_context_print_info`, the only way in which UCX 1.13 tells.
+    pub(super) fn read(report: &str) -> Self {
+        let lines =
+            report.lines().filter(|line| line.split_whitespace().nth(1) == Some("resource"));
+        let pairs = lines.filter_map(|line| line.split_whitespace().last()?.split_once('/'));
+        Self(pairs.map(|(transport, device)| (transport.into(), device.into())).collect())
+    }
+
+    /// The devices of the transports whose names begin in one of these ways, each once.
+    pub fn devices_of(&self, transports: &[&str]) -> Vec<&str> {
+        let mut devices = Vec::new();
+        for (transport, device) in &self.0 {
+            let wanted = transports.iter().any(|prefix| transport.starts_with(prefix));
+            if wanted && !devices.contains(&&**device) {
+                devices.push(device);
+            }
+        }
+        devices
+    }
+
+    /// Whether some transport's name begins in one of these ways.
+    pub fn has(&self, transports: &[&str]) -> bool {
+        !self.devices_of(transports).is_empty()
+    }
+
+    /// Whether peers on this host can map what UCX allocates.
+    pub fn has_shared_memory(&self) -> bool {
+        self.has(&["sysv", "posix"])
+    }
+}
+
+impl fmt::Display for Inventory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut transports: Vec<(&str, Vec<&str>)> = Vec::new();
+        for (transport, device) in &self.0 {
+            match transports.iter_mut().find(|(known, _)| known == transport) {
+                Some((_, devices)) => devices.push(device),
+                None => transports.push((transport, vec![device])),
+            }
+        }
+        let describe = |(transport, devices): (&str, Vec<&str>)| match &devices[..] {
+            ["memory" | "memory0" | "cuda"] => transport.to_owned(),
+            _ => format!("{transport} ({})", devices.join(", ")),
+        };
+        f.write_str(&transports.into_iter().map(describe).collect::<Vec<_>>().join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Inventory;
+
+    #[test]
+    fn resources_are_read_and_grouped_by_transport() {
+        let inventory = Inventory::read(
+            "#            md 2  :  component 3  sysv\n\
+             #      resource 0  :  md 1  dev 0  flags -- tcp/eth0\n\
+             #      resource 1  :  md 1  dev 1  flags -- tcp/lo\n\
+             #      resource 2  :  md 2  dev 2  flags -- sysv/memory\n\
+             #      resource 3  :  md 4  dev 3  flags -- rc_verbs/mlx5_0:1\n\
+             #      resource 10 :  md 4  dev 3  flags -- rc_mlx5/mlx5_0:1\n",
+        );
+        let listed = "tcp (eth0, lo), sysv, rc_verbs (mlx5_0:1), rc_mlx5 (mlx5_0:1)";
+        assert_eq!(inventory.to_string(), listed);
+        assert_eq!(inventory.devices_of(&["rc_"]), ["mlx5_0:1"]);
+        assert!(inventory.has_shared_memory() && !inventory.has(&["dc_", "cuda"]));
+    }
+}
