@@ -35,7 +35,7 @@ pub struct Config {
     net_devices: Option<String>,
     cpus: Vec<usize>,
     pub(crate) store: Option<StoreConfig>,
-    telemetry: Options,
+    pub(crate) telemetry: Options,
 }
 
 impl Config {

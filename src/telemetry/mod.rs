@@ -11,6 +11,8 @@ mod metrics;
 mod options;
 mod otlp;
 mod pipeline;
+mod probe;
+mod signal;
 mod spans;
 mod tier_metrics;
 mod timing;
@@ -31,6 +33,7 @@ use options::Plan;
 pub(crate) use options::{Membership, Options};
 use pipeline::Pipeline;
 pub(crate) use pipeline::scope;
+pub(crate) use probe::probe_collector;
 use timing::TimingWriter;
 
 pub(crate) struct Telemetry {
@@ -43,6 +46,9 @@ pub(crate) struct Telemetry {
 impl Telemetry {
     /// `None` if there is nothing to record.
     pub(crate) fn new(options: Options, rank: u32) -> Result<Option<Arc<Self>>, Error> {
+        if options.disabled {
+            return Ok(None);
+        }
         let rank = options.membership.as_ref().map_or(rank, |membership| membership.rank);
         let backlog = Arc::<Backlog>::default();
         let timing = options

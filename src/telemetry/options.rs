@@ -11,6 +11,8 @@ use crate::{Clock, Error, TraceLevel};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Options {
+    /// Records nothing, whatever the environment asks.
+    pub(crate) disabled: bool,
     pub(crate) level: Option<TraceLevel>,
     pub(crate) time_output: Option<PathBuf>,
     pub(crate) capture: Option<PathBuf>,

@@ -1,0 +1,51 @@
+//! Finds out what this machine can do, and what to fix.
+//!
+//! A problem's text is that of the engine's own error or warning wherever there is one, so the two
+//! cannot drift apart.
+
+mod finding;
+mod gpu;
+mod lanes;
+mod limits;
+mod self_test;
+mod ucx;
+
+pub use finding::{Finding, Health};
+pub use limits::available_memory;
+
+use crate::telemetry::probe_collector;
+
+/// Checks UCX, the lanes, this process's limits, CUDA and the collector, as `kvferry doctor` does.
+///
+/// It reads the same environment as an engine with the default [`Config`](crate::Config). It moves
+/// a few blocks between two engines on loopback, opens the first GPU if there is one, and contacts
+/// a collector only if one is configured. That takes a second, or several if something is mute.
+///
+/// ```
+/// for finding in kvferry::diagnose() {
+///     if let Some((problem, remedy)) = finding.problem.zip(finding.remedy) {
+///         eprintln!("{}: {problem}; {remedy}", finding.check);
+///     }
+/// }
+/// ```
+pub fn diagnose() -> Vec<Finding> {
+    let (context, of_ucx) = ucx::examine();
+    let (gpu, cuda) = gpu::examine();
+    let (ways, self_test) = self_test::run(context.is_some());
+    let context = context.as_deref();
+    let mut findings = Vec::from(of_ucx);
+    findings.extend(lanes::examine(context, ways, gpu));
+    findings.extend(limits::examine(context));
+    findings.extend([cuda, collector(), self_test]);
+    findings
+}
+
+fn collector() -> Finding {
+    let found = |text: String| Finding::new("collector", text);
+    match probe_collector() {
+        Ok(Ok(endpoints)) if endpoints.is_empty() => found("none is configured".into()),
+        Ok(Ok(endpoints)) => found(format!("answers at {}", endpoints.join(" and "))),
+        Ok(Err((problem, detail))) => found(detail.to_string()).failed(problem),
+        Err(error) => found("not asked".into()).failed(error),
+    }
+}

@@ -1,0 +1,46 @@
+//! Asks the configured collector whether it takes telemetry, by exporting nothing to it.
+
+use std::thread;
+use std::time::Duration;
+
+use opentelemetry_sdk::error::OTelSdkError;
+use opentelemetry_sdk::metrics::data::ResourceMetrics;
+use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
+use opentelemetry_sdk::trace::SpanExporter;
+
+use super::Options;
+use super::otlp::Courier;
+use super::signal::{Signal, Unreachable};
+use crate::Error;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The endpoints that answered, or else the first that did not and the exporter's word on it.
+type Answer = Result<Vec<String>, (Unreachable, OTelSdkError)>;
+
+/// Contacts only the endpoints to which an engine with the default `Config` would export.
+pub(crate) fn probe_collector() -> Result<Answer, Error> {
+    let Some(plan) = Options::default().plan(0)? else { return Ok(Ok(Vec::new())) };
+    // The caller may be inside a runtime, where another cannot be driven.
+    let prober = thread::Builder::new().spawn(move || probe(plan.otlp)).map_err(Error::System)?;
+    prober.join().map_err(|_| Error::Shutdown)?
+}
+
+fn probe(wanted: [bool; 2]) -> Result<Answer, Error> {
+    let (courier, mut answered) = (Courier::new(PATIENCE)?, Vec::new());
+    let signals = [Signal::Traces, Signal::Metrics].into_iter();
+    for signal in signals.filter(|&signal| wanted[signal as usize]) {
+        let sent = match signal {
+            Signal::Traces => courier.send(courier.span_exporter()?.export(Vec::new())),
+            Signal::Metrics => {
+                courier.send(courier.metric_exporter()?.export(&ResourceMetrics::default()))
+            }
+        };
+        if let Err(error) = sent {
+            return Ok(Err((signal.unreachable(), error)));
+        }
+        answered.push(signal.endpoint());
+    }
+    answered.dedup();
+    Ok(Ok(answered))
+}
