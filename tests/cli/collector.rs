@@ -148,11 +148,15 @@ fn value(attributes: &[KeyValue], key: &str) -> String {
 fn a_transfer_is_one_connected_trace(protocol: &str, port: u16) {
     const BYTES: i64 = 51_380_224;
     let mut collector = Collector::start();
+    let endpoint = format!("http://{}:{port}", collector.host);
+    let variables =
+        [("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint), ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)];
+    let found = finish(kvferry("doctor --json").envs(variables)).assert_json(0, &json!({}));
+    assert_eq!(found["checks"]["collector"]["found"], format!("answers at {endpoint}"));
+
     let mut run =
         kvferry("run --json --transport ucx --prefill tp=2 --decode tp=4 --request-id ид-1");
-    run.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}:{port}", collector.host));
-    finish(run.env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol))
-        .assert_json(0, &json!({ "dropped_telemetry": 0 }));
+    finish(run.envs(variables)).assert_json(0, &json!({ "dropped_telemetry": 0 }));
     // A root; at each target a session, a hint, five phases, a peer and a completion; at each
     // source a session, five phases and two peers.
     collector.receive_until(1 + 4 * 9 + 2 * 8, 6);

@@ -3,9 +3,7 @@
 use serde_json::json;
 
 use crate::command::{finish, kvferry};
-
-#[path = "../cuda/stand_in.rs"]
-mod stand_in;
+use crate::stand_in;
 
 #[test]
 fn device_memory_verifies_with_a_driver_and_is_refused_without_one() {

@@ -89,5 +89,7 @@ fn two_hosts_need_one_secret_and_the_same_flags() {
     finish(&mut side(&hosts, 1, "run", SECRET)).assert_error(2, "expects 4 ranks");
     let other_flags = format!("{RUN} --requests 2");
     finish(&mut side(&hosts, 1, &other_flags, SECRET)).assert_error(2, "the sides differ");
-    Finished::from(prefill.wait_with_output().unwrap()).assert_error(2, "the sides differ");
+    let prefill = Finished::from(prefill.wait_with_output().unwrap());
+    prefill.assert_error(2, "the sides differ");
+    prefill.assert_error(2, "secrets differ");
 }

@@ -3,9 +3,13 @@
 mod command;
 #[path = "../engine/hosts.rs"]
 mod hosts;
+#[path = "../cuda/stand_in.rs"]
+mod stand_in;
 
 mod bench;
 mod collector;
+mod completions;
+mod doctor;
 mod gpu;
 mod group;
 mod launch;

@@ -103,7 +103,7 @@ fn run_lengths_follow_the_layouts_and_the_shorter_block() {
     ] {
         let plan = plan(&format!("--prefill {prefill} --decode tp=2,{decode}"));
         let keys = &plan["transfers"][1]["parts"][0];
-        assert_eq!([&keys["longest_run"], &keys["runs"]], [run, 448 * 28 * 4 * 256 / run]);
+        assert_eq!([&keys["longest_run_bytes"], &keys["runs"]], [run, 448 * 28 * 4 * 256 / run]);
         assert_eq!(keys["heads"], json!([4, 8]));
     }
 }

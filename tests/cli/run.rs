@@ -162,3 +162,17 @@ fn bad_input_is_named_once_with_status_2() {
         assert_eq!((finished.stderr.matches("error:").count(), &*finished.stdout), (1, ""));
     }
 }
+
+#[test]
+fn a_capture_at_trace_level_off_gets_one_note() {
+    let folder = tempfile::tempdir().unwrap();
+    for (flag, variable, notes) in
+        [("--trace-level off", "", 1), ("", "off", 1), ("--trace-level low", "off", 0)]
+    {
+        let mut run = kvferry(&format!("run --model tiny {flag} --capture"));
+        let finished = finish(run.arg(folder.path()).env("KVFERRY_TRACE_LEVEL", variable));
+        let said = finished.stderr.matches("--capture writes nothing").count();
+        let is_empty = folder.path().read_dir().unwrap().next().is_none();
+        assert_eq!((finished.status, said, is_empty), (0, notes, notes == 1), "{finished:#?}");
+    }
+}

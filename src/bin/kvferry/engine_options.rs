@@ -1,5 +1,6 @@
 //! The flags that choose how ranks start their engines, and starting them together.
 
+use std::env;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -7,8 +8,7 @@ use clap::ValueEnum;
 use kvferry::{Config, Engine, Group, Lane, Model, Pool, PoolSpec, Shard, TraceLevel, Transport};
 use memmap2::{Advice, MmapMut};
 
-use crate::Failure;
-use crate::failure::say;
+use crate::{Failure, notes};
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct EngineOptions {
@@ -108,16 +108,24 @@ impl EngineOptions {
         (config, spec): (Config, &PoolSpec),
         speaks: bool,
     ) -> Result<(Engine, Pool, Vec<SocketAddr>), Failure> {
+        notes::speak_if(speaks);
+        if self.capture.is_some() && self.is_untraced() {
+            notes::add("--capture writes nothing at trace level off; add --trace-level low".into());
+        }
         let started = Engine::start(config).map_err(Failure::from);
         let started = started.and_then(|engine| Ok((self.pool(&engine, spec)?, engine)));
         let own = started.as_ref().map(|(_, engine)| engine.address()).map_err(Clone::clone);
         let addresses = group.all_gather(&own)?.into_iter().collect();
+        notes::gather(group)?;
         let addresses = fail_together(group, addresses, speaks)?;
         let (pool, engine) = started?;
-        if let Some(reason) = engine.fallback().filter(|_| speaks) {
-            say(format_args!("note: using the built-in TCP transport, which is slower: {reason}"));
-        }
         Ok((engine, pool, addresses))
+    }
+
+    fn is_untraced(&self) -> bool {
+        let is_off = |level: String| level.trim().eq_ignore_ascii_case("off");
+        let by_default = || env::var("KVFERRY_TRACE_LEVEL").is_ok_and(is_off);
+        self.trace_level.map_or_else(by_default, |level| matches!(level, Level::Off))
     }
 
     fn pool(&self, engine: &Engine, spec: &PoolSpec) -> Result<Pool, Failure> {

@@ -4,8 +4,7 @@ use crate::Failure;
 
 /// Refuses what would get a rank killed for want of memory.
 pub(crate) fn check_memory(bytes: u64, remedy: &str) -> Result<(), Failure> {
-    let free = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    match free.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min() {
+    match kvferry::available_memory() {
         Some(free) if free < bytes => {
             let [bytes, free] = [bytes, free].map(indicatif::HumanBytes);
             Err(Failure::Input(format!("the pools need {bytes}, and {free} is free; {remedy}")))
@@ -16,10 +15,7 @@ pub(crate) fn check_memory(bytes: u64, remedy: &str) -> Result<(), Failure> {
 
 /// The most that this process has had resident, with peers' pools that it has mapped.
 pub(crate) fn peak_bytes() -> Option<u64> {
-    number("/proc/self/status", "VmHWM:").map(|kib| kib << 10)
-}
-
-fn number(path: &str, label: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(path).ok()?;
-    text.split_once(label)?.1.split_whitespace().next()?.parse().ok()
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kib: u64 = status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
+    Some(kib << 10)
 }

@@ -16,6 +16,10 @@ const SHORT_RUN: u64 = 1024;
 const FEW_RUNS: u64 = 4096;
 
 #[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  kvferry plan --model llama-3.1-70b --tokens 4096 --prefill tp=4,pp=2 --decode tp=8
+  kvferry plan --model ./config.json --prefill block=16 --decode block=64,layout=hnd --json")]
 pub(crate) struct Args {
     #[command(flatten)]
     shape: Shape,
@@ -64,7 +68,7 @@ impl Report<'_> {
                 "heads": ends(&part.heads),
                 "bytes": part.bytes,
                 "runs": part.runs,
-                "longest_run": part.longest_run,
+                "longest_run_bytes": part.longest_run,
             })
         };
         let transfer = |transfer: &PlannedTransfer| {
@@ -77,7 +81,8 @@ impl Report<'_> {
             })
         };
         json!({
-            "model": self.model.name(),
+            "model": self.shape.model,
+            "model_type": self.model.name(),
             "tokens": self.shape.tokens,
             "prefill": self.shape.prefill,
             "decode": self.shape.decode,

@@ -24,7 +24,8 @@ pub(crate) use keeper::keep;
 Each rank finds KVFERRY_RANK and KVFERRY_WORLD_SIZE in its environment, and `Group::join` reads \
 them. When one fails, the others are stopped, and its exit status becomes the launcher's.
 
-Example:
+Examples:
+  kvferry launch -n 4 -- ./server --port 8000
   kvferry launch -n 6 -- kvferry run --prefill tp=2 --decode tp=4")]
 pub(crate) struct Args {
     /// How many ranks to start

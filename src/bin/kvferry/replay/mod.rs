@@ -17,11 +17,11 @@ use clap::value_parser;
 use kvferry::{Dtype, Group};
 use tempfile::TempDir;
 
-use crate::Failure;
 use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
-use crate::failure::{print, say};
+use crate::failure::print;
 use crate::launch::Ranks;
 use crate::memory::check_memory;
+use crate::{Failure, notes};
 use job::Job;
 use report::{DecodeReport, PrefillReport, Report};
 use schedule::Schedule;
@@ -114,13 +114,10 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let prefill = prefill.map(|served| PrefillReport::new(served, &stats.store));
     let decode = decode.map(DecodeReport::new);
     let (prefill, decode) = (from_either(&mut group, prefill)?, from_either(&mut group, decode)?);
-    let report = Report { job, prefill, decode };
+    let dropped_telemetry = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
+    let report = Report { job, prefill, decode, dropped_telemetry };
 
-    let dropped: u64 = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
-    if speaks && dropped > 0 {
-        let remedy = "check the collector at OTEL_EXPORTER_OTLP_ENDPOINT, and the disk";
-        say(format_args!("note: {dropped} items of telemetry were dropped; {remedy}"));
-    }
+    notes::conclude(&mut group, dropped_telemetry)?;
     if speaks {
         print(if args.json { report.json().to_string() } else { table::render(&report) })?;
     }

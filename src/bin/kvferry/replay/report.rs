@@ -15,6 +15,7 @@ pub(super) struct Report<'a> {
     pub(super) job: &'a Job<'a>,
     pub(super) prefill: PrefillReport,
     pub(super) decode: DecodeReport,
+    pub(super) dropped_telemetry: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,6 +34,7 @@ pub(super) struct DecodeReport {
     pub(super) seconds: f64,
     pub(super) transport: Option<String>,
     pub(super) lane: Option<String>,
+    route: Option<String>,
     pub(super) fault: Option<String>,
     transfer: Flow,
     latency: Option<Percentiles>,
@@ -85,11 +87,12 @@ impl Report<'_> {
     }
 
     pub(super) fn json(&self) -> Value {
-        let Self { job, prefill, decode } = self;
+        let Self { job, prefill, decode, dropped_telemetry } = self;
         json!({
             "model": job.args.model,
             "transport": decode.transport,
             "lane": decode.lane,
+            "route": decode.route,
             "speed": job.args.speed,
             "seconds": decode.seconds,
             "requests": job.requests.len(),
@@ -99,6 +102,7 @@ impl Report<'_> {
             "hit_blocks": prefill.hit_blocks,
             "hit_rate": prefill.hit_rate(job),
             "fully_cached_requests": prefill.fully_cached_requests,
+            "dropped_telemetry": dropped_telemetry,
             "verified": decode.fault.is_none(),
             "tiers": object(prefill.tiers.iter().map(|(name, tier)| (name.as_str(), tier))),
             "paths": object(self.paths()),
@@ -141,7 +145,8 @@ impl DecodeReport {
         Self {
             seconds: thousandths(received.elapsed.as_secs_f64()),
             transport: transmission.as_ref().map(|sent| sent.transport.to_string()),
-            lane: transmission.map(|sent| sent.lane.to_string()),
+            lane: transmission.as_ref().map(|sent| sent.lane.to_string()),
+            route: transmission.map(|sent| sent.path),
             fault: received.fault,
             transfer: Flow { blocks, bytes, gb_per_s: gb_per_s(bytes, moving_time) },
             latency: Percentiles::of(received.latencies),

@@ -14,7 +14,7 @@ pub(super) fn render(report: &Report<'_>) -> String {
     sections.map(|lines| lines.join("\n") + "\n\n").collect::<String>() + verdict
 }
 
-fn summary(Report { job, prefill, decode }: &Report<'_>) -> Vec<String> {
+fn summary(Report { job, prefill, decode, .. }: &Report<'_>) -> Vec<String> {
     let [requests, cached, blocks, distinct, hits] = [
         job.requests.len() as u64,
         prefill.fully_cached_requests,

@@ -9,13 +9,13 @@ mod table;
 use clap::{ValueEnum, value_parser};
 use kvferry::Group;
 
-use crate::Failure;
 use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
 use crate::failure::{print, say};
 use crate::launch::Ranks;
 use crate::memory::check_memory;
 use crate::progress::Progress;
 use crate::spec::Shape;
+use crate::{Failure, notes};
 use job::{Job, Rank, Side};
 use report::Report;
 
@@ -132,15 +132,9 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let Rank { engine, mut world, .. } = own;
     let totals = report::Totals::at_shutdown(engine);
     report.finish(job, &world.all_gather(&totals)?);
-    if speaks && report.dropped_telemetry > 0 {
-        let remedy = "check the collector at OTEL_EXPORTER_OTLP_ENDPOINT, and the disk";
-        say(format_args!(
-            "note: {} items of telemetry were dropped; {remedy}",
-            report.dropped_telemetry
-        ));
-    }
+    notes::conclude(&mut world, report.dropped_telemetry)?;
     if speaks {
-        print(if args.json { report.json().to_string() } else { table::render(job, &report) })?;
+        print(if args.json { report.json(job).to_string() } else { table::render(job, &report) })?;
     }
     fail_together(&mut world, report.verdict(), speaks)
 }

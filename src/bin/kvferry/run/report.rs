@@ -199,7 +199,7 @@ impl Report {
         }
     }
 
-    pub(super) fn json(&self) -> Value {
+    pub(super) fn json(&self, job: &Job<'_>) -> Value {
         let phases = |side| {
             let median = |phase| self.median(side, phase).map(|time| time.as_nanos() as f64 / 1e3);
             let named =
@@ -208,6 +208,10 @@ impl Report {
         };
         let [transport, lane, route] = self.ways();
         json!({
+            "model": job.args.shape.model,
+            "tokens": job.args.shape.tokens,
+            "prefill": job.args.shape.prefill,
+            "decode": job.args.shape.decode,
             "status": self.status().to_string(),
             "cause": self.cause,
             "transport": transport,
@@ -226,7 +230,7 @@ impl Report {
             "dropped_telemetry": self.dropped_telemetry,
             "verified": self.fault.is_none(),
             "gb_per_s": (self.gigabytes_per_second() * 1e3).round() / 1e3,
-            "median_us": { "prefill": phases(Side::Prefill), "decode": phases(Side::Decode) },
+            "phase_p50_us": { "prefill": phases(Side::Prefill), "decode": phases(Side::Decode) },
             "ranks": self.ranks,
         })
     }

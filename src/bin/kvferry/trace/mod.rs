@@ -19,12 +19,16 @@ const PROBLEMS_SHOWN: usize = 20;
 
 #[derive(clap::Subcommand)]
 #[command(after_help = "\
-Example:
+Examples:
   kvferry run --prefill tp=2 --decode tp=4 --requests 100 --capture capture
   kvferry trace check capture
   kvferry trace report capture -o report.html")]
 pub(crate) enum Command {
     /// Check the request context, the joins between ranks, the order of events and the bytes
+    #[command(after_help = "\
+Examples:
+  kvferry trace check capture
+  kvferry trace check capture --json")]
     Check {
         /// A folder that `run --capture` wrote
         dir: PathBuf,
@@ -33,8 +37,16 @@ pub(crate) enum Command {
         json: bool,
     },
     /// Decode a capture into SQLite tables
+    #[command(after_help = "\
+Examples:
+  kvferry trace sqlite capture
+  kvferry trace sqlite capture -o sessions.sqlite")]
     Sqlite(Conversion),
     /// Write one self-contained HTML page of waterfalls, percentiles and the slowest requests
+    #[command(after_help = "\
+Examples:
+  kvferry trace report capture
+  kvferry trace report capture -o slow.html")]
     Report(Conversion),
 }
 
