@@ -37,8 +37,11 @@ pub(super) fn examine(context: Option<&Context>) -> [Finding; 4] {
     ]
 }
 
+/// The capability counts only in the first user namespace, which maps every user id.
 fn may_lock_any_amount() -> bool {
-    capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK))
+    let ids = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    ids.contains(&u32::MAX.to_string())
+        && capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK))
 }
 
 fn or_unlimited(limit: Option<impl ToString>) -> String {

@@ -118,7 +118,7 @@ fn the_self_test_writes_no_timings_and_no_capture() {
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
-/// Sixteen links need more than twice as much of `/dev/shm`, if UCX is left to use it.
+/// Their links need more than 64 MiB of `/dev/shm`, if UCX is left to use it.
 const MANY_PEERS: &str = "--model tiny --prefill pp=2 --decode tp=8";
 const SMALL_SHM: [&str; 2] = ["/dev/shm holds only 64 MiB", "--shm-size"];
 
@@ -126,13 +126,14 @@ const SMALL_SHM: [&str; 2] = ["/dev/shm holds only 64 MiB", "--shm-size"];
 fn a_containers_small_dev_shm_is_named_and_run_does_without_it() {
     let machine = Machine::with_shared_memory(64 << 20, 16 << 30);
     let checks = machine.doctor(0);
-    let message = checks.message("shared_memory", "warning", SMALL_SHM);
+    checks.message("shared_memory", "warning", SMALL_SHM);
     checks.assert_ok("self_test", "verified");
-    machine.run(MANY_PEERS, &json!({ "lane": "mapped" }));
-    machine.run("--tokens 1000", &json!({ "lane": "mapped" }));
-
-    let insisting = machine.with("UCX_TLS=sm,tcp");
-    insisting.kvferry(&format!("run {MANY_PEERS}")).assert_error(1, &message);
+    let mapped = json!({ "lane": "mapped" });
+    machine.run("--tokens 1000", &mapped);
+    machine.run(MANY_PEERS, &mapped);
+    for transports in ["UCX_TLS=sm,tcp", "UCX_TLS=^cma"] {
+        Machine(machine.0.clone()).with(transports).run(MANY_PEERS, &mapped);
+    }
 }
 
 #[test]
@@ -167,11 +168,11 @@ fn an_unreachable_collector_is_named_and_run_works_with_the_same_message() {
     // Bound and not listening, so the port is closed and stays ours.
     let closed = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     closed.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
-    let closed = closed.local_addr().map(|address| (address.as_socket().unwrap(), closed)).unwrap();
+    let refusing = closed.local_addr().unwrap().as_socket().unwrap();
     let mute = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     for (address, protocol) in [
-        (closed.0, "http/protobuf"),
-        (closed.0, "grpc"),
+        (refusing, "http/protobuf"),
+        (refusing, "grpc"),
         (mute.local_addr().unwrap(), "http/protobuf"),
     ] {
         let endpoint = format!("http://{address}");

@@ -43,14 +43,9 @@ pub enum TransportError {
         /// What was being locked.
         needed: usize,
     },
-    /// UCX failed for want of something.
-    #[error("{error}; {shortage}")]
-    Short {
-        /// UCX's own error.
-        error: Box<Self>,
-        /// What ran out.
-        shortage: Shortage,
-    },
+    /// UCX would run out of something.
+    #[error(transparent)]
+    Short(#[from] Shortage),
     /// None of the network devices that the user named can be used.
     #[error(transparent)]
     Devices(#[from] AbsentDevices),
@@ -79,7 +74,7 @@ impl TransportError {
     pub fn has_remedy(&self) -> bool {
         matches!(
             self,
-            Self::LockedMemory { .. } | Self::Short { .. } | Self::Devices(_) | Self::Cuda(_)
+            Self::LockedMemory { .. } | Self::Short(_) | Self::Devices(_) | Self::Cuda(_)
         )
     }
 

@@ -9,8 +9,6 @@ use rustix::process::{Resource, getrlimit};
 const ENOUGH_SHARED_MEMORY: u64 = 1 << 30;
 /// A link within a host takes about a dozen, so this many serve 64 such peers.
 const ENOUGH_DESCRIPTORS: u64 = 1024;
-/// UCX gives back what it had opened before it reports a failure.
-const DESCRIPTORS_OF_A_WORKER: u64 = 32;
 
 pub(crate) const RAISE_LOCKED_MEMORY: &str =
     "raise that with `ulimit -l unlimited`, or `--ulimit memlock=-1` for a container";
@@ -74,21 +72,17 @@ impl SharedMemory {
 
     /// Whether a host full of ranks would run out. Half may be in use, as by those very ranks.
     pub fn shortage() -> Option<Shortage> {
-        Self::too_little_for(ENOUGH_SHARED_MEMORY / 2)
+        let is_small = Self::measure()?.size.0 < ENOUGH_SHARED_MEMORY;
+        Self::too_little_for(if is_small { u64::MAX } else { ENOUGH_SHARED_MEMORY / 2 })
     }
 
     pub(crate) fn too_little_for(bytes: u64) -> Option<Shortage> {
         let Self { size, free } = Self::measure()?;
-        match size.0 < ENOUGH_SHARED_MEMORY {
-            true => Some(Shortage::SmallSharedMemory(size)),
-            false => (free.0 < bytes).then_some(Shortage::FullSharedMemory(free)),
-        }
+        (free.0 < bytes).then_some(match size.0 < ENOUGH_SHARED_MEMORY {
+            true => Shortage::SmallSharedMemory(size),
+            false => Shortage::FullSharedMemory(free),
+        })
     }
-}
-
-/// Whether System V segments, which do not count against `/dev/shm`, may be large.
-pub(crate) fn has_ample_system_v_memory() -> bool {
-    number("/proc/sys/kernel/shmmax", "").is_some_and(|most| most >= ENOUGH_SHARED_MEMORY)
 }
 
 /// The bytes that the kernel can still give, within the control group's limit.
@@ -112,15 +106,15 @@ pub fn descriptor_shortage() -> Option<Shortage> {
     descriptor_limit().filter(|&limit| limit < ENOUGH_DESCRIPTORS).map(Shortage::Descriptors)
 }
 
-/// Whether this process has all but run out of descriptors now.
-pub(crate) fn descriptors_exhausted() -> Option<Shortage> {
+/// Whether this process has fewer than `wanted` descriptors left now.
+pub(crate) fn too_few_descriptors_for(wanted: u64) -> Option<Shortage> {
     let limit = descriptor_limit()?;
     let open = match fs::read_dir("/proc/self/fd") {
         Ok(entries) => entries.count() as u64,
         Err(error) if error.raw_os_error() == Some(libc::EMFILE) => limit,
         Err(_) => return None,
     };
-    (open + DESCRIPTORS_OF_A_WORKER > limit).then_some(Shortage::Descriptors(limit))
+    (open + wanted > limit).then_some(Shortage::Descriptors(limit))
 }
 
 fn number(path: &str, label: &str) -> Option<u64> {

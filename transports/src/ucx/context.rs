@@ -3,16 +3,16 @@
 use std::ffi::CString;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::{env, fmt, ptr};
+use std::{fmt, ptr};
 
 use kvferry_ucx_sys as sys;
 
 use super::library::{Library, printed};
 use super::mapping::is_one_shared_mapping;
 use super::settings::Settings;
-use super::{AbsentDevices, Inventory, Registration, devices};
+use super::{AbsentDevices, Inventory, Registration, devices, room};
 use crate::TransportError;
-use crate::machine::{self, SharedMemory, Size};
+use crate::machine::{SharedMemory, Size};
 use crate::memory::cuda::Device;
 use crate::memory::{Region, Span, check_room};
 
@@ -44,14 +44,7 @@ impl Context {
         let mut settings =
             Settings::from_environment(library.version, devices::for_address(listen));
         settings.overrides.extend(devices.clone().map(|named| ("NET_DEVICES".into(), named)));
-        // UCX keeps a queue of each kind of shared memory, and fails if either finds no room.
-        if let Some(reason) = SharedMemory::shortage()
-            && machine::has_ample_system_v_memory()
-            && env::var_os("UCX_TLS").is_none()
-        {
-            tracing::info!(%reason, "UCX keeps to System V shared memory");
-            settings.overrides.push(("TLS".into(), "^posix".into()));
-        }
+        settings.overrides.extend(room::transports().map(|allowed| ("TLS".into(), allowed)));
         let started = Self::start(library, settings);
         let known = started.as_ref().map(|context| context.inventory.devices_of(&[""]));
         let absent = AbsentDevices::find(devices.as_deref(), &known.unwrap_or_default());
@@ -172,7 +165,7 @@ impl Context {
 
 /// UCX takes private memory in silence when no shared memory has room.
 fn warn_of_private_pool(len: usize) {
-    let reason = SharedMemory::too_little_for(len as u64);
+    let reason = SharedMemory::shortage().or_else(|| SharedMemory::too_little_for(len as u64));
     let pool = Size(len as u64);
     tracing::warn!(
         reason = reason.map(tracing::field::display),

@@ -20,6 +20,7 @@ mod logging;
 mod mapping;
 mod put;
 mod registration;
+mod room;
 mod sealed;
 mod send;
 mod settings;

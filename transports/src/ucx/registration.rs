@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::Endpoint;
 use super::{Context, Sealed, Worker, devices};
 use crate::TransportError;
-use crate::machine::{self, SharedMemory};
+use crate::machine;
 use crate::memory::Span;
 
 /// What a peer needs to map one span of a region, or to put into it.
@@ -101,17 +101,8 @@ impl Drop for Registration {
     }
 }
 
-/// Names what UCX lacked when it could not make a worker, since its status does not.
-pub(super) fn blame(error: TransportError, locked: usize) -> TransportError {
-    let shared_memory = || SharedMemory::shortage().filter(|_| error.to_string().contains("shm"));
-    match machine::descriptors_exhausted().or_else(shared_memory) {
-        Some(shortage) => TransportError::Short { error: error.into(), shortage },
-        None => blame_memlock(error, locked),
-    }
-}
-
 /// RDMA pins what it registers, and UCX reports the limit on that as a mere I/O error.
-fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
+pub(super) fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
     match rdma_memlock_limit() {
         Some(limit) => TransportError::LockedMemory { error: error.into(), limit, needed },
         None => error,

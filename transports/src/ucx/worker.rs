@@ -17,8 +17,8 @@ use tokio::sync::watch;
 use super::doorway::{Inbox, Label};
 use super::library::Library;
 use super::put::callback;
-use super::registration::{blame, check_lockable};
-use super::{Context, Sealed, send};
+use super::registration::{blame_memlock, check_lockable};
+use super::{Context, Sealed, room, send};
 use crate::TransportError;
 
 /// The one active-message id that all frames use.
@@ -58,6 +58,7 @@ impl Worker {
     pub(crate) fn new(context: Arc<Context>) -> Result<Rc<Self>, TransportError> {
         // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
         check_lockable(&context, QUEUE_BYTES)?;
+        room::check_for_a_worker(&context)?;
         let library = context.library;
         let params = sys::ucp_worker_params_t {
             field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
@@ -68,7 +69,9 @@ impl Worker {
         // SAFETY: the context is live (U3), and `params` follows U1.
         let status =
             unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
-        library.check("create a worker", status).map_err(|error| blame(error, QUEUE_BYTES))?;
+        library
+            .check("create a worker", status)
+            .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
         let (strided_datatype, inboxes, failed, unwanted, lingering, closing, events) =
             Default::default();
         let worker = Rc::new(Self {
