@@ -47,9 +47,10 @@ struct Group {
     peers: Vec<(SocketAddr, Rc<Connection>)>,
     incarnations: Arc<[u64]>,
     turns: u32,
-    /// By our pool and turn.
-    sources: RefCell<HashMap<(u64, u32), Rc<[Source]>>>,
+    sources: RefCell<HashMap<PoolAndTurn, Rc<[Source]>>>,
 }
+
+type PoolAndTurn = (u64, u32);
 
 impl KnownRoutes {
     pub(super) fn forget(&self) {
