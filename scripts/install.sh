@@ -74,6 +74,16 @@ from_pypi() {
   "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
 }
 
+# Puts cargo-deny on PATH. Building it would take minutes, so a user's own is the only other way.
+need_cargo_deny() {
+  local prefix=$cache/cargo-deny spec=cargo-deny=0.19
+  if installed "$prefix" "$spec" || conda_client >/dev/null; then
+    install_once from_conda_forge "$prefix" "$spec"
+    PATH=$prefix/bin:$PATH
+  fi
+  have cargo-deny || fail "put micromamba, mamba or conda on PATH, or run cargo install cargo-deny"
+}
+
 # Lets cudarc find the NVRTC that copy.ptx is made with. Any CUDA 12 driver loads what 12.0 makes.
 need_nvrtc() {
   local library
@@ -89,4 +99,9 @@ built() {
   need_rust
   cargo test --workspace --locked --no-run --message-format json-render-diagnostics "${@:2}" |
     sed -nE "s|.*\"executable\":\"([^\"]*/$1(-[0-9a-f]+)?)\".*|\1|p" | grep .
+}
+
+# Prints the folder that cargo builds in, wherever the user has put it.
+target_folder() {
+  cargo metadata --no-deps --format-version 1 | sed -E 's/.*"target_directory":"([^"]*)".*/\1/'
 }
