@@ -13,8 +13,10 @@ use socket2::{SockAddr, Socket, Type};
 use super::GroupError;
 use super::channel::{Channel, wait};
 
-/// The last byte is the version of everything after it.
-const MAGIC: [u8; 8] = *b"kvgroup1";
+/// With the version after it, this is the one thing that no release may change.
+const MAGIC: [u8; 7] = *b"kvgroup";
+/// The newest that this release speaks. Two ranks use the lower of theirs, so none is refused.
+const VERSION: u8 = 1;
 /// The longest that one visitor keeps the others waiting.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
@@ -28,7 +30,7 @@ pub(super) enum Venue {
     Network(String),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Guest {
     pub(super) job: String,
     pub(super) rank: u32,
@@ -205,10 +207,11 @@ fn greet(
 ) -> Result<(), GroupError> {
     let refused = |reason: &str| GroupError::Refused(reason.into());
     let ours = admission.challenge().map_err(|error| failed(error.to_string()))?;
-    channel.write(&[&MAGIC[..], &ours].concat(), by)?;
+    channel.write(&[&MAGIC[..], &[VERSION], &ours].concat(), by)?;
     if channel.is_another_users() || channel.read_array(by)? != MAGIC {
         return Err(refused("the other end is not a rank of this job; check the address"));
     }
+    let [_their_version] = channel.read_array(by)?;
     let theirs = channel.read_array(by)?;
     let trial = match own {
         Prover::Dialer => admission.trial(&ours, &theirs),

@@ -10,7 +10,7 @@ use crate::process::{PATIENCE, Process};
 use crate::rank::{Rank, Setup, Way, until};
 use crate::relay::Relay;
 
-/// The magic word and the wire version.
+/// The magic word and the oldest and newest wire version.
 const PREAMBLE_BYTES: usize = 12;
 /// The preamble, a challenge and a response.
 const PROOF_BYTES: usize = PREAMBLE_BYTES + 33 + 32;
@@ -68,8 +68,8 @@ fn another_wire_version_is_refused_with_both_numbers() {
     let mut target = Setup::new(Way::Mapped).start();
     let mut preamble = [0; PREAMBLE_BYTES];
     connect(target.address).read_exact(&mut preamble).unwrap();
-    let ours = u32::from_be_bytes(*preamble.last_chunk().unwrap());
-    *preamble.last_chunk_mut().unwrap() = (ours + 1).to_be_bytes();
+    let ours = u16::from_be_bytes(*preamble.last_chunk().unwrap());
+    preamble[8..].copy_from_slice([(ours + 1).to_be_bytes(); 2].as_flattened());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     std::thread::spawn(move || {

@@ -1,5 +1,6 @@
 //! What engines say to each other once they have met, and its encoding.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,11 @@ use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Slice};
 use crate::trace::TraceContext;
 
-pub(crate) const WIRE_VERSION: u32 = 1;
+/// The versions that this release speaks. Two engines use the newest that both do.
+///
+/// Fields and variants are known by position, so any change to a type on the wire is a new version,
+/// even a new variant. The oldest stays 1, and a peer is sent only what its version has.
+pub(crate) const WIRE_VERSIONS: RangeInclusive<u16> = 1..=1;
 
 /// Names one attempt, whatever its request id (S5). The target chooses it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ mod watermarks;
 pub(crate) use identity::can_vouch;
 pub use message::decode;
 pub(crate) use message::{
-    ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSION, WriteDone, encode,
+    ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSIONS, WriteDone, encode,
 };
 pub use secret::{Admission, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};

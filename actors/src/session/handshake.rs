@@ -3,6 +3,7 @@
 //! Each side sends a preamble, proves the shared secret, then sends a `Hello` and an `Attach`.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,10 +17,10 @@ use super::connection::{Connection, PeerInfo};
 use super::driver::Core;
 use super::peer::Peer;
 use crate::formatter::first_difference;
-use crate::protocol::{WIRE_VERSION, decode, encode};
+use crate::protocol::{WIRE_VERSIONS, decode, encode};
 use crate::{Admission, Cause, Mismatch, Model, Prover, Shard, Transport, Trial};
 
-/// With the version after it, this is the one thing that no release may change.
+/// With the oldest and newest version after it, this is the one thing that no release may change.
 const MAGIC: [u8; 8] = *b"kvferry\n";
 const MAX_STEP_BYTES: u32 = 1 << 20;
 
@@ -97,8 +98,9 @@ pub(crate) async fn greet(
             "{address} is not a kvferry engine; check the address"
         )));
     }
-    let version = socket.read_u32().await.map_err(lost)?;
-    Mismatch::check("wire version", WIRE_VERSION, version).map_err(Cause::Mismatch)?;
+    let versions =
+        socket.read_u16().await.map_err(lost)?..=socket.read_u16().await.map_err(lost)?;
+    check_versions(&versions).map_err(Cause::Mismatch)?;
     prove_secret(socket, admission, dialed).await?;
     let theirs = swap(socket, ours).await?;
     let transport = agree(ours, &theirs)?;
@@ -118,7 +120,7 @@ pub(crate) async fn attach(
 }
 
 pub(crate) fn preamble() -> Vec<u8> {
-    [&MAGIC[..], &WIRE_VERSION.to_be_bytes()].concat()
+    [&MAGIC[..], &WIRE_VERSIONS.start().to_be_bytes(), &WIRE_VERSIONS.end().to_be_bytes()].concat()
 }
 
 pub(crate) fn framed(step: &impl Serialize) -> Vec<u8> {
@@ -149,6 +151,17 @@ pub(crate) async fn prove_secret(
         socket.write_all(&answer).await.map_err(lost)?;
     }
     if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
+}
+
+fn check_versions(theirs: &RangeInclusive<u16>) -> Result<(), Mismatch> {
+    if WIRE_VERSIONS.into_iter().any(|version| theirs.contains(&version)) {
+        return Ok(());
+    }
+    let [ours, theirs] = [&WIRE_VERSIONS, theirs].map(|range| match (range.start(), range.end()) {
+        (oldest, newest) if oldest == newest => oldest.to_string(),
+        (oldest, newest) => format!("{oldest} to {newest}"),
+    });
+    Err(Mismatch { field: "wire version".into(), ours, theirs })
 }
 
 fn own_hello(core: &Core) -> Hello {
