@@ -10,6 +10,8 @@ pub mod formatter;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
+#[cfg(test)]
+mod golden;
 mod ledger;
 pub mod limits;
 pub mod pool;

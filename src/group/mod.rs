@@ -3,6 +3,8 @@
 mod channel;
 mod environment;
 mod error;
+#[cfg(test)]
+mod golden;
 mod rendezvous;
 
 use std::net::{IpAddr, Ipv4Addr};

@@ -5,6 +5,8 @@
 
 mod error;
 mod frame;
+#[cfg(test)]
+mod hex;
 mod host;
 mod imitation;
 mod link;

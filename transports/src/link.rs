@@ -238,8 +238,7 @@ impl Link {
                     };
                     let part =
                         Strided::new(self.chunk_bytes().min(run.len - done), [1; AXES], [place]);
-                    let header =
-                        [&[PUT][..], &(to.address(&run) + done as u64).to_le_bytes()].concat();
+                    let header = put_header(to.address(&run) + done as u64);
                     self.send(&header, Body::Runs(from, &[part]));
                 }
             }
@@ -386,3 +385,10 @@ impl Link {
         }
     }
 }
+
+fn put_header(address: u64) -> Vec<u8> {
+    [&[PUT][..], &address.to_le_bytes()].concat()
+}
+
+#[cfg(test)]
+mod golden;

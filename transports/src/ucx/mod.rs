@@ -14,6 +14,8 @@ mod context;
 mod devices;
 mod doorway;
 mod endpoint;
+#[cfg(test)]
+mod golden;
 mod library;
 mod logging;
 mod mapping;

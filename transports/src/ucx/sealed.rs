@@ -37,6 +37,8 @@ mod tests {
     fn damage_is_caught() {
         let mut sealed = Sealed::new(b"address");
         assert_eq!(sealed.open().unwrap(), b"address");
+        // Earlier releases check this same sum.
+        assert_eq!(sealed.checksum, 0x0d4e_6f81);
         sealed.bytes.pop();
         assert!(sealed.open().is_err());
         assert!(Sealed::new(b"").open().is_err());

@@ -1,0 +1,83 @@
+//! The real handshake, against a peer that says the golden bytes.
+
+use std::sync::Arc;
+
+use serde_json::json;
+use tokio::io::join;
+
+use super::hex::Golden;
+use super::{encoded, from_fields};
+use crate::session::handshake::{Attach, Hello, attach, greet};
+use crate::{Admission, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
+use crate::{Prover, Retention, Transport};
+
+const GOLDEN: &str = include_str!("handshake-1.hex");
+
+#[tokio::test]
+async fn the_handshake_keeps_its_bytes() {
+    let mut golden = Golden::new(GOLDEN);
+    let preamble = golden.bytes("preamble");
+    let said = meet(&preamble).await.unwrap();
+    let mut rest = &said[..];
+    for name in ["preamble", "challenge", "hello", "attach"] {
+        let len = golden.bytes(name).len().min(rest.len());
+        golden.compare(name, rest.split_off(..len).unwrap());
+    }
+    assert_eq!(rest, b"");
+
+    let admission = Admission::Secret(b"sixteen bytes or more".into());
+    golden.compare("challenge_with_secret", &admission.challenge().unwrap());
+    let challenges =
+        [0xd1, 0x11].map(|byte| std::array::from_fn(|at| if at == 0 { 1 } else { byte }));
+    let trial = admission.trial(&challenges[0], &challenges[1]).unwrap().unwrap();
+    golden.compare("dialers_response", &trial.response(Prover::Dialer));
+    golden.compare("listeners_response", &trial.response(Prover::Listener));
+    golden.finish();
+}
+
+#[tokio::test]
+async fn a_later_release_is_admitted_for_as_long_as_it_speaks_this_version() {
+    assert!(meet(b"kvferry\n\0\x01\0\x09").await.is_ok());
+    let refused = meet(b"kvferry\n\0\x08\0\x09").await.unwrap_err().to_string();
+    assert!(refused.contains("`wire version` is `1` here and `8 to 9` at the peer"), "{refused}");
+}
+
+/// Returns all that this end said.
+async fn meet(preamble: &[u8]) -> Result<Vec<u8>, Cause> {
+    let mut golden = Golden::new(GOLDEN);
+    let steps = ["challenge", "hello", "attach"].map(|name| golden.bytes(name));
+    let (heard, mut said) = ([preamble, &steps.concat()].concat(), Vec::new());
+    let (mut socket, address) = (join(&heard[..], &mut said), ([127, 0, 0, 1], 1).into());
+    let (theirs, transport) =
+        greet(&mut socket, address, &Admission::Loopback, &hello(), true).await?;
+    assert_eq!((encoded(&theirs), transport), (encoded(&hello()), Transport::Ucx));
+    let theirs = attach(&mut socket, attachment()).await?.unwrap();
+    assert_eq!(encoded(&theirs), encoded(&attachment()));
+    Ok(said)
+}
+
+fn hello() -> Hello {
+    let state = [Part::new("conv", 4, 6, Dtype::F32)];
+    let components = [
+        Component::attention(0..3, 4, 8, Dtype::Bf16),
+        Component::new("state", Retention::State { rows: 5 }, [1], Packing::Row, state),
+    ];
+    let model = Model::new("golden", 3, components).unwrap().with_revision("r1");
+    let parallelism = Parallelism::new(4, 3).attention_dp(2).stage_layers([1, 1, 1]);
+    let process = json!({ "boot_id": "boot", "pid_namespace": 7, "pid": 8, "start_ticks": 9 });
+    Hello {
+        incarnation: 0x0102_0304_0506_0708,
+        port: 7000,
+        shard: parallelism.shard(&model, 5).unwrap(),
+        model: Arc::new(model),
+        process: Some(from_fields(process)),
+        checksums: true,
+        transports: vec![Transport::Ucx, Transport::Tcp],
+    }
+}
+
+fn attachment() -> Attach {
+    let address = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
+    let ucx = json!({ "address": address, "token": 6, "tcp_chunk": 65_536, "shared_chunk": 8192 });
+    Attach { duplicate: false, ucx: Some(from_fields(ucx)) }
+}

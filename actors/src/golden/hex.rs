@@ -1,0 +1,1 @@
+../../../tests/golden/hex.rs

@@ -1,0 +1,133 @@
+//! Every message, and every variant of the enums in them.
+//!
+//! Neighbouring fields have different values, so that swapping two changes the bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::hex::{Golden, every_variant};
+use super::{check_both_ways, from_fields};
+use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
+use crate::formatter::{BlockTable, Slice};
+use crate::protocol::{ChunkHeader, Ending, Message, RequestInfo, SessionId, WriteDone};
+use crate::trace::TraceContext;
+use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport};
+
+const SESSION: SessionId = SessionId { incarnation: 0x0102_0304_0506_0708, counter: 300 };
+const SLICE: Slice = Slice::Paged { layers: 1..2, blocks: 3..400 };
+
+#[test]
+fn messages_keep_their_bytes() {
+    let mut golden = Golden::new(include_str!("messages-1.hex"));
+    check_both_ways(&mut golden, messages());
+    check_both_ways(&mut golden, other_forms());
+    check_both_ways(&mut golden, [("ChunkHeader", ChunkHeader { session: SESSION, slice: SLICE })]);
+    check_both_ways(&mut golden, causes());
+    check_both_ways(&mut golden, every_variant!(Lane { Packed, Mapped, Put }));
+    check_both_ways(&mut golden, every_variant!(Transport { Ucx, Tcp }));
+    check_both_ways(
+        &mut golden,
+        every_variant!(Slice { Paged { layers: 1..2, blocks: 3..4 }, State }),
+    );
+    check_both_ways(&mut golden, every_variant!(Dtype { F32, F16, Bf16, Fp8E4m3, Fp8E5m2, Int8 }));
+    check_both_ways(&mut golden, every_variant!(Packing { Attention, Row, Block }));
+    let retentions = every_variant!(Retention { Paged, Window { tokens: 5 }, State { rows: 6 } });
+    check_both_ways(&mut golden, retentions);
+    golden.finish();
+}
+
+fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
+    let key = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
+    let export = from_fields(json!({ "address": 1_u64 << 46, "len": 70_000, "key": key }));
+    let ipc = from_fields(json!({ "handle": vec![0xcd; 64], "offset": 512, "len": 70_000 }));
+    every_variant!(Message {
+        Pool {
+            id: 1,
+            layout: layout(),
+            lanes: vec![Lane::Mapped, Lane::Packed],
+            exports: vec![export],
+            on_device: Some(vec![ipc]),
+        },
+        PoolLane { id: 2, lane: Ok(Lane::Put) },
+        PoolRetired { id: 3 },
+        RequestInfo(request()),
+        WriteDone(WriteDone {
+            session: SESSION,
+            lane: Some(Lane::Mapped),
+            completed_count: 7,
+            bytes: 1 << 33,
+            burst: Some(Duration::from_micros(1500)),
+            last: Some(Ending { quiesced: true, state: false, cause: Some(Cause::Deadline) }),
+            payload: b"token".into(),
+        }),
+        Received { session: SESSION },
+        Probe { session: SESSION, cause: Cause::Cancelled },
+        Goodbye,
+        Checksum { session: SESSION, slice: SLICE, sum: 0xdead_beef },
+        PoolUnmapped { id: 4 },
+    })
+}
+
+/// The other arm of each `Option` and `Result`, and the other kind of address.
+fn other_forms() -> impl IntoIterator<Item = (&'static str, Message)> {
+    let (lanes, exports) = (vec![Lane::Packed], Vec::new());
+    let progress = WriteDone { last: None, ..WriteDone::nothing(SESSION, Cause::NotFound) };
+    let whole = Some(Ending { quiesced: false, state: true, cause: None });
+    let stale = Cause::StaleRoute("[2001:db8::1]:7000".parse().unwrap());
+    [
+        ("host_pool", Message::Pool { id: 1, layout: layout(), lanes, exports, on_device: None }),
+        ("no_lane", Message::PoolLane { id: 2, lane: Err(Cause::Refused("why".into())) }),
+        ("untraced", Message::RequestInfo(RequestInfo { trace: None, stored: true, ..request() })),
+        ("not_last", Message::WriteDone(progress.clone())),
+        ("no_cause", Message::WriteDone(WriteDone { last: whole, ..progress })),
+        ("ipv6", Message::Probe { session: SESSION, cause: stale }),
+    ]
+}
+
+fn causes() -> impl IntoIterator<Item = (&'static str, Cause)> {
+    let why = || "why".to_owned();
+    every_variant!(Cause {
+        NotFound,
+        StateMissing,
+        Cancelled,
+        Deadline,
+        PinFailed(why()),
+        PeerLost(why()),
+        Mismatch(Mismatch { field: "model".into(), ours: "a".into(), theirs: "b".into() }),
+        Refused(why()),
+        Shutdown,
+        StaleRoute(([192, 0, 2, 1], 7000).into()),
+        Corrupt,
+        Internal(why()),
+        StoreFull,
+        Storage(why()),
+        Device(why()),
+    })
+}
+
+fn layout() -> Arc<PoolLayout> {
+    let planes = vec![
+        PlaneLayout { span: 0, offset: 64, strides: Strides::new(4096, 32, 256) },
+        PlaneLayout { span: 1, offset: 128, strides: Strides::new(4096, 512, 16).grouped(8, 240) },
+    ];
+    let components = vec![ComponentLayout { slots: 9, planes }];
+    Arc::new(PoolLayout { block_tokens: 16, spans: vec![70_000, 80_000], components })
+}
+
+fn request() -> RequestInfo {
+    let (keys, slots) = (["a", "bc"].into_iter().collect(), vec![Some(vec![5, 300]), None]);
+    RequestInfo {
+        session: SESSION,
+        request_id: "request-é".into(),
+        pool: 3,
+        table: Arc::new(BlockTable { keys, key_tokens: 16, tokens: 32..60, slots }),
+        turn: 4,
+        lane: Lane::Put,
+        priority: -5,
+        timeout: Duration::from_millis(30_500),
+        trace: Some(TraceContext { trace_id: [0xaa; 16], span_id: [0xbb; 8], sampled: true }),
+        stored: false,
+    }
+}

@@ -1,0 +1,33 @@
+//! The bytes of wire version 1, which every later release must still send and understand.
+
+mod handshake;
+mod hex;
+mod messages;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::protocol::{decode, encode};
+
+/// Makes a type with private fields, which otherwise only UCX, CUDA or the system could.
+fn from_fields<T: DeserializeOwned>(fields: serde_json::Value) -> T {
+    // By name, so that a change in their order shows on the wire.
+    serde_json::from_value(fields).unwrap()
+}
+
+fn encoded(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode(value, &mut bytes);
+    bytes
+}
+
+fn check_both_ways<'a, T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(
+    golden: &mut hex::Golden,
+    values: impl IntoIterator<Item = (&'a str, T)>,
+) {
+    for (name, value) in values {
+        if golden.compare(name, &encoded(&value)) {
+            assert_eq!(decode(&golden.bytes(name)), Some(value), "{name}");
+        }
+    }
+}

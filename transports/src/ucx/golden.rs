@@ -1,0 +1,16 @@
+//! What UCX adds to a frame in wire version 1.
+
+use super::doorway::Label;
+use super::worker::FRAME_ID;
+use crate::hex::Golden;
+
+#[test]
+fn active_messages_keep_their_bytes() {
+    let mut golden = Golden::new(include_str!("golden-1.hex"));
+    golden.compare("id", &FRAME_ID.to_be_bytes());
+    golden.compare("label", &Label { token: 0x0102_0304_0506_0708, sequence: 9 }.to_bytes());
+    let header = [golden.bytes("label"), b"rest".into()].concat();
+    let (Label { token, sequence }, rest) = Label::split(&header).unwrap();
+    assert_eq!((token, sequence, rest), (0x0102_0304_0506_0708, 9, &b"rest"[..]));
+    golden.finish();
+}
