@@ -10,6 +10,7 @@ mod hex;
 mod host;
 mod imitation;
 mod link;
+pub mod machine;
 pub mod memory;
 mod network;
 mod tcp;

@@ -16,18 +16,22 @@ mod doorway;
 mod endpoint;
 #[cfg(test)]
 mod golden;
+mod inventory;
 mod library;
 mod logging;
 mod mapping;
 mod put;
 mod registration;
+mod room;
 mod sealed;
 mod send;
 mod settings;
 mod worker;
 
 pub use context::Context;
+pub use devices::{AbsentDevices, rdma_ports};
 pub(crate) use doorway::{Doorway, Invitation};
+pub use inventory::Inventory;
 pub use mapping::PeerRegion;
 pub use put::RemoteRegion;
 pub use registration::Export;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::Endpoint;
 use super::{Context, Sealed, Worker, devices};
 use crate::TransportError;
+use crate::machine;
 use crate::memory::Span;
 
 /// What a peer needs to map one span of a region, or to put into it.
@@ -115,8 +116,7 @@ pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), T
 }
 
 fn rdma_memlock_limit() -> Option<u64> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    limit.filter(|_| !devices::rdma_ports().is_empty())
+    machine::locked_memory_limit().filter(|_| !devices::rdma_ports().is_empty())
 }
 
 /// A peer's key, unpacked.
