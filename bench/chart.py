@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draw the output of `compare.py --json` as an SVG chart of speed relative to NIXL.
 
-    compare.py --kvferry target/release/kvferry --json | chart.py > docs/speed.svg
+compare.py --kvferry target/release/kvferry --json | chart.py > docs/speed.svg
 """
 
 import json

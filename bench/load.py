@@ -30,7 +30,7 @@ CASES = {
 
 
 def run_rounds(kvferry: str, rounds: int) -> dict[tuple[str, str], list[Row]]:
-    rows = defaultdict(list)
+    rows: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for round_number in range(rounds):
         print(f"round {round_number + 1} of {rounds}", file=sys.stderr)
         for way, route in WAYS.items():

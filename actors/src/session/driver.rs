@@ -207,7 +207,12 @@ impl Core {
         let mut wakeups = Wakeups::gather();
         loop {
             self.network.send_batches();
-            let worked = wakeups.send()
+            let woke = wakeups.send();
+            if woke && !self.roster.is_empty() {
+                // With other transfers to keep us busy, the caller would wait out our time slice.
+                thread::yield_now();
+            }
+            let worked = woke
                 | self.release_sources()
                 | self.take_commands(COMMAND_BATCH)
                 | self.network.progress()
