@@ -186,7 +186,7 @@ impl Rank {
         let (wanted, started) = (self.blocks(keys.into_iter()), Instant::now());
         let outcome = self.engine.deliver("r", wanted)?.wait();
         let time = started.elapsed().as_secs_f64();
-        assert_eq!(outcome.store.map(|store| store.tier(tier).read.blocks), Some(blocks.into()));
+        assert_eq!(outcome.store().map(|store| store.tier(tier).read.blocks), Some(blocks.into()));
         Ok(time)
     }
 }

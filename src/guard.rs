@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
 
 use kvferry_actors::pool::{Access, Lease};
@@ -107,6 +108,8 @@ impl SlotMut<'_> {
     }
 
     /// The reverse of [`SlotRef::read_rows`]. `dense` must hold exactly those rows.
+    ///
+    /// Under a stream, a pool on a device refuses a layer that interleaves with a ready one.
     pub fn write_rows(
         &mut self,
         layer: u32,
@@ -123,11 +126,18 @@ impl SlotMut<'_> {
                 dense.len()
             )));
         }
-        let bytes = self.plane_mut(layer, part)?;
+        let bytes = match self.slot.mirror.is_some() || self.is_ready(layer) {
+            true => ptr::from_mut(self.plane_mut(layer, part)?),
+            // Ready layers may lie between the runs, so no reference may cover them all.
+            false => self.slot.locate(layer, part)?,
+        };
         for run in runs {
+            assert!(run.end <= bytes.len());
             let next;
             (next, dense) = dense.split_at(run.len());
-            bytes[run].copy_from_slice(next);
+            // SAFETY: the run is live (M1) and, since planes do not overlap, this layer's alone.
+            // The lease keeps all others out but a stream, which reads only ready layers (M3).
+            unsafe { bytes.cast::<u8>().add(run.start).copy_from(next.as_ptr(), next.len()) };
         }
         Ok(())
     }
@@ -140,16 +150,20 @@ impl SlotMut<'_> {
         Self { slot, streamed: Some((ready_layers, pins)), _stream: PhantomData }
     }
 
+    fn is_ready(&self, layer: u32) -> bool {
+        self.streamed.as_ref().is_some_and(|(ready, _)| ready.binary_search(&layer).is_ok())
+    }
+
     fn touches_ready_layer(&self, bytes: *mut [u8]) -> bool {
-        let Some((ready_layers, _)) = &self.streamed else { return false };
         let SlotRef { pool, slot, .. } = &self.slot;
         let starts_before_end = |a: *mut [u8], b: *mut [u8]| a.addr() < b.addr() + b.len();
         let overlaps = |other| starts_before_end(bytes, other) && starts_before_end(other, bytes);
-        pool.planes().iter().enumerate().any(|(index, plane)| {
-            ready_layers.binary_search(&plane.layer).is_ok()
-                && plane.component == self.slot.component()
-                && pool.bytes_in_slot(index, *slot).is_ok_and(overlaps)
-        })
+        self.streamed.is_some()
+            && pool.planes().iter().enumerate().any(|(index, plane)| {
+                self.is_ready(plane.layer)
+                    && plane.component == self.slot.component()
+                    && pool.bytes_in_slot(index, *slot).is_ok_and(overlaps)
+            })
     }
 }
 
@@ -169,8 +183,8 @@ fn runs(
     plane: &Plane,
     rows: Range<u32>,
 ) -> Result<impl Iterator<Item = Range<usize>> + use<>, Error> {
-    if rows.end > plane.rows {
-        return Err(Error::Blocks(format!("rows {rows:?} reach past a slot's {}", plane.rows)));
+    if rows.start > rows.end || rows.end > plane.rows {
+        return Err(Error::Blocks(format!("rows {rows:?} are not among a slot's {}", plane.rows)));
     }
     let (strides, heads, dim) = (plane.strides, plane.heads.len() as u64, plane.part.head_dim());
     let (group, element_bytes) =

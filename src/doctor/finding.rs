@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+const LAST_RESORT: &str = "fix any other problem first, then look at UCX_LOG_LEVEL=info";
+
 /// The result of one of [`diagnose`](crate::diagnose)'s checks.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -14,7 +16,7 @@ pub struct Finding {
     pub found: String,
     /// What is wrong. `None` exactly when the status is [`Health::Ok`].
     pub problem: Option<String>,
-    /// What to do about the problem.
+    /// What to do about the problem, if there is one.
     pub remedy: Option<String>,
 }
 
@@ -43,12 +45,11 @@ impl Finding {
         self.with(Health::Failed, message)
     }
 
-    /// Every error of kvferry's gives its remedy last, after a semicolon.
+    /// An error that has a remedy gives it last, after a semicolon.
     fn with(self, status: Health, message: impl Display) -> Self {
         let message = message.to_string();
-        let (problem, remedy) = message.rsplit_once("; ").unzip();
-        let (problem, remedy) = (Some(problem.unwrap_or(&message).into()), remedy.map(Into::into));
-        Self { status, problem, remedy, ..self }
+        let (problem, remedy) = message.rsplit_once("; ").unwrap_or((&message, LAST_RESORT));
+        Self { status, problem: Some(problem.into()), remedy: Some(remedy.into()), ..self }
     }
 }
 

@@ -125,7 +125,8 @@ impl Group {
         values.inspect_err(|error| self.channels = Err(error.clone()))
     }
 
-    /// Gives every rank the `value` of the one rank that has `Some`: 64 MiB at most.
+    /// Gives every rank the `value` of the one rank that has `Some`: 64 MiB at most. With none or
+    /// several, it fails with [`GroupError::OutOfStep`].
     pub fn broadcast<T: Serialize + DeserializeOwned>(
         &mut self,
         value: Option<T>,

@@ -13,7 +13,8 @@ use socket2::{SockAddr, Socket, Type};
 use super::GroupError;
 use super::channel::{Channel, wait};
 
-/// With the version after it, this is the one thing that no release may change.
+/// This, the version and the challenge go out before the other's version is known, so no release may
+/// change their form.
 const MAGIC: [u8; 7] = *b"kvgroup";
 /// The newest that this release speaks. Two ranks use the lower of theirs, so none is refused.
 const VERSION: u8 = 1;

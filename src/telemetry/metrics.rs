@@ -86,7 +86,7 @@ impl Metrics {
     }
 
     pub(super) fn record(&self, outcome: &Outcome) {
-        self.tiers.iter().zip(&outcome.store).for_each(|(tiers, store)| tiers.record(store));
+        self.tiers.iter().zip(outcome.store()).for_each(|(tiers, store)| tiers.record(store));
         let status = KeyValue::new("kvferry.status", outcome.status.to_string());
         let mut labels =
             [scope(outcome.role), self.rank.clone(), status, KeyValue::new("kvferry.phase", "")];

@@ -132,7 +132,7 @@ impl Spans {
             .filter(|&peer| in_trace(peer));
         peers.for_each(|peer| self.peer(outcome, trail, peer, (&parent, &during)));
 
-        for (tier, used) in outcome.store.iter().flat_map(|store| store.tiers()) {
+        for (tier, used) in outcome.store().into_iter().flat_map(|store| store.tiers()) {
             let mut child = self.start("kvferry.tier", SpanKind::Internal, whole.start, &session);
             child.set_attributes(tier_amounts(tier, &used));
             child.end_with_timestamp(self.clock.at(whole.end));
@@ -284,7 +284,7 @@ fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
         amounts.push(count("kvferry.blocks.requested", outcome.requested_blocks));
         amounts.push(count("kvferry.blocks", outcome.committed_blocks));
     }
-    if let Some(store) = &outcome.store {
+    if let Some(store) = outcome.store() {
         amounts.push(count("kvferry.store.misses", store.misses));
         amounts.push(count("kvferry.bytes.local", trail.local_bytes));
     }

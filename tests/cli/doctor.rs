@@ -157,6 +157,15 @@ fn a_wrong_network_device_is_named_and_run_falls_back_or_fails_with_the_same_mes
 }
 
 #[test]
+fn an_unplugged_device_counts_as_a_wrong_one() {
+    let script = "ip link set lo up && ip link add cable type veth peer name socket && \
+                  ip address add 10.0.0.1/24 dev cable && ip link set cable up && exec \"$@\"";
+    let alone = Machine::healthy().under(&["unshare", "--net", "sh", "-c", script, "sh"]);
+    let checks = alone.with("UCX_NET_DEVICES=cable").doctor(1);
+    checks.message("network_devices", "failed", ["`cable`", "lo"]);
+}
+
+#[test]
 fn one_wrong_device_among_others_is_named_and_ucx_goes_on() {
     let machine = Machine::healthy().with("UCX_NET_DEVICES=lo,absent0");
     let message = machine.doctor(1).message("network_devices", "failed", ["`absent0`", "lo"]);

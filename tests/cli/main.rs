@@ -10,6 +10,7 @@ mod bench;
 mod collector;
 mod completions;
 mod doctor;
+mod frozen;
 mod gpu;
 mod group;
 mod launch;

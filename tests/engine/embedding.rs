@@ -92,7 +92,7 @@ fn without_ucx_the_default_falls_back_visibly_and_asking_for_it_fails() {
 }
 
 #[test]
-fn rows_written_in_any_layout_are_read_back_from_another() {
+fn rows_streamed_in_any_layout_are_read_back_from_another() {
     Process::spawn(&[], &[]).run(|_| {
         let start =
             || Engine::start(Config::new(Model::load("qwen3-0.6b", None).unwrap())).unwrap();
@@ -101,15 +101,20 @@ fn rows_written_in_any_layout_are_read_back_from_another() {
         let plain = target.allocate(&spec).unwrap();
         for layout in Layout::all() {
             let pool = source.allocate(&spec.clone().layout(layout)).unwrap();
-            let mut guard = pool.write("attention", 1).unwrap();
+            let mut stream = source.stream("r", Blocks::new(&pool, ["a"], [1])).unwrap();
+            stream.ready(0..5, 4).unwrap();
+            let mut guard = stream.write("attention", 1).unwrap();
             for part in ["k", "v"] {
                 guard.write_rows(5, part, 1..3, &dense).unwrap();
             }
-            for rows in [1..2, 3..5] {
-                assert!(matches!(guard.write_rows(5, "k", rows, &dense), Err(Error::Blocks(_))));
+            for (layer, rows) in [(5, 1..2), (5, 3..5), (4, 1..3)] {
+                assert!(matches!(
+                    guard.write_rows(layer, "k", rows, &dense),
+                    Err(Error::Blocks(_))
+                ));
             }
             drop(guard);
-            let _offer = source.offer("r", Blocks::new(&pool, ["a"], [1])).unwrap();
+            let _offer = stream.finish();
             target.hint("r", &[source.address()]).unwrap();
             let outcome = target.deliver("r", Blocks::new(&plain, ["a"], [0])).unwrap().wait();
             assert_eq!(outcome.committed_blocks, 1);

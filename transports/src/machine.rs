@@ -88,7 +88,10 @@ impl SharedMemory {
 /// The bytes that the kernel can still give, within the control group's limit.
 pub fn available_memory() -> Option<u64> {
     let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "")).min()
+    // The page cache counts against the limit too, but gives way.
+    let held = ["anon ", "\nshmem "].map(|kind| number("/sys/fs/cgroup/memory.stat", kind));
+    let left = |limit: u64| limit.saturating_sub(held.into_iter().flatten().sum());
+    available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "").map(left)).min()
 }
 
 /// In bytes, or `None` for no limit.

@@ -19,7 +19,7 @@ pub(crate) use tiers::Path;
 pub use tiers::{StoreStats, Tier, TierStats, Traffic};
 
 /// An engine's totals since it started, and what it holds now.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// What this engine wrote as a source. Each copy to each target rank counts.

@@ -61,11 +61,15 @@ pub struct Outcome {
     pub moving_time: Duration,
     /// One entry for each peer that had a share to move.
     pub transmissions: Vec<Transmission>,
-    /// What the store did for this session, if it had a part in it.
-    pub store: Option<Box<StoreStats>>,
+    pub(crate) store: Option<Box<StoreStats>>,
 }
 
 impl Outcome {
+    /// What the store did for this session, if it had a part in it.
+    pub fn store(&self) -> Option<&StoreStats> {
+        self.store.as_deref()
+    }
+
     /// Bytes moved, discarded ones included, over [`moving_time`](Self::moving_time).
     pub fn bytes_per_second(&self) -> Option<f64> {
         let moved = self.bytes.saturating_add(self.discarded_bytes);

@@ -96,7 +96,7 @@ impl Shared {
 
     fn stats(&self) -> Stats {
         let store = self.store.get().map(|store| store.totals()).unwrap_or_default();
-        Stats { store, ..*self.ledger.stats() }
+        Stats { store, ..self.ledger.stats().clone() }
     }
 
     pub(super) fn next_id(&self) -> u64 {

@@ -141,8 +141,8 @@ impl EngineOptions {
         let base = memory.as_mut_ptr();
         let locate =
             |plane: &kvferry::Plane| (base.wrapping_add(plane.offset as usize), plane.strides);
-        // SAFETY: the mapping has the spec's size, the engine now owns it, and from here on only
-        // guards touch it.
+        // SAFETY: the mapping has the spec's size and the engine now owns it (M1), and from here
+        // on only guards touch it (M3).
         Ok(unsafe { engine.register(spec, memory, locate) }?)
     }
 }

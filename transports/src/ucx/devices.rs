@@ -33,7 +33,8 @@ impl AbsentDevices {
             Some(named) => ("`Config::net_devices`", named.into()),
             None => ("UCX_NET_DEVICES", env::var("UCX_NET_DEVICES").ok()?),
         };
-        let mut present: Vec<_> = interfaces().into_iter().map(|(name, _)| name).collect();
+        let mut present: Vec<_> =
+            interfaces(libc::IFF_RUNNING).into_iter().map(|(name, _)| name).collect();
         present.extend(rdma_ports());
         present.sort();
         present.dedup();
@@ -90,11 +91,14 @@ pub fn rdma_ports() -> Vec<String> {
 }
 
 fn interface_with(wanted: IpAddr) -> Option<String> {
-    interfaces().into_iter().rfind(|&(_, address)| address == wanted).map(|(name, _)| name)
+    interfaces(libc::IFF_UP)
+        .into_iter()
+        .rfind(|&(_, address)| address == wanted)
+        .map(|(name, _)| name)
 }
 
-/// Each address of each interface that is up.
-fn interfaces() -> Vec<(String, IpAddr)> {
+/// Each address of each interface that has the `flag`.
+fn interfaces(flag: libc::c_int) -> Vec<(String, IpAddr)> {
     let (mut first, mut found) = (ptr::null_mut(), Vec::new());
     // SAFETY: the list is only read, each address as its own family, before its one release (U3).
     unsafe {
@@ -110,7 +114,7 @@ fn interfaces() -> Vec<(String, IpAddr)> {
                 Some(libc::AF_INET6) => (*at.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into(),
                 _ => continue,
             };
-            if entry.ifa_flags & libc::IFF_UP.cast_unsigned() != 0 {
+            if entry.ifa_flags & flag.cast_unsigned() != 0 {
                 // An alias is labelled as in `eth0:1`.
                 let label = CStr::from_ptr(entry.ifa_name).to_string_lossy();
                 found.extend(label.split(':').next().map(|name| (name.to_owned(), address)));

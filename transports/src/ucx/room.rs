@@ -16,8 +16,13 @@ const SHARED_BYTES: u64 = 64 << 20;
 /// A value for `UCX_TLS` that leaves a short `/dev/shm` alone. System V memory is as fast.
 pub(super) fn transports() -> Option<String> {
     let reason = SharedMemory::shortage()?;
-    tracing::info!(%reason, "UCX keeps to System V shared memory");
-    Some(without_posix(&env::var("UCX_TLS").unwrap_or_else(|_| "all".into())))
+    let asked = env::var("UCX_TLS").ok();
+    let allowed = without_posix(asked.as_deref().unwrap_or("all"));
+    match asked {
+        Some(asked) if asked != allowed => tracing::warn!(%reason, "UCX_TLS loses `posix`"),
+        _ => tracing::info!(%reason, "UCX keeps to System V shared memory"),
+    }
+    Some(allowed)
 }
 
 /// Refuses a worker that might not fit.

@@ -107,7 +107,7 @@ impl Model {
         self.components.iter().map(|c| rows(c) * c.row_bytes()).sum()
     }
 
-    /// Also run on every model that an engine starts with, since serde can build one.
+    /// Also run on every model that an engine starts with, since its revision is set later.
     pub(crate) fn check(&self) -> Result<(), ModelError> {
         check_name("name", &self.name)?;
         require(self.revision.len() <= MAX_NAME_BYTES, "revision", "at most 256 bytes long")?;

@@ -146,7 +146,9 @@ fn shut_down(
         ends.into_iter().map(|(engine, ..)| engine.shutdown(Duration::ZERO).dropped_telemetry);
     let (dropped, peaks): (Vec<u64>, _) =
         group.all_gather(&(dropped.sum::<u64>(), peak_bytes()))?.into_iter().unzip();
-    Ok((dropped.into_iter().sum(), peaks))
+    let dropped = dropped.into_iter().sum();
+    crate::notes::conclude(group, dropped)?;
+    Ok((dropped, peaks))
 }
 
 impl Report {

@@ -113,7 +113,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let stats = engine.shutdown(Duration::ZERO);
     let prefill = prefill.map(|served| PrefillReport::new(served, &stats.store));
     let decode = decode.map(DecodeReport::new);
-    let (prefill, decode) = (from_either(&mut group, prefill)?, from_either(&mut group, decode)?);
+    let (prefill, decode) = (group.broadcast(prefill)?, group.broadcast(decode)?);
     let dropped_telemetry = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
     let report = Report { job, prefill, decode, dropped_telemetry };
 
@@ -122,15 +122,6 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         print(if args.json { report.json().to_string() } else { table::render(&report) })?;
     }
     fail_together(&mut group, report.verdict(), speaks)
-}
-
-/// Gives both ranks what one of them has.
-fn from_either<T>(group: &mut Group, own: Option<T>) -> Result<T, Failure>
-where
-    T: serde::Serialize + serde::de::DeserializeOwned,
-{
-    let found = group.all_gather(&own)?.into_iter().flatten().next();
-    Ok(found.ok_or(kvferry::GroupError::OutOfStep)?)
 }
 
 fn make_scratch() -> Result<TempDir, Failure> {

@@ -23,7 +23,7 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     };
     let roots: Vec<_> = dealt.iter().filter(|_| first).map(|(request, _)| root(*request)).collect();
     let parents = roots.iter().map(|root| root.as_ref().map(RequestSpan::traceparent));
-    let parents = own.peers.all_gather(&parents.collect::<Vec<_>>())?.swap_remove(0);
+    let parents = own.peers.broadcast(first.then(|| parents.collect::<Vec<_>>()))?;
     for (request, _) in &dealt {
         let group = &source_groups[*request as usize % source_groups.len()];
         let sources: Vec<_> = group.iter().map(|&rank| own.addresses[rank as usize]).collect();
