@@ -124,6 +124,26 @@ fn a_kept_folder_serves_the_next_replay_of_the_same_model() {
 }
 
 #[test]
+fn two_configs_of_one_shape_do_not_share_a_kept_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({
+        "model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1,
+        "hidden_size": 8, "torch_dtype": "float16",
+    });
+    for name in ["base.json", "tuned.json"] {
+        fs::write(folder.path().join(name), config.to_string()).unwrap();
+    }
+    let with = |model: &str| {
+        let flags =
+            format!("--json --host-bytes 0 --disk-bytes 8MiB --disk-dir kept --model {model}");
+        replay_in(folder.path(), lines(&SMALL), &flags)
+    };
+    with("base.json").assert_json(0, &small_counts());
+    with("tuned.json").assert_error(2, "use another folder");
+    with("./base.json").assert_json(0, &json!({"hit_blocks": 12, "verified": true}));
+}
+
+#[test]
 fn an_open_loop_serves_every_request_whatever_the_order_of_its_timestamps() {
     let chains = conversations();
     let backwards: Vec<_> = lines(&chains).lines().rev().map(String::from).collect();

@@ -1,6 +1,7 @@
 //! What both ranks of a replay know: the requests, the sizes, and what each block holds.
 
 use std::collections::HashSet;
+use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -37,6 +38,7 @@ pub(super) struct Job<'a> {
 impl<'a> Job<'a> {
     pub(super) fn new(args: &'a Args) -> Result<Self, Failure> {
         let model = Model::load(&args.model, args.kv_dtype).map_err(Error::from)?;
+        let model = model.with_revision(revision(&args.model));
         if model.bytes_per_token() == 0 {
             let reason = "keeps nothing that grows with the prompt; choose another --model";
             return Err(Failure::Input(format!("`{}` {reason}", args.model)));
@@ -151,4 +153,11 @@ fn check_tiers(args: &Args, block_bytes: u64) -> Result<(), Failure> {
         }
     }
     Ok(())
+}
+
+/// Configs of one family and shape differ only in where they lie, and must not share a disk tier.
+fn revision(model: &str) -> String {
+    let place = fs::canonicalize(model).unwrap_or_else(|_| model.into());
+    let bytes = place.into_os_string().into_encoded_bytes();
+    format!("{:016x}", cache::hash(bytes.into_iter().map(u64::from)))
 }

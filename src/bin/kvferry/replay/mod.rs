@@ -56,7 +56,7 @@ pub(crate) struct Args {
     /// The size of the store's disk tier, or 0 for none
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = size, allow_negative_numbers = true)]
     disk_bytes: u64,
-    /// Keep the disk tier here, where a later replay finds its blocks [default: a temporary folder]
+    /// Keep the disk tier here; a later replay finds the blocks that were evicted to it [default: a temporary folder]
     #[arg(long, value_name = "DIR")]
     disk_dir: Option<PathBuf>,
     /// Let requests arrive at X times the trace's pace [default: one after another]
