@@ -48,7 +48,7 @@ fn describe(way: Option<&Transmission>) -> String {
     match way {
         None => "unknown, since the self-test failed".into(),
         Some(way) if way.transport == Transport::Tcp => BUILT_IN.into(),
-        Some(way) => format!("{}, over {}", way.lane, way.path),
+        Some(way) => format!("{}, over {}", way.lane, way.route),
     }
 }
 

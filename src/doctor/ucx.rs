@@ -37,7 +37,11 @@ fn without_ucx(error: TransportError) -> [Finding; 3] {
     let devices = Finding::new("network_devices", "those that the kernel routes through");
     match error {
         TransportError::Load { .. } => [ucx.warning(Some(errors::ucx(error))), transports, devices],
-        TransportError::Devices(_) => [ucx, transports, devices.failed(errors::ucx(error))],
+        TransportError::Devices(_) => [
+            Finding::new("ucx", "loads, but has no device"),
+            transports,
+            Finding::new("network_devices", "none of those named").failed(errors::ucx(error)),
+        ],
         _ => [ucx.failed(errors::ucx(error)), transports, devices],
     }
 }

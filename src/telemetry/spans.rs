@@ -218,7 +218,7 @@ impl Spans {
                 KeyValue::new("network.peer.address", sent.peer.ip().to_string()),
                 count("network.peer.port", sent.peer.port()),
                 KeyValue::new("kvferry.transport", sent.transport.to_string()),
-                KeyValue::new("kvferry.path", sent.path.clone()),
+                KeyValue::new("kvferry.route", sent.route.clone()),
             ]);
         }
         let end = if sent.duration.is_zero() { phase.end } else { start + sent.duration };

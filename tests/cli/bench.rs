@@ -23,6 +23,7 @@ fn workloads_move_their_bytes_by_the_path_asked_for() {
             assert!(found["p50_us"].is_f64() && found["gb_per_s"].is_f64());
         }
     }
+    finish(&mut kvferry("bench --path tcp --lane mapped")).assert_error(2, "needs --path local");
 }
 
 #[test]

@@ -61,15 +61,16 @@ fn one_flipped_bit_fails_verification() {
 
 #[test]
 fn staged_faults_end_with_their_causes() {
-    for (fault, status, blocks, words) in [
-        ("failed-pin", 1, 0, "could not pin"),
-        ("deadline", 0, 14, "deadline"),
-        ("cancel", 0, 14, "cancelled"),
+    for (fault, status, blocks, name, words) in [
+        ("failed-pin", 1, 0, "pin_failed", "could not pin"),
+        ("deadline", 0, 14, "deadline", "deadline"),
+        ("cancel", 0, 14, "cancelled", "cancelled"),
     ] {
         let finished = finish(&mut kvferry(&format!("run --json --model tiny --stage {fault}")));
         let found =
             finished.assert_json(status, &json!({ "committed_blocks": blocks, "verified": true }));
         assert!(found["cause"].as_str().unwrap().contains(words), "{found}");
+        assert_eq!(found["cause_name"], name);
     }
 }
 

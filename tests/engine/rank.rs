@@ -253,7 +253,11 @@ impl From<&Outcome> for Ended {
                 .copied()
                 .collect(),
             duration: outcome.duration,
-            ways: outcome.transmissions.iter().map(|sent| (sent.lane, sent.path.clone())).collect(),
+            ways: outcome
+                .transmissions
+                .iter()
+                .map(|sent| (sent.lane, sent.route.clone()))
+                .collect(),
         }
     }
 }

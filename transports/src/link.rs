@@ -80,7 +80,7 @@ pub struct Link {
     carrier: RefCell<Option<Rc<dyn Carrier>>>,
     receiver: OnceCell<Box<dyn Receiver>>,
     activity: Rc<Activity>,
-    path: OnceCell<String>,
+    route: OnceCell<String>,
     chunk_bytes: Cell<usize>,
     batch: RefCell<Vec<u8>>,
     longest_batched: Cell<usize>,
@@ -98,7 +98,7 @@ impl Link {
             carrier: RefCell::new(None),
             receiver: OnceCell::new(),
             activity,
-            path: OnceCell::new(),
+            route: OnceCell::new(),
             chunk_bytes: Cell::new(0),
             batch: RefCell::default(),
             longest_batched: Cell::new(0),
@@ -114,14 +114,14 @@ impl Link {
     pub(crate) fn attach(
         &self,
         carrier: Rc<dyn Carrier>,
-        path: String,
+        route: String,
         chunk_bytes: usize,
         on_a_socket: bool,
     ) {
         let batched = if on_a_socket { BATCHED_BYTES_ON_A_SOCKET } else { BATCHED_BYTES };
         self.longest_batched.set(batched.min(chunk_bytes / 2));
         self.carrier.replace(Some(carrier));
-        self.path.get_or_init(|| path);
+        self.route.get_or_init(|| route);
         self.chunk_bytes.set(chunk_bytes);
     }
 
@@ -131,8 +131,8 @@ impl Link {
     }
 
     /// The transport and device that carry messages, such as `sysv/memory` or `tcp/lo`.
-    pub fn path(&self) -> &str {
-        self.path.get().map_or("", String::as_str)
+    pub fn route(&self) -> &str {
+        self.route.get().map_or("", String::as_str)
     }
 
     /// The most data that one [`send_data`](Self::send_data) takes.

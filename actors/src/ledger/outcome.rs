@@ -118,7 +118,7 @@ pub struct Transmission {
     /// What carried the messages.
     pub transport: Transport,
     /// The transport's own way to the peer, such as `sysv/memory` or `tcp/lo`.
-    pub path: String,
+    pub route: String,
     /// How the bytes travelled.
     pub lane: Lane,
     /// Whole target blocks that the source wrote.

@@ -15,7 +15,7 @@ use crate::Mismatch;
 pub enum Status {
     /// All of it.
     Success,
-    /// A prefix of at least one block.
+    /// A prefix of at least one block. It may be all of them, if the state or a peer's answer is missing.
     Partial,
     /// No block.
     Failed,
@@ -36,7 +36,9 @@ impl Status {
 #[non_exhaustive]
 pub enum Cause {
     /// The source lacks the key after the prefix, or a component that was asked for.
-    #[error("the source lacks a key; compute the rest, or deliver it from another source")]
+    #[error(
+        "the source or the store lacks a key; compute the rest, or deliver it from another source"
+    )]
     NotFound,
     /// Every block arrived, but the source has no window or state for the request's last token.
     #[error("the source has no window or recurrent state for the last token requested")]
@@ -45,7 +47,10 @@ pub enum Cause {
     #[error("the transfer was cancelled")]
     Cancelled,
     /// One end's timeout ran out.
-    #[error("the deadline passed; check that both ends use the same request id, or allow longer")]
+    #[error(
+        "the deadline passed; check that both ends use the same request id, use `Request::stored` \
+         if no offer is coming, or allow longer"
+    )]
     Deadline,
     /// The pin provider refused, panicked or dropped the request.
     #[error("the source could not pin the keys: {0}")]

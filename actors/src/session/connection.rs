@@ -210,7 +210,7 @@ impl Connection {
             peer: self.peer.address,
             peer_rank: self.peer.shard.rank(),
             transport: self.peer.transport,
-            path: self.link.path().to_owned(),
+            route: self.link.route().to_owned(),
             lane,
             blocks: 0,
             bytes: 0,

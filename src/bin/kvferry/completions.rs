@@ -9,7 +9,7 @@ use crate::failure::print;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  kvferry completions bash > ~/.local/share/bash-completion/completions/kvferry
+  kvferry completions bash >> ~/.bash_completion
   kvferry completions zsh > ~/.zfunc/_kvferry
   kvferry completions fish > ~/.config/fish/completions/kvferry.fish")]
 pub(crate) struct Args {

@@ -24,7 +24,8 @@ pub(crate) struct EngineOptions {
     /// Write each rank's spans to this folder, for `kvferry trace`
     #[arg(long, value_name = "DIR")]
     capture: Option<PathBuf>,
-    /// How much to trace [default: low with a capture or an OTEL_EXPORTER_OTLP_ENDPOINT, else off]
+    /// How much to trace. With no capture or endpoint, spans go to a collector on localhost:4318
+    /// [default: low with a capture or an OTEL_EXPORTER_OTLP_ENDPOINT, else off]
     #[arg(long, value_enum, value_name = "LEVEL")]
     trace_level: Option<Level>,
     /// Who allocates the pools
@@ -69,6 +70,16 @@ impl EngineOptions {
         match (self.lane, self.memory) {
             (LaneChoice::Mapped, Memory::Caller) => {
                 Err(Failure::Input("--lane mapped needs --memory engine; drop one of them".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Refuses what only ranks that share memory can do.
+    pub(crate) fn check_over_sockets(&self) -> Result<(), Failure> {
+        match self.lane {
+            LaneChoice::Mapped => {
+                Err(Failure::Input("--lane mapped needs --path local; drop one of them".into()))
             }
             _ => Ok(()),
         }

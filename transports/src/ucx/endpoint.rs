@@ -56,7 +56,7 @@ impl Drop for Endpoint {
 }
 
 fn read_report(report: &str) -> (String, bool) {
-    let path = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
+    let route = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
     // Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
     let carries_puts = |transports: &[&str]| {
         let mut lanes = lanes_for(report, |role| role.starts_with("rma"));
@@ -64,7 +64,7 @@ fn read_report(report: &str) -> (String, bool) {
     };
     let puts_take_rdma = carries_puts(&["rc_"]) && !carries_puts(&["dc_", "gga_", "srd/"]);
     // On one host, shared memory beats a trip through the adapter.
-    (path.into(), puts_take_rdma && !path.ends_with("/memory"))
+    (route.into(), puts_take_rdma && !route.ends_with("/memory"))
 }
 
 fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str> {

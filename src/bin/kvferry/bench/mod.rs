@@ -50,7 +50,8 @@ pub(crate) struct Args {
     /// Stream `llama` between the same engines meanwhile, at a lower priority
     #[arg(long, conflicts_with = "in_flight")]
     beside_llama: bool,
-    /// Pair each request with one between untraced engines, and report the median difference
+    /// Pair each request with one between untraced engines, and report the median difference.
+    /// With tracing off, that is the noise
     #[arg(long, conflicts_with_all = ["in_flight", "beside_llama"])]
     against_untraced: bool,
     /// Print one line of JSON
@@ -94,6 +95,9 @@ struct Report {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     args.engine.check()?;
+    if args.path == Path::Tcp {
+        args.engine.check_over_sockets()?;
+    }
     let work = Work::new(args)?;
     let spec = work.spec();
     let shard = |tp| Parallelism::new(tp, 1).shard(&work.model, 0);
@@ -158,9 +162,9 @@ impl Report {
         verified: bool,
     ) -> Result<Self, Failure> {
         let sent = &last.transmissions[0];
-        let over_socket = sent.path == "socket" || sent.path.starts_with("tcp/");
+        let over_socket = sent.route == "socket" || sent.route.starts_with("tcp/");
         if args.path == Path::Tcp && !over_socket {
-            let reason = format!("the bytes took {}, not a socket; set UCX_TLS=tcp", sent.path);
+            let reason = format!("the bytes took {}, not a socket; set UCX_TLS=tcp", sent.route);
             return Err(Failure::Input(reason));
         }
         let added =
@@ -173,7 +177,7 @@ impl Report {
             memory: args.engine.memory,
             transport: sent.transport.to_string(),
             lane: sent.lane.to_string(),
-            route: sent.path.clone(),
+            route: sent.route.clone(),
             requests: times[0].len() as u64,
             bytes: last.bytes,
             verified,

@@ -146,7 +146,7 @@ impl DecodeReport {
             seconds: thousandths(received.elapsed.as_secs_f64()),
             transport: transmission.as_ref().map(|sent| sent.transport.to_string()),
             lane: transmission.as_ref().map(|sent| sent.lane.to_string()),
-            route: transmission.map(|sent| sent.path),
+            route: transmission.map(|sent| sent.route),
             fault: received.fault,
             transfer: Flow { blocks, bytes, gb_per_s: gb_per_s(bytes, moving_time) },
             latency: Percentiles::of(received.latencies),

@@ -19,7 +19,8 @@ pub(super) struct Session {
     pub(super) request: u32,
     side: Side,
     whole: bool,
-    cause: Option<String>,
+    /// Its name and its text.
+    cause: Option<(String, String)>,
     requested_blocks: u32,
     committed_blocks: u32,
     pub(super) usable_tokens: u32,
@@ -27,7 +28,7 @@ pub(super) struct Session {
     /// What verification found wrong.
     pub(super) fault: Option<String>,
     times: [Option<Duration>; PHASES.len()],
-    /// Transport, lane and path, for each peer.
+    /// Transport, lane and route, for each peer.
     ways: Vec<[String; 3]>,
 }
 
@@ -46,7 +47,7 @@ pub(super) struct Totals {
 pub(super) struct Report {
     pub(super) requests: u64,
     whole_requests: u64,
-    pub(super) cause: Option<String>,
+    pub(super) cause: Option<(String, String)>,
     pub(super) fault: Option<String>,
     pub(super) requested_blocks: u64,
     pub(super) committed_blocks: u64,
@@ -71,12 +72,12 @@ impl Session {
         let ways = outcome
             .transmissions
             .iter()
-            .map(|sent| [sent.transport.to_string(), sent.lane.to_string(), sent.path.clone()]);
+            .map(|sent| [sent.transport.to_string(), sent.lane.to_string(), sent.route.clone()]);
         Self {
             request,
             side,
             whole: outcome.status == Status::Success,
-            cause: outcome.cause.as_ref().map(ToString::to_string),
+            cause: outcome.cause.as_ref().map(|cause| (cause.name().into(), cause.to_string())),
             requested_blocks: outcome.requested_blocks,
             committed_blocks: outcome.committed_blocks,
             usable_tokens: 0,
@@ -174,7 +175,7 @@ impl Report {
         }
     }
 
-    /// The transport, lane and path, each joined by `+` where ranks differ.
+    /// The transport, lane and route, each joined by `+` where ranks differ.
     pub(super) fn ways(&self) -> [Option<String>; 3] {
         let joined = |all: &BTreeSet<String>| all.iter().cloned().reduce(|a, b| a + "+" + &b);
         self.ways.each_ref().map(joined)
@@ -192,7 +193,7 @@ impl Report {
     pub(super) fn verdict(&self) -> Result<(), Failure> {
         match (&self.fault, &self.cause) {
             (Some(fault), _) => Err(Failure::Transfer(format!("verification failed: {fault}"))),
-            (_, Some(cause)) if self.status() == Status::Failed => {
+            (_, Some((_, cause))) if self.status() == Status::Failed => {
                 Err(Failure::Transfer(format!("the transfer failed: {cause}")))
             }
             _ => Ok(()),
@@ -207,13 +208,15 @@ impl Report {
             named.collect::<Value>()
         };
         let [transport, lane, route] = self.ways();
+        let (cause_name, cause) = self.cause.clone().unzip();
         json!({
             "model": job.args.shape.model,
             "tokens": job.args.shape.tokens,
             "prefill": job.args.shape.prefill,
             "decode": job.args.shape.decode,
             "status": self.status().to_string(),
-            "cause": self.cause,
+            "cause": cause,
+        "cause_name": cause_name,
             "transport": transport,
             "ucx_version": self.ucx_version,
             "lane": lane,

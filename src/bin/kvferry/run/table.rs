@@ -41,7 +41,7 @@ pub(super) fn render(job: &Job<'_>, report: &Report) -> String {
     .map(HumanCount);
     let (status, rate) = (report.status(), report.gigabytes_per_second());
     lines.push(format!("\n{status:<9}{committed} of {requested} blocks, {usable} usable tokens"));
-    lines.extend(report.cause.as_ref().map(|cause| format!("cause    {cause}")));
+    lines.extend(report.cause.as_ref().map(|(_, cause)| format!("cause    {cause}")));
     lines.push(format!("bytes    {sent} sent, {received} committed, {rate:.2} GB/s"));
     lines.push(match (&report.fault, report.poisoned_blocks) {
         (Some(_), _) => "verified NO: the bytes are not those that prefill should have made".into(),
