@@ -99,7 +99,7 @@ mod tests {
             .iter()
             .flat_map(|line| line.match_indices("kvferry ").map(move |at| (line, at)))
         {
-            let words = line[start..].split_whitespace().take_while(|&word| word != ">");
+            let words = line[start..].split_whitespace().take_while(|word| !word.starts_with('>'));
             if let Err(error) = Cli::try_parse_from(words) {
                 panic!("{line}: {error}");
             }
