@@ -129,6 +129,23 @@ fn without_ucx_it_still_works_and_says_how_to_get_it() {
 }
 
 #[test]
+fn ucx_may_not_replace_malloc() {
+    let relocating = |words| {
+        let mut command = kvferry(words);
+        command.env("UCX_MEM_MMAP_HOOK_MODE", "reloc").env_remove("UCX_MEM_MALLOC_RELOC");
+        command
+    };
+    let (remedy, over_ucx) = ("UCX_MEM_MALLOC_RELOC=no", "run --json --model tiny --transport ucx");
+    finish(&mut relocating(over_ucx)).assert_error(1, remedy);
+    let fallen_back = finish(&mut relocating("run --json --model tiny"));
+    fallen_back.assert_json(0, &json!({ "transport": "tcp", "verified": true }));
+    assert!(fallen_back.stderr.contains(remedy), "{fallen_back:#?}");
+    assert!(finish(&mut relocating("doctor")).stdout.contains(remedy));
+    finish(relocating(over_ucx).env("UCX_MEM_MALLOC_RELOC", "no"))
+        .assert_json(0, &json!({ "transport": "ucx", "verified": true }));
+}
+
+#[test]
 fn a_config_is_read_from_its_folder_and_a_missing_field_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let run = |config: &Value| {

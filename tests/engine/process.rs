@@ -72,8 +72,6 @@ impl Process {
         command
             .env("RUST_BACKTRACE", "0")
             .env("UCX_NET_DEVICES", "lo")
-            // UCX 1.22's default hooks take 0.4 s to install. The command's tests keep them.
-            .env("UCX_MEM_MMAP_HOOK_MODE", "reloc")
             .envs(variables.iter().copied());
         command.env(SOCKET_VARIABLE, descriptor.to_string());
         // SAFETY: both calls are safe between fork and exec.

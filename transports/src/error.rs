@@ -49,6 +49,12 @@ pub enum TransportError {
     /// None of the network devices that the user named can be used.
     #[error(transparent)]
     Devices(#[from] AbsentDevices),
+    /// UCX has been told to take over the program's heap.
+    #[error(
+        "with UCX_MEM_MMAP_HOOK_MODE=reloc, UCX replaces `malloc` in the running program, and hangs \
+         or crashes it; unset that, or also set UCX_MEM_MALLOC_RELOC=no"
+    )]
+    MallocHooks,
     /// The peer has stopped taking messages.
     #[error("the peer has left more than 256 MiB of messages unread")]
     Backlog,
@@ -74,7 +80,11 @@ impl TransportError {
     pub fn has_remedy(&self) -> bool {
         matches!(
             self,
-            Self::LockedMemory { .. } | Self::Short(_) | Self::Devices(_) | Self::Cuda(_)
+            Self::LockedMemory { .. }
+                | Self::Short(_)
+                | Self::Devices(_)
+                | Self::MallocHooks
+                | Self::Cuda(_)
         )
     }
 

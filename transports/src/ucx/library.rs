@@ -31,6 +31,9 @@ impl Library {
     pub(super) fn get() -> Result<&'static Self, TransportError> {
         static LOADED: OnceLock<Result<Library, TransportError>> = OnceLock::new();
         let load = || {
+            if would_replace_malloc() {
+                return Err(TransportError::MallocHooks);
+            }
             let name = env::var_os("KVFERRY_UCX_LIB").filter(|name| !name.is_empty());
             let name = name.unwrap_or_else(|| "libucp.so.0".into());
             let library = name.to_string_lossy().into_owned();
@@ -95,6 +98,14 @@ pub(super) fn printed(print: impl FnOnce(*mut FILE)) -> String {
         }
     }
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into()
+}
+
+/// Seen as a deadlock in UCX 1.13, and as a corrupt heap in 1.22.
+fn would_replace_malloc() -> bool {
+    let is = |name, values: &[&str]| {
+        env::var(name).is_ok_and(|set| values.iter().any(|value| set.eq_ignore_ascii_case(value)))
+    };
+    is("UCX_MEM_MMAP_HOOK_MODE", &["reloc"]) && !is("UCX_MEM_MALLOC_RELOC", &["n", "no", "0"])
 }
 
 /// Setting UCX's variables instead would race with the host's other threads.
