@@ -42,13 +42,6 @@ impl Engine {
         let (hints, provider) = (DashMap::with_shard_amount(4), OnceLock::new());
         let engine = Self { handle, thread: Some(thread), hints, provider, telemetry };
         store.iter().try_for_each(|store| engine.handle.open_store(store))?;
-        let has_disk = engine.handle.stats().store.tier(Tier::Disk).capacity_blocks > 0;
-        if has_disk && engine.model().revision().is_empty() {
-            tracing::warn!(
-                "the disk tier cannot tell this model from other weights of the same shape; name \
-                 them with `Model::with_revision`"
-            );
-        }
         engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
         Ok(engine)
     }

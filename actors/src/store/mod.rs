@@ -92,6 +92,12 @@ impl Store {
         let disk = (on_disk > 0)
             .then(|| Disk::open(&config.folder, &identity, (on_disk, block.slot_bytes), &region));
         let (disk, stored) = disk.transpose()?.unzip();
+        if disk.is_some() && model.revision().is_empty() {
+            tracing::warn!(
+                "the disk tier cannot tell this model from other weights of the same shape; name \
+                 them with `Model::with_revision`"
+            );
+        }
 
         let (block_tokens, block_bytes) = (block.tokens, block.slot_bytes);
         let media = Arc::new(Media {

@@ -11,6 +11,7 @@ mod eviction;
 mod folder;
 mod join;
 mod model_based;
+mod revision;
 mod serving;
 mod shapes;
 mod telemetry;

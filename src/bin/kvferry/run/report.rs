@@ -216,7 +216,7 @@ impl Report {
             "decode": job.args.shape.decode,
             "status": self.status().to_string(),
             "cause": cause,
-        "cause_name": cause_name,
+            "cause_name": cause_name,
             "transport": transport,
             "ucx_version": self.ucx_version,
             "lane": lane,
