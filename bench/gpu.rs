@@ -14,6 +14,7 @@ use std::{env, ptr};
 use cudarc::driver::sys;
 use kvferry::{Blocks, Config, Engine, Lane, Layout, Model, Outcome, Parallelism, Plane, Pool};
 use kvferry::{PoolSpec, Status, StoreConfig, Transport};
+use kvferry_transports::memory::RegionPermit;
 use kvferry_transports::memory::cuda::Device;
 
 const BLOCK_TOKENS: u32 = 16;
@@ -87,7 +88,9 @@ impl Load {
     /// One contiguous copy within the device, one to it from pinned memory, and one back.
     fn plain_copies(self) -> Result<[Duration; 3]> {
         let (device, len) = (Device::open(0)?, self.bytes() as usize);
-        let regions = [device.allocate(len)?, device.allocate(len)?];
+        // SAFETY: only the copies below use the regions, in order on one stream (M3).
+        let permit = unsafe { RegionPermit::new() };
+        let regions = [device.allocate(len, permit)?, device.allocate(len, permit)?];
         let [a, b] = regions.each_ref().map(|region| region.spans()[0].start.addr().get() as u64);
         let (mut host, mut stream) = (ptr::null_mut(), ptr::null_mut());
         let unordered = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;

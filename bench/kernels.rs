@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use criterion::{Criterion, Throughput};
-use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided, gather, scatter};
+use kvferry_transports::memory::{
+    AXES, Crew, Place, Region, RegionPermit, Stores, Strided, gather, scatter,
+};
 
 const BYTES: usize = 64 << 20;
 /// A box is one plane of one block.
@@ -15,7 +17,9 @@ fn main() {
     let second = Duration::from_secs(1);
     let criterion = Criterion::default().sample_size(20).warm_up_time(second);
     let mut criterion = criterion.measurement_time(2 * second).configure_from_args();
-    let [spread, whole] = [2 * BYTES, BYTES].map(|len| Region::private(len).unwrap());
+    // SAFETY: one copy runs at a time, and its boxes are disjoint (M3).
+    let permit = unsafe { RegionPermit::new() };
+    let [spread, whole] = [2 * BYTES, BYTES].map(|len| Region::private(len, permit).unwrap());
     for run in [16, 512, BOX_BYTES] {
         let mut group = criterion.benchmark_group(format!("runs of {run}"));
         group.throughput(Throughput::Bytes(BYTES as u64));

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use kvferry_actors::Admission;
 use kvferry_actors::session::Settings;
+use kvferry_transports::memory::RegionPermit;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry::trace::{Tracer, TracerProvider};
@@ -206,6 +207,10 @@ impl Config {
         let telemetry = Telemetry::new(self.telemetry, shard.rank())?;
         let trace_level = telemetry.as_deref().map(Telemetry::level).unwrap_or_default();
         let (model, observer) = (Arc::new(model), telemetry.clone().map(|it| it as _));
+        // SAFETY: only the engine gets the permit, and the public API exposes no region. Sessions
+        // and guards touch only the slots that they have leased, and the store's workers only those
+        // that its index has given them (M3).
+        let permit = unsafe { RegionPermit::new() };
         let settings = Settings {
             model,
             shard,
@@ -221,6 +226,7 @@ impl Config {
             cpus: self.cpus,
             trace_level,
             observer,
+            permit,
         };
         Ok((settings, telemetry))
     }

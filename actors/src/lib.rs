@@ -3,7 +3,7 @@
 //! This crate is a part of `kvferry`, with no stable API of its own. Rules S1 to S8, which its
 //! comments cite, are stated in `docs/protocol.md`.
 
-#![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod error;
 pub mod formatter;
@@ -32,3 +32,10 @@ pub use ledger::{
 };
 pub use protocol::{Admission, Cause, Lane, Prover, Status, Transport, Trial, decode};
 pub use store::{Claim, DiskError, StoreConfig};
+
+#[cfg(test)]
+fn test_permit() -> kvferry_transports::memory::RegionPermit {
+    // SAFETY: a test either gives the permit to an engine, which leases its slots, or makes one
+    // copy at a time between different regions (M3).
+    unsafe { kvferry_transports::memory::RegionPermit::new() }
+}

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use kvferry_transports::memory::Region;
-
 use super::Finding;
 use crate::{
     Blocks, Component, Config, Dtype, Engine, Error, Model, Plane, Pool, PoolSpec, Status,
@@ -63,8 +61,8 @@ fn both_ways() -> Result<([Transmission; 2], Option<String>), Fault> {
 }
 
 fn callers_pool(engine: &Engine, spec: &PoolSpec) -> Result<Pool, Error> {
-    let memory = Region::from(vec![0; spec.bytes(engine.model(), engine.shard())? as usize]);
-    let base = memory.spans()[0].start.as_ptr();
+    let mut memory = vec![0_u8; spec.bytes(engine.model(), engine.shard())? as usize];
+    let base = memory.as_mut_ptr();
     let locate = |plane: &Plane| (base.wrapping_add(plane.offset as usize), plane.strides);
     // SAFETY: the memory has the spec's size and the engine now owns it (M1), and only the
     // engine and guards touch it (M3).

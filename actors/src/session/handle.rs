@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use kvferry_transports::memory::RegionPermit;
 use kvferry_transports::ucx::Context;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -41,6 +42,7 @@ pub struct Settings {
     pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,
+    pub permit: RegionPermit,
 }
 
 impl Settings {

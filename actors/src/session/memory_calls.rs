@@ -15,12 +15,14 @@ use crate::{Error, Lane};
 impl Handle {
     /// Allocates memory that peers on this host can map, where the transport allows.
     pub fn allocate(&self, bytes: u64, device: Option<u32>) -> Result<Region, Error> {
-        let len = bytes.max(1) as usize;
+        let (len, permit) = (bytes.max(1) as usize, self.settings().permit);
         if let Some(ordinal) = device {
-            return self.register(self.device(ordinal)?.allocate(len)?);
+            return self.register(self.device(ordinal)?.allocate(len, permit)?);
         }
-        let region =
-            self.ucx.as_ref().map_or_else(|_| Region::private(len), |ucx| ucx.allocate(len));
+        let region = self
+            .ucx
+            .as_ref()
+            .map_or_else(|_| Region::private(len, permit), |ucx| ucx.allocate(len, permit));
         region.map_err(|error: TransportError| Error::Memory { bytes, reason: error.to_string() })
     }
 

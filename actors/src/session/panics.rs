@@ -35,6 +35,7 @@ impl Rank {
             cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
             observer: None,
+            permit: crate::test_permit(),
         })
         .unwrap();
         let region = handle.allocate(len, None).unwrap();

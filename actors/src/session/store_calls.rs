@@ -20,7 +20,7 @@ impl Handle {
         let allocate = |bytes: u64| match self.settings().lane {
             Some(Lane::Mapped) => self.allocate(bytes, None),
             // Unlike shared memory, this has huge pages, and no peer needs to map all of it.
-            _ => Region::private(bytes as usize)
+            _ => Region::private(bytes as usize, self.settings().permit)
                 .map_err(|error| Error::Memory { bytes, reason: error.to_string() })
                 .and_then(|region| self.register(region)),
         };

@@ -85,7 +85,8 @@ impl Store {
         let staging = bounces.end..bounces.end + staged.min(in_device + on_disk);
         let region = allocate(block.slot_bytes * u64::from(staging.end))?;
         let on_gpu = |ordinal| {
-            Device::open(ordinal)?.allocate((block.slot_bytes * u64::from(in_device)) as usize)
+            let len = block.slot_bytes * u64::from(in_device);
+            Device::open(ordinal)?.allocate(len as usize, settings.permit)
         };
         let device = (in_device > 0).then_some(config.device).map(on_gpu).transpose()?;
         let identity = disk::Identity::new(model, &shard, &block, config.layout);

@@ -125,7 +125,9 @@ async fn a_link_acts_on_the_golden_credit_put_and_flush() {
     feed(&link, &golden.bytes("credit"));
     assert_eq!(link.unacknowledged.get(), 1);
 
-    let (region, mut put) = (Arc::new(Region::private(4).unwrap()), golden.bytes("put"));
+    // SAFETY: only this thread uses the region, for one copy at a time (M3).
+    let region = unsafe { Region::from_vec(vec![0; 4]) };
+    let (region, mut put) = (Arc::new(region), golden.bytes("put"));
     let at = put.windows(8).position(|bytes| bytes == PUT_ADDRESS.to_le_bytes()).unwrap();
     put[at..at + 8].copy_from_slice(&region.spans()[0].start.addr().get().to_le_bytes());
     link.expose(&region);

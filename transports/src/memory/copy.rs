@@ -156,15 +156,20 @@ pub(crate) fn total_len<const N: usize>(boxes: &[Strided<N>]) -> usize {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::{AXES, Crew, Place};
+    use super::super::{AXES, Crew, Place, RegionPermit};
     use super::*;
 
     fn whole(len: usize) -> [Strided<1>; 1] {
         [Strided::new(len, [1; AXES], [Place::default()])]
     }
 
+    fn zeroed(len: usize) -> Region {
+        // SAFETY: each test makes one copy at a time, and never within one region (M3).
+        Region::private(len, unsafe { RegionPermit::new() }).unwrap()
+    }
+
     fn region_of(bytes: &[u8]) -> Region {
-        let region = Region::private(bytes.len()).unwrap();
+        let region = zeroed(bytes.len());
         scatter(bytes, &region, &whole(bytes.len()), Stores::Cached).unwrap();
         region
     }
@@ -221,7 +226,7 @@ mod tests {
 
     #[test]
     fn a_box_that_leaves_its_span_is_refused() {
-        let region = Region::private(100).unwrap();
+        let region = zeroed(100);
         let strides = [0, 0, 0, 30];
         let fitting = Strided::new(10, [1, 1, 1, 4], [Place { span: 0, offset: 0, strides }]);
         let changes: [fn(&mut Strided<1>); 5] = [
@@ -248,7 +253,7 @@ mod tests {
             .map(|place| Strided::new(4096, [1; AXES], [place; 2]))
             .collect();
         for _ in 0..20 {
-            let target = Region::private(before.len()).unwrap();
+            let target = zeroed(before.len());
             crew.copy([&source, &target], &pages, Stores::Streaming).unwrap();
             assert!(contents(&target) == before);
         }

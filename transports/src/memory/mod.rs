@@ -6,6 +6,7 @@
 //! - M2. Every [`Strided`] is checked against its spans before a pointer is derived from it.
 //! - M3. The engine copies only slots that it has leased. A lease excludes guards and other
 //!   leases that would conflict, so no Rust reference covers bytes while a copy changes them.
+//!   This crate cannot check that, so whoever makes a region promises it: see [`RegionPermit`].
 //! - M4. A [`Crew`]'s helpers reach a job only while the call that owns it is waiting for them.
 
 mod copy;
@@ -13,6 +14,7 @@ mod crew;
 pub mod cuda;
 mod file;
 mod kernel;
+mod permit;
 mod region;
 mod strided;
 #[cfg(target_arch = "x86_64")]
@@ -22,6 +24,7 @@ pub use copy::{Stores, gather, scatter};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
 pub use crew::Crew;
 pub use file::{read_file, write_file};
+pub use permit::RegionPermit;
 pub(crate) use region::check_room;
 pub use region::{Region, Span};
 pub use strided::{AXES, Place, Strided};

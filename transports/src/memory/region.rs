@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::RegionPermit;
 use super::cuda::{Device, IpcExport, Pinned};
 use crate::ucx::{Export, Registration};
 use crate::{TransportError, machine};
@@ -48,7 +49,7 @@ impl Region {
     }
 
     /// Allocates `len` zeroed bytes that only this process can reach.
-    pub fn private(len: usize) -> Result<Self, TransportError> {
+    pub fn private(len: usize, _: RegionPermit) -> Result<Self, TransportError> {
         check_room(len)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: with no address given, the kernel picks pages that nothing else uses.
@@ -56,10 +57,18 @@ impl Region {
             .map_err(TransportError::system("map the memory"))?;
         let start = NonNull::new(start.cast()).ok_or(TransportError::OutOfBounds)?;
         let span = Span { start, len };
-        // SAFETY: the mapping lives until `Mapping` drops (M1), and has no other user (M3).
+        // SAFETY: the mapping lives until `Mapping` drops (M1), and the permit vouches for M3.
         let region = unsafe { Self::new(vec![span], Mapping(span)) };
         span.populate()?;
         Ok(region)
+    }
+
+    /// # Safety
+    /// The region's users must keep M3.
+    pub(crate) unsafe fn from_vec(mut bytes: Vec<u8>) -> Self {
+        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        // SAFETY: the vector owns the bytes until it drops (M1), and the caller vouches for M3.
+        unsafe { Self::new(vec![Span { start, len: bytes.len() }], bytes) }
     }
 
     pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
@@ -100,14 +109,6 @@ impl Region {
     /// What a peer needs to reach each span, if UCX knows the region.
     pub fn exports(&self) -> Vec<Export> {
         self.registrations.iter().map(|(_, export)| export.clone()).collect()
-    }
-}
-
-impl From<Vec<u8>> for Region {
-    fn from(mut bytes: Vec<u8>) -> Self {
-        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        // SAFETY: the vector owns the bytes, and nothing touches it again until it drops (M1, M3).
-        unsafe { Self::new(vec![Span { start, len: bytes.len() }], bytes) }
     }
 }
 

@@ -14,7 +14,7 @@ use super::{AbsentDevices, Inventory, Registration, devices, room};
 use crate::TransportError;
 use crate::machine::{SharedMemory, Size};
 use crate::memory::cuda::Device;
-use crate::memory::{Region, Span, check_room};
+use crate::memory::{Region, RegionPermit, Span, check_room};
 
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);
@@ -120,7 +120,11 @@ impl Context {
     }
 
     /// Allocates `len` zeroed bytes, in shared memory where UCX has any.
-    pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Region, TransportError> {
+    pub fn allocate(
+        self: &Arc<Self>,
+        len: usize,
+        _: RegionPermit,
+    ) -> Result<Region, TransportError> {
         check_room(len)?;
         let (registration, span, export) = Registration::new(self, None, len)?;
         span.populate()?;

@@ -262,7 +262,8 @@ impl Chunk {
         let mut bytes = Vec::new();
         gather(&self.region, &self.boxes, &mut bytes)?;
         let boxes = vec![Strided::new(bytes.len(), [1; AXES], [Place::default()])];
-        Ok(Self { region: Arc::new(Region::from(bytes)), boxes })
+        // SAFETY: a chunk is only ever read (M3).
+        Ok(Self { region: Arc::new(unsafe { Region::from_vec(bytes) }), boxes })
     }
 }
 

@@ -191,8 +191,8 @@ fn whole(len: usize) -> [Strided<1>; 1] {
 
 fn region_of(bytes: &[u8], device: Option<&'static Device>) -> Region {
     let region = match device {
-        Some(device) => device.allocate(bytes.len()).unwrap(),
-        None => Region::private(bytes.len()).unwrap(),
+        Some(device) => device.allocate(bytes.len(), crate::test_permit()).unwrap(),
+        None => Region::private(bytes.len(), crate::test_permit()).unwrap(),
     };
     upload(bytes, &region, &whole(bytes.len())).unwrap();
     region

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 use super::bay::Bay;
 use super::driver::{self, CudaError, check};
 use super::reaper::Reaped;
-use crate::memory::{Region, Span};
+use crate::memory::{Region, RegionPermit, Span};
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
 
@@ -126,7 +126,7 @@ impl Device {
     }
 
     /// Allocates `len` zeroed bytes.
-    pub fn allocate(&'static self, len: usize) -> Result<Region, CudaError> {
+    pub fn allocate(&'static self, len: usize, _: RegionPermit) -> Result<Region, CudaError> {
         let (bay, mut address) = (Bay::take(self)?, 0);
         // SAFETY: the call writes one address (C1, C2).
         self.call("allocate device memory", || unsafe {
@@ -134,7 +134,7 @@ impl Device {
         })?;
         let allocation = Allocation(self, address);
         bay.zero(address, len)?;
-        // SAFETY: the memory lives until `allocation` drops (M1), and has no other user (M3).
+        // SAFETY: the memory lives until `allocation` drops (M1), and the permit vouches for M3.
         Ok(unsafe { self.region(vec![span_at(address, len)?], allocation) }.shared())
     }
 
