@@ -56,7 +56,7 @@ struct Open {
 
 struct Waiting {
     claim: Claim,
-    /// Set while the pin provider has the request.
+    /// Set while the store or the pin provider is being asked about the request.
     query: Option<u64>,
 }
 
@@ -177,9 +177,7 @@ impl Desk {
             return;
         }
         let no_provider = !ask_provider || self.provider.borrow().is_none();
-        if claim.request.stored
-            && (no_provider || claim.share.is_silent() || is_in_store(core, &claim))
-        {
+        if claim.request.stored && (no_provider || claim.share.is_silent()) {
             return serve_from_store(core, claim);
         }
         let (silent, limit) = (claim.share.is_silent(), core.settings().max_sessions);
@@ -197,17 +195,42 @@ impl Desk {
         waiting_bytes.set(bytes);
         count.update(|count| count + 1);
         core.shared.ledger.stats().waiting_requests += 1;
-        let provider = self.provider.borrow();
-        let query = provider.as_ref().filter(|_| ask_provider && !silent).map(|provider| {
-            let (id, table) = (core.shared.next_id(), Arc::clone(&claim.request.table));
-            self.queries.borrow_mut().insert(id, request_id.clone());
-            provider(PinQuery { id, request_id: request_id.clone(), table });
-            id
-        });
+        let query = (!no_provider && !silent).then(|| self.ask(core, &claim));
         claim.set_serving(Serving::Waiting(request_id.clone()));
         self.waiting.borrow_mut().entry(request_id).or_default().push(Waiting { claim, query });
         if !self.sweeping.replace(true) {
             tokio::task::spawn_local(Self::sweep(Rc::clone(core)));
+        }
+    }
+
+    /// Asks the pin provider about a request, unless it is for the store and the store has its first
+    /// key. Returns the query's id.
+    fn ask(&self, core: &Rc<Core>, claim: &Claim) -> u64 {
+        let RequestInfo { request_id, table, stored, .. } = &claim.request;
+        let id = core.shared.next_id();
+        self.queries.borrow_mut().insert(id, request_id.clone());
+        let query = PinQuery { id, request_id: request_id.clone(), table: Arc::clone(table) };
+        let Some(store) = store_for(core, claim).filter(|_| *stored) else {
+            self.ask_provider(query);
+            return id;
+        };
+        let (core, table) = (Rc::clone(core), Arc::clone(table));
+        let homes = store.call(move |store| store.query(table.keys.iter().take(1)));
+        tokio::task::spawn_local(async move {
+            match homes.await.as_deref() {
+                // Without the provider, the request goes to a late offer or else to the store.
+                Some([Some(_)]) => core.desk.answer_pin(&core, id, PinAnswer::Defer),
+                _ => core.desk.ask_provider(query),
+            }
+        });
+        id
+    }
+
+    /// Does nothing if the request has been withdrawn.
+    fn ask_provider(&self, query: PinQuery) {
+        let waits = self.queries.borrow().contains_key(&query.id);
+        if let Some(provider) = self.provider.borrow().as_ref().filter(|_| waits) {
+            provider(query);
         }
     }
 
@@ -335,11 +358,6 @@ impl Claim {
 
 fn store_for<'a>(core: &'a Core, claim: &Claim) -> Option<&'a Arc<Store>> {
     core.shared.store.get().filter(|store| store.block_tokens == claim.request.table.key_tokens)
-}
-
-fn is_in_store(core: &Core, claim: &Claim) -> bool {
-    let first = claim.request.table.keys.iter().take(1);
-    store_for(core, claim).is_some_and(|store| store.query(first).iter().any(Option::is_some))
 }
 
 /// Like a pin provider's grant, the session serves this one request.

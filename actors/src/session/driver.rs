@@ -94,6 +94,7 @@ pub(super) fn run(
         Err(error) => return drop(report.send(Err(Error::System(error)))),
     };
     System::with_tokio_rt(|| runtime).block_on(async {
+        let _forbidden = crate::store::Blocking::forbid();
         let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System);
         let (listener, (network, ucx)) =
             match listener.and_then(|l| Ok((l, start_network(&shared)?))) {
@@ -270,7 +271,9 @@ impl Core {
 
     fn obey(self: &Rc<Self>, command: Command) {
         match command {
-            Command::Deliver(_) | Command::Offer(_) | Command::Stock(..) if self.closing.get() => {}
+            Command::Deliver(_) | Command::Offer(_) | Command::Stock(..) if self.closing.get() => {
+                stocking::discard(command)
+            }
             Command::Deliver(delivery) => TargetSession::launch(self, *delivery),
             Command::Offer(offer) => self.desk.offer(self, *offer),
             Command::Stock(stocking, pending) => stocking::launch(self, *stocking, pending),
@@ -341,6 +344,6 @@ impl Core {
         self.network.drain();
         let mut commands = self.commands.borrow_mut();
         commands.close();
-        while commands.try_recv().is_ok() {}
+        std::iter::from_fn(|| commands.try_recv().ok()).for_each(stocking::discard);
     }
 }

@@ -10,7 +10,7 @@ use crate::formatter::{BlockTable, Split};
 use crate::ledger::{StoreStats, Traffic};
 use crate::pool::PoolCore;
 use crate::protocol::Verdict;
-use crate::store::{Block, Claim, Errand, Hold, Leased, Pending, Report, Running, Store};
+use crate::store::{Block, Claim, Entered, Errand, Hold, Leased, Pending, Report, Running, Store};
 
 pub(super) struct Join {
     split: Split,
@@ -29,7 +29,7 @@ enum Part {
         pending: Option<Pending>,
         token_bytes: u64,
     },
-    /// `keys` are those that the peers write into the hold's slots.
+    /// `keys` are those that the peers write into the hold's slots, until they are entered.
     Fetch {
         hold: Hold,
         keys: Vec<u32>,
@@ -66,7 +66,7 @@ impl Join {
             let reach = (split.blocks_before(split.local_keys.len() as u32), lacking);
             (split, table.emptied(), reach)
         };
-        let stats = store.book(held.len() - split.local_keys.len(), Traffic::default());
+        let stats = store.book_misses(held.len() - split.local_keys.len());
         let (leased, local) = (Leased { pool, table: Arc::clone(&table) }, split.local_keys.iter());
         let token_bytes = store.token_bytes(&leased);
         let local = local.map(|&key| blocks[key as usize]).collect();
@@ -102,6 +102,10 @@ impl Join {
 
     pub(super) fn take_pending(&mut self) -> Option<Pending> {
         if let Part::Deliver { pending, .. } = &mut self.part { pending.take() } else { None }
+    }
+
+    pub(super) fn take_job(&mut self) -> Option<Running> {
+        if let Part::Deliver { job, .. } = &mut self.part { job.take() } else { None }
     }
 
     pub(super) fn is_fetch(&self) -> bool {
@@ -151,16 +155,33 @@ impl Join {
         }
     }
 
-    /// The prefix ends where the first part does, for that part's cause.
-    /// A fetch's blocks enter the store here.
-    pub(super) fn join(&mut self, mut remote: Verdict) -> Joined {
-        if let Part::Fetch { hold, keys, .. } = &mut self.part {
-            let entered = hold.enter_fetched(&keys[..remote.blocks as usize]) as u32;
-            if entered < remote.blocks {
-                let reason = "another session was storing the next key; fetch again";
-                (remote.blocks, remote.cause) = (entered, Some(Cause::Refused(reason.into())));
-            }
+    /// Starts to enter the blocks that peers brought for a fetch, if there are any. The result goes
+    /// to [`entered`](Self::entered).
+    pub(super) fn enter(
+        &mut self,
+        remote: &Verdict,
+    ) -> Option<impl Future<Output = Option<Entered>> + use<>> {
+        let Part::Fetch { hold, keys, .. } = &mut self.part else { return None };
+        keys.truncate(remote.blocks as usize);
+        (!keys.is_empty()).then(|| hold.enter_fetched(&std::mem::take(keys)))
+    }
+
+    /// Cuts the peers' verdict down to the blocks that the store took.
+    pub(super) fn entered(&mut self, entered: Option<Entered>, remote: &mut Verdict) {
+        let (Some(entered), Part::Fetch { hold, .. }) = (entered, &mut self.part) else {
+            (remote.blocks, remote.cause) = (0, Some(Cause::Internal("the store panicked".into())));
+            return;
+        };
+        hold.take_slots(entered.unused);
+        self.stats.absorb(&entered.stats);
+        if entered.blocks < remote.blocks {
+            let reason = "another session was storing the next key; fetch again";
+            (remote.blocks, remote.cause) = (entered.blocks, Some(Cause::Refused(reason.into())));
         }
+    }
+
+    /// The prefix ends where the first part does, for that part's cause.
+    pub(super) fn join(&self, remote: Verdict) -> Joined {
         let of_peers = (self.split.reach_of_peers(remote.blocks), remote.cause);
         let store_ends_it = self.reach.1.is_some() && self.reach.0 <= of_peers.0;
         let (blocks, cause) = if store_ends_it { self.reach.clone() } else { of_peers };
@@ -181,10 +202,9 @@ impl Join {
         let local = match &mut self.part {
             Part::Deliver { token_bytes, .. } => *token_bytes * tokens as u64,
             Part::Fetch { hold, claim, .. } => {
-                let (kept, stats) = hold.commit_fetch(blocks, remote);
+                let kept = hold.commit_fetch(blocks, remote, &mut self.stats);
                 // A quarantine keeps the hold, but needs only its slots.
                 hold.keep_first(0);
-                self.stats.absorb(&stats);
                 if let Some(claim) = claim.take() {
                     claim.fill(kept);
                 }

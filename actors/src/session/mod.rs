@@ -29,7 +29,11 @@ mod source;
 mod staging;
 mod stocking;
 mod store_calls;
+#[cfg(test)]
+mod store_lock;
 mod target;
+#[cfg(test)]
+mod test_rank;
 mod ticket;
 mod turns;
 

@@ -6,6 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use crate::store::Blocking;
+
 /// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
 #[derive(Debug)]
 pub struct Promise<T> {
@@ -58,6 +60,8 @@ impl Drop for Wakeups {
 
 /// A waker is the caller's code, and this is the engine's thread.
 fn wake(waker: Waker) {
+    // The waker may call the engine, whose calls take the store's lock.
+    let _allowed = Blocking::allow();
     drop(catch_unwind(|| waker.wake()));
 }
 

@@ -17,7 +17,7 @@ use super::roster::Mailbox;
 use super::source::{SourceInput, SourceSession};
 use super::stocking::in_host_slots;
 use crate::formatter::BlockTable;
-use crate::ledger::{StoreStats, Traffic};
+use crate::ledger::{Path, StoreStats, Traffic};
 use crate::pool::{Lease, PoolCore};
 use crate::store::{Block, Done, Errand, Hold, Store};
 use crate::{Cause, Tier};
@@ -99,7 +99,7 @@ impl Fed {
             keys += 1;
         }
         *booked += moved.time;
-        stats.absorb(&store.book(0, moved));
+        store.book(stats, Path::Delivery(Tier::Host), moved);
         windows.retain(|&(end, _)| end > keys);
         sent.send_replace(keys);
     }
@@ -126,16 +126,18 @@ async fn feed(
     let (store, wanted, target_block, mut sent) = shared.borrow().as_ref().map(|it| {
         (Arc::clone(&it.store), Arc::clone(&it.wanted), it.target_block, it.sent.subscribe())
     })?;
-    let (blocks, chain, needs_turn) = look_up(&store, &wanted, target_block).await;
+    let (blocks, chain, needs_turn, missed) = look_up(&store, &wanted, target_block).await;
     shared.borrow_mut().as_mut()?.chain = chain;
-    let _turn = if needs_turn { Some(turn.lock().await) } else { None };
-    let missed = store.book(wanted.keys.len() - blocks.len(), Traffic::default());
     shared.borrow_mut().as_mut()?.stats.absorb(&missed);
+    let _turn = if needs_turn { Some(turn.lock().await) } else { None };
     let (window, mut next) = ((WINDOW_BYTES / store.block_bytes).max(1) as usize, 0);
     while next < blocks.len() {
         let part = blocks[next..blocks.len().min(next + window)].to_vec();
-        let (hold, _) = store.claim(part.clone(), false);
-        let (_job, pending) = Store::start(hold, part, Errand::Serve, priority);
+        let starting = store.call(move |store| {
+            let (hold, _) = store.claim(part.clone(), false);
+            Store::start(hold, part, Errand::Serve, priority)
+        });
+        let Some((_job, pending)) = starting.await else { break };
         let report = pending.report().await;
         let Some(mut hold) = report.hold else { break };
         hold.keep_first(report.done.len());
@@ -168,13 +170,13 @@ async fn feed(
     Some(())
 }
 
-/// Claims the prefix that is stored, and says whether it needs the [`StagingTurn`]. Hashing many
-/// keys would hold up the engine thread.
+/// Claims the prefix that is stored, says whether it needs the [`StagingTurn`], and books the other
+/// keys as missed. Hashing many keys would hold up the store's control thread.
 async fn look_up(
     store: &Arc<Store>,
     wanted: &Arc<BlockTable>,
     target_block: u32,
-) -> (Vec<Block>, Option<Hold>, bool) {
+) -> (Vec<Block>, Option<Hold>, bool, StoreStats) {
     let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
     let look_up = move || {
         let mut blocks = Block::all_of(&wanted);
@@ -184,7 +186,8 @@ async fn look_up(
         let homes = || store.query(wanted.keys.iter().take(blocks.len()));
         let needs_turn = !store.block_tokens.is_multiple_of(target_block)
             && homes().iter().any(|&home| home != Some(Tier::Host));
-        (blocks, Some(hold), needs_turn)
+        let missed = store.book_misses(wanted.keys.len() - blocks.len());
+        (blocks, Some(hold), needs_turn, missed)
     };
     spawn_blocking(look_up).await.unwrap_or_default()
 }

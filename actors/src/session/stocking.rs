@@ -7,8 +7,9 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::spawn_local;
 
 use super::Hint;
-use super::command::Delivery;
+use super::command::{Command, Delivery};
 use super::driver::Core;
+use super::handle::Shared;
 use super::join::Join;
 use super::roster::Session;
 use super::target::{GRACE, TargetSession};
@@ -83,22 +84,42 @@ pub(super) fn launch(core: &Rc<Core>, mut stocking: Stocking, pending: Pending) 
     });
 }
 
+/// Drops a command that the engine will not run. If it has a store job, its slots and its outcome
+/// wait until no worker is in its pool (S3, S4).
+pub(super) fn discard(command: Command) {
+    match command {
+        Command::Deliver(mut delivery) => {
+            if let Some(job) = delivery.join.as_mut().and_then(|join| join.take_job()) {
+                job.cancel_keeping(delivery);
+            }
+        }
+        Command::Stock(stocking, _) => {
+            let Stocking { job, purpose, ticket } = *stocking;
+            job.cancel_keeping((purpose, ticket));
+        }
+        _ => {}
+    }
+}
+
 /// A GPU that has stalled must not keep a deposit from ending (S8). Its kernel may still read the
 /// slots, so they stay pinned, and are reported as in quarantine until it has finished (S4).
 fn give_up(core: &Core, Stocking { job, purpose, mut ticket }: Stocking, cause: Option<Cause>) {
     if let Purpose::Deposit(pins) = purpose {
         let held = Quarantine { slots: pins.named_slots().into(), lifted: Arc::default() };
         core.shared.ledger.stats().quarantined_slots += held.len();
-        let (engine, held) = (Arc::clone(&core.shared), ticket.quarantine.insert(held).clone());
-        let outlast = move || {
-            drop((job, pins));
-            engine.ledger.stats().quarantined_slots -= held.len();
-            held.lifted.keep(());
-        };
-        // Without a thread, the closure is dropped, and waits, here.
-        let _ = std::thread::Builder::new().name("kvferry-stalled".into()).spawn(outlast);
+        ticket.quarantine = Some(held.clone());
+        job.cancel_keeping((pins, LiftOnDrop(Arc::clone(&core.shared), held)));
     }
     ticket.answer(0, cause, |_| {});
+}
+
+struct LiftOnDrop(Arc<Shared>, Quarantine);
+
+impl Drop for LiftOnDrop {
+    fn drop(&mut self) {
+        self.0.ledger.stats().quarantined_slots -= self.1.len();
+        self.1.lifted.keep(());
+    }
 }
 
 fn conclude_deposit(ticket: &mut Ticket, Report { done, cause, stats, during, .. }: Report) {

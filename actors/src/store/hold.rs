@@ -1,11 +1,13 @@
 //! Claims on a store's blocks.
 
+use std::mem::take;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use sha2::{Digest as _, Sha256};
 
 use super::Store;
 use super::index::{Digest, Spot};
+use super::state::Update;
 use crate::Tier;
 use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
@@ -37,7 +39,7 @@ pub(super) fn digest(key: &[u8]) -> Digest {
 }
 
 /// Claimed keys, and host slots that are in no block's name, until this is dropped.
-/// Dropping it takes the store's lock.
+/// The engine thread may use and drop it, since that never waits for the store's lock.
 #[derive(Debug)]
 pub(crate) struct Hold {
     pub(super) store: Arc<Store>,
@@ -52,45 +54,68 @@ impl Hold {
         drop(Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() });
     }
 
-    /// Enters the blocks that a peer has written into this hold's first slots. Returns how many
-    /// are in memory now: it stops at one that another session has begun to store differently.
-    pub(crate) fn enter_fetched(&mut self, fetched: &[u32]) -> usize {
-        let mut state = self.store.lock();
-        let mut enter = |(&key, &slot): (&u32, &u32)| {
-            let (Block { digest, tokens, .. }, spot) =
-                (self.blocks[key as usize], Spot { tier: Tier::Host, slot });
-            let entry = state.index.entry(&digest);
-            match entry.home_of(tokens).map(|home| home.tier) {
-                _ if entry.busy => return false,
-                Some(Tier::Device | Tier::Host) => state.index.free(spot),
-                _ if entry.copies().next().is_some() && entry.tokens != tokens => return false,
-                _ => state.index.place(&digest, tokens, spot),
+    /// Enters the blocks that a peer has written into this hold's first slots. It stops at one that
+    /// another session has begun to store differently.
+    pub(crate) fn enter_fetched(
+        &mut self,
+        keys: &[u32],
+    ) -> impl Future<Output = Option<Entered>> + use<> {
+        let blocks: Vec<_> = keys.iter().map(|&key| self.blocks[key as usize]).collect();
+        let slots: Vec<_> = self.slots.drain(..blocks.len()).collect();
+        self.store.call(move |store| {
+            let (mut state, mut entered, mut unused) = (store.lock(), 0, Vec::new());
+            for (&Block { digest, tokens, .. }, &slot) in blocks.iter().zip(&slots) {
+                let entry = state.index.entry(&digest);
+                match entry.home_of(tokens).map(|home| home.tier) {
+                    _ if entry.busy => break,
+                    Some(Tier::Device | Tier::Host) => unused.push(slot),
+                    _ if entry.copies().next().is_some() && entry.tokens != tokens => break,
+                    _ => state.index.place(&digest, tokens, Spot { tier: Tier::Host, slot }),
+                }
+                entered += 1;
             }
-            true
-        };
-        let entered = fetched.iter().zip(&self.slots).take_while(|&pair| enter(pair)).count();
-        self.slots.drain(..entered);
-        entered
+            unused.extend(&slots[entered..]);
+            let mut stats = StoreStats::default();
+            state.book(&mut stats);
+            let unused = Self { store: Arc::clone(store), blocks: Vec::new(), slots: unused };
+            Entered { blocks: entered as u32, unused, stats }
+        })
+    }
+
+    /// Takes over the slots of `other`.
+    pub(crate) fn take_slots(&mut self, mut other: Self) {
+        self.slots.append(&mut other.slots);
     }
 
     /// Books what a fetch has `moved`, and gives the claims on its first `kept` keys a hold of
     /// their own.
-    pub(crate) fn commit_fetch(&mut self, kept: u32, moved: Traffic) -> (Self, StoreStats) {
-        let mut state = self.store.lock();
-        let mut stats = StoreStats::default();
-        stats.record(Path::Fetch, moved);
-        state.book(&mut stats);
+    pub(crate) fn commit_fetch(
+        &mut self,
+        kept: u32,
+        moved: Traffic,
+        stats: &mut StoreStats,
+    ) -> Self {
+        self.store.book(stats, Path::Fetch, moved);
         let blocks = self.blocks.drain(..kept as usize).collect();
-        (Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() }, stats)
+        Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() }
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut state = self.store.lock();
-        self.blocks.iter().for_each(|block| state.index.release(&block.digest));
-        self.slots.iter().for_each(|&slot| state.free_host_slot(slot));
+        self.store.queue(Update::Release(take(&mut self.blocks), take(&mut self.slots)));
     }
+}
+
+/// What [`Hold::enter_fetched`] did.
+pub(crate) struct Entered {
+    /// How many of the blocks are in memory now.
+    pub(crate) blocks: u32,
+    /// The slots that no block took. They must stay held while the fetch has them leased, or
+    /// another fetch could be given one and fail to lease it.
+    pub(crate) unused: Hold,
+    /// The tiers' occupancy.
+    pub(crate) stats: StoreStats,
 }
 
 /// Keeps the blocks that a fetch committed in memory. Dropping it releases them.

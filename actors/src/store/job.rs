@@ -1,7 +1,9 @@
 //! One operation on a store, and how each of its blocks becomes a task for a worker.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -71,6 +73,10 @@ pub(super) struct Job {
     pub(super) stats: StoreStats,
     pub(super) started: Instant,
     pub(super) reply: Option<oneshot::Sender<Report>>,
+    /// Tells the job's `Running` that it has reported.
+    pub(super) ended: Arc<AtomicBool>,
+    /// What a session that has gone wants dropped once no worker is in the pool.
+    pub(super) kept: Option<Box<dyn Any + Send>>,
 }
 
 /// One block's work, in order: make room, raise the block, and copy it to or from the pool.

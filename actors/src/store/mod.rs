@@ -2,8 +2,10 @@
 //!
 //! A session claims its keys, and hands the store a job. Workers take a job's blocks a batch at a
 //! time: they plan the batch under the lock, copy without it, and book the result under it again.
+//! The engine thread never takes that lock: see [`control`].
 
 mod config;
+mod control;
 mod disk;
 mod hold;
 mod index;
@@ -14,7 +16,10 @@ mod reference;
 mod state;
 mod worker;
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::any::Any;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -28,15 +33,17 @@ use crate::pool::PoolCore;
 use crate::session::Settings;
 use crate::{Cause, Error, Tier};
 pub use config::StoreConfig;
+pub(crate) use control::Blocking;
+use control::Calls;
 use disk::Disk;
 pub use disk::DiskError;
 pub use hold::Claim;
-pub(crate) use hold::{Block, Hold};
+pub(crate) use hold::{Block, Entered, Hold};
 use index::Index;
 use job::Job;
 pub(crate) use job::{Done, Errand, Leased, Report};
 use media::{Hands, Media};
-use state::State;
+use state::{State, Update};
 use worker::Worker;
 
 /// With a disk tier there are this many workers, and so this many reads or writes at once.
@@ -51,18 +58,28 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) struct Store {
     pub(crate) block_tokens: u32,
     pub(crate) block_bytes: u64,
+    host: Weak<PoolCore>,
+    workers: usize,
     state: Mutex<State>,
+    updates: mpsc::Sender<Update>,
+    calls: Calls,
     work: Condvar,
-    /// Fires when a worker leaves a cancelled job's pool, or ends.
+    /// Fires when a worker leaves a cancelled job's pool, and when a thread ends.
     left: Condvar,
 }
 
-/// A job. Dropping this cancels it, and waits for the copies that have its pool in hand (S3, S4).
+/// A job. Dropping this cancels it.
+///
+/// If the job has a pool and has not reported, dropping also waits for its copies (S3, S4). So the
+/// engine thread awaits the report, or calls [`cancel_keeping`](Self::cancel_keeping).
 #[derive(Debug)]
 pub(crate) struct Running {
     store: Arc<Store>,
     id: u64,
     priority: i8,
+    has_pool: bool,
+    /// Set once dropping this has nothing left to do.
+    ended: Arc<AtomicBool>,
 }
 
 /// A worker's leave to touch a job's pool.
@@ -108,6 +125,7 @@ impl Store {
             shard,
             disk,
         });
+        let ((updates, queued_updates), (calls, serve_calls)) = (mpsc::channel(), Calls::new());
         let state = Mutex::new(State {
             index: Index::new(capacities, stored.into_iter().flatten()),
             staging: staging.collect(),
@@ -116,21 +134,31 @@ impl Store {
             jobs_started: 0,
             totals: StoreStats::default(),
             media: Some(Arc::clone(&media)),
-            workers: 0,
+            updates: queued_updates,
+            threads: 0,
             idle_workers: 0,
         });
         let (work, left) = Default::default();
-        let store = Arc::new(Self { block_tokens, block_bytes, state, work, left });
+        let host = Arc::downgrade(&media.host);
+        let store = Arc::new(Self {
+            block_tokens,
+            block_bytes,
+            host,
+            workers,
+            state,
+            updates,
+            calls,
+            work,
+            left,
+        });
+        store.spawn("kvferry-control", serve_calls)?;
         for bounce in (bounces.start..).take(workers) {
             let worker = Worker {
                 store: Arc::clone(&store),
                 media: Arc::clone(&media),
                 hands: Hands::new(bounce),
             };
-            let started =
-                thread::Builder::new().name("kvferry-store".into()).spawn(|| worker.run());
-            started.map_err(Error::System).inspect_err(|_| store.close())?;
-            store.lock().workers += 1;
+            store.spawn("kvferry-store", |_| worker.run())?;
         }
         if let Some(device) = media.device.as_ref().and_then(Region::device) {
             store.prepare_for(device).inspect_err(|_| store.close())?;
@@ -138,20 +166,36 @@ impl Store {
         Ok(store)
     }
 
+    /// Starts a thread that `close` waits for. A failure closes the store.
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        body: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> Result<(), Error> {
+        let store = Arc::clone(self);
+        let started = thread::Builder::new().name(name.into()).spawn(move || {
+            body(&store);
+            store.lock().threads -= 1;
+            store.left.notify_all();
+        });
+        started.map_err(Error::System).inspect_err(|_| self.close())?;
+        self.lock().threads += 1;
+        Ok(())
+    }
+
     /// Gets the workers ready to copy with `device`. The first device can then also reach the host
     /// tier, which saves its copies a step.
     pub(crate) fn prepare_for(&self, device: &'static Device) -> Result<(), Error> {
-        let workers = self.lock().workers;
-        device.reserve(workers)?;
+        device.reserve(self.workers)?;
         if let Some(Err(error)) = self.host_pool().map(|host| device.pin(&host.region)) {
             tracing::warn!(%error, "the host tier is not pinned, so copies with the GPU are slower");
         }
         Ok(())
     }
 
-    /// The pool in which host slots lie, until the store is closed.
+    /// The pool in which host slots lie, until closing the store has freed it.
     pub(crate) fn host_pool(&self) -> Option<Arc<PoolCore>> {
-        self.lock().media.as_ref().map(|media| Arc::clone(&media.host))
+        self.host.upgrade()
     }
 
     /// What one token costs between the store and these slots.
@@ -204,6 +248,8 @@ impl Store {
         priority: i8,
     ) -> (Running, Pending) {
         let (store, (reply, report)) = (Arc::clone(&hold.store), oneshot::channel());
+        let has_pool = matches!(errand, Errand::Deposit(_) | Errand::Deliver(_));
+        let ended = Arc::default();
         let job = Job {
             errand: Arc::new(errand),
             done: vec![None; blocks.len()],
@@ -217,25 +263,32 @@ impl Store {
             stats: StoreStats::default(),
             started: Instant::now(),
             reply: Some(reply),
+            ended: Arc::clone(&ended),
+            kept: None,
         };
         let mut state = store.lock();
         state.jobs_started += 1;
         let (id, closed) = (state.jobs_started, state.media.is_none());
         state.jobs.insert(id, job);
         drop(state);
-        let running = Running { store, id, priority };
+        let running = Running { store, id, priority, has_pool, ended };
         if closed {
             running.cancel(Cause::Shutdown);
         }
         (running, Pending(report))
     }
 
-    /// Books keys that were `missed`, and what a session has `sent` from the host tier.
-    pub(crate) fn book(&self, missed: usize, sent: Traffic) -> StoreStats {
+    /// Books keys that were `missed`. The result also has the tiers' occupancy.
+    pub(crate) fn book_misses(&self, missed: usize) -> StoreStats {
         let mut stats = StoreStats { misses: missed as u64, ..StoreStats::default() };
-        stats.record(Path::Delivery(Tier::Host), sent);
         self.lock().book(&mut stats);
         stats
+    }
+
+    /// Adds what a session has `moved` to its own `stats`, and to the totals. It takes no lock.
+    pub(crate) fn book(&self, stats: &mut StoreStats, path: Path, moved: Traffic) {
+        stats.record(path, moved);
+        self.queue(Update::Book(path, moved));
     }
 
     pub(crate) fn totals(&self) -> StoreStats {
@@ -244,14 +297,24 @@ impl Store {
         state.totals
     }
 
-    /// Ends every job, and waits for the workers, which frees the memory and the disk's folder.
-    pub(crate) fn close(&self) {
-        let mut state = self.lock();
-        let (media, jobs): (_, Vec<_>) = (state.media.take(), state.jobs.keys().copied().collect());
-        drop((state, media));
-        jobs.into_iter().for_each(|id| self.cancel(id, Cause::Shutdown));
-        self.work.notify_all();
-        drop(self.left.wait_timeout_while(self.lock(), CLOSE_PATIENCE, |state| state.workers > 0));
+    /// Ends every job and thread, which frees the memory and the disk's folder. It waits for that,
+    /// unless this is the engine thread, where a pool's owner may drop the engine.
+    pub(crate) fn close(self: &Arc<Self>) {
+        self.run(|store| {
+            let mut state = store.lock();
+            let (media, jobs): (_, Vec<_>) =
+                (state.media.take(), state.jobs.keys().copied().collect());
+            drop((state, media));
+            jobs.into_iter().for_each(|id| store.cancel(id, Cause::Shutdown));
+            store.work.notify_all();
+        });
+        self.calls.close();
+        if Blocking::is_allowed() {
+            drop(
+                self.left
+                    .wait_timeout_while(self.lock(), CLOSE_PATIENCE, |state| state.threads > 0),
+            );
+        }
     }
 
     fn cancel(&self, id: u64, cause: Cause) {
@@ -271,8 +334,26 @@ impl Store {
         Some(InPool(self, id))
     }
 
+    /// Whoever takes the lock next sees the update.
+    fn queue(&self, update: Update) {
+        // The receiver is a part of the store, so this cannot fail.
+        let _ = self.updates.send(update);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn hold_lock(&self) -> impl Sized {
+        self.lock()
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        // A session that is unwinding must still wait for its copies (S3, S4).
+        debug_assert!(
+            Blocking::is_allowed() || thread::panicking(),
+            "the engine thread must not wait for the store's lock"
+        );
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.apply_updates();
+        state
     }
 }
 
@@ -293,19 +374,44 @@ impl Drop for InPool<'_> {
 impl Running {
     /// Lets the workers take it. Call it once.
     pub(crate) fn proceed(&self) {
-        self.store.lock().enqueue(self.priority, self.id);
-        self.store.work.notify_one();
+        let (id, priority) = (self.id, self.priority);
+        self.store.run(move |store| {
+            store.lock().enqueue(priority, id);
+            store.work.notify_one();
+        });
     }
 
     /// The report follows as soon as no worker is in the job's pool.
     pub(crate) fn cancel(&self, cause: Cause) {
-        self.store.cancel(self.id, cause);
+        let id = self.id;
+        self.store.run(move |store| store.cancel(id, cause));
+    }
+
+    /// Cancels the job without waiting. The store drops `kept` once no worker is in the job's pool,
+    /// so the leases on the job's slots belong in it (S3, S4).
+    pub(crate) fn cancel_keeping(self, kept: impl Any + Send) {
+        let id = self.id;
+        self.ended.store(true, Release);
+        self.store.run(move |store| {
+            let mut state = store.lock();
+            if let Some(job) = state.jobs.get_mut(&id) {
+                job.kept = Some(Box::new(kept));
+            }
+            drop(state);
+            store.cancel(id, Cause::Cancelled);
+        });
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.cancel(Cause::Cancelled);
+        if self.ended.load(Acquire) {
+            return;
+        }
+        if !self.has_pool {
+            return self.cancel(Cause::Cancelled);
+        }
+        self.store.cancel(self.id, Cause::Cancelled);
         let in_pool =
             |state: &mut State| state.jobs.get(&self.id).is_some_and(|job| job.in_pool > 0);
         drop(self.store.left.wait_while(self.store.lock(), in_pool));

@@ -1,12 +1,15 @@
 //! All that a store's lock guards: the index, and the jobs that take turns at it.
 
+use std::any::Any;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use foldhash::HashMap;
 use tokio::sync::oneshot;
 
+use super::Block;
 use super::index::{Index, Move, Spot};
 use super::job::{Done, Errand, Job, Planner, Report, Task};
 use super::media::Media;
@@ -30,8 +33,19 @@ pub(super) struct State {
     pub(super) totals: StoreStats,
     /// `None` once the store is closed.
     pub(super) media: Option<Arc<Media>>,
-    pub(super) workers: usize,
+    pub(super) updates: mpsc::Receiver<Update>,
+    /// The workers and the control thread, as far as they are running.
+    pub(super) threads: usize,
     pub(super) idle_workers: usize,
+}
+
+/// A change that needs no answer and lets no waiting job go on, so it can wait for the next holder
+/// of the lock. The queue stays short, since each comes from a claim, which takes the lock.
+#[derive(Debug)]
+pub(super) enum Update {
+    /// A hold's claims and host slots.
+    Release(Vec<Block>, Vec<u32>),
+    Book(Path, Traffic),
 }
 
 pub(super) struct Batch {
@@ -43,11 +57,28 @@ pub(super) struct Batch {
     pub(super) stats: StoreStats,
 }
 
-/// What is left to do for a job once the lock is released, since a hold needs the lock to drop.
+/// What is left to do for a job once the lock is released, since dropping a job may free a pool.
 #[must_use]
-pub(super) struct Farewell(Option<(oneshot::Sender<Report>, Report)>, Option<Job>);
+#[derive(Default)]
+pub(super) struct Farewell {
+    reply: Option<(oneshot::Sender<Report>, Report)>,
+    job: Option<Job>,
+    kept: Option<Box<dyn Any + Send>>,
+}
 
 impl State {
+    pub(super) fn apply_updates(&mut self) {
+        while let Ok(update) = self.updates.try_recv() {
+            match update {
+                Update::Release(blocks, slots) => {
+                    blocks.iter().for_each(|block| self.index.release(&block.digest));
+                    slots.into_iter().for_each(|slot| self.free_host_slot(slot));
+                }
+                Update::Book(path, moved) => self.totals.record(path, moved),
+            }
+        }
+    }
+
     pub(super) fn enqueue(&mut self, priority: i8, job: u64) {
         let after_equals = self.queue.partition_point(|&(other, _)| other >= priority);
         self.queue.insert(after_equals, (priority, job));
@@ -183,16 +214,18 @@ impl State {
     /// Reports a job that has ended, or that is cancelled and has left its pool. Only one that no
     /// worker has is removed, so a hung disk holds up the job's claims and not its outcome (S8).
     pub(super) fn settle(&mut self, id: u64) -> Farewell {
-        let Some(job) = self.jobs.get_mut(&id) else { return Farewell(None, None) };
+        let Some(job) = self.jobs.get_mut(&id) else { return Farewell::default() };
         let over = job.batches_out == 0 && !job.has_more();
-        let reply = job.reply.take_if(|_| over || (job.cancelled && job.in_pool == 0));
-        let reply = reply.map(|reply| {
+        let ended = over || (job.cancelled && job.in_pool == 0);
+        let kept = job.kept.take_if(|_| ended);
+        let reply = job.reply.take_if(|_| ended).map(|reply| {
+            job.ended.store(true, Release);
             let done: Vec<_> = job.done.iter().map_while(|&done| done).collect();
             let failure = job.failure.clone().filter(|_| done.len() < job.blocks.len());
             let (cause, during) = (failure.map(|(_, cause)| cause), job.started..Instant::now());
             (reply, Report { done, cause, stats: job.stats, during, hold: None })
         });
-        Farewell(reply, over.then(|| self.jobs.remove(&id)).flatten())
+        Farewell { reply, job: over.then(|| self.jobs.remove(&id)).flatten(), kept }
     }
 
     /// Notes the occupancy in `stats`, and adds them to the totals.
@@ -204,7 +237,7 @@ impl State {
         self.totals.absorb(stats);
     }
 
-    pub(super) fn free_host_slot(&mut self, slot: u32) {
+    fn free_host_slot(&mut self, slot: u32) {
         if slot < self.index.capacity(Tier::Host) {
             self.index.free(Spot { tier: Tier::Host, slot });
         } else {
@@ -215,16 +248,17 @@ impl State {
 
 impl Farewell {
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_none() && self.1.is_none()
+        self.reply.is_none() && self.job.is_none() && self.kept.is_none()
     }
 
     /// Claims that are no longer needed go first, so that the caller's next call sees them gone.
     pub(super) fn say(self) {
-        let kept = |job: &Job| {
+        let hands_over = |job: &Job| {
             !job.cancelled && matches!(*job.errand, Errand::Fetch { .. } | Errand::Serve)
         };
-        let hold = self.1.filter(kept).map(|job| job.hold);
-        if let Some((reply, report)) = self.0 {
+        let hold = self.job.filter(hands_over).map(|job| job.hold);
+        drop(self.kept);
+        if let Some((reply, report)) = self.reply {
             let _ = reply.send(Report { hold, ..report });
         }
     }

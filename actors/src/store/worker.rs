@@ -45,10 +45,8 @@ impl Worker {
             }
         }
         drop(state);
-        // The last to let go of the media unlocks the disk tier's folder.
+        // The last to let go of the media closes the disk tier's files, which needs no lock.
         drop(self);
-        store.lock().workers -= 1;
-        store.left.notify_all();
     }
 
     /// Demotions are carried out even for a cancelled job, since the index already shows them.

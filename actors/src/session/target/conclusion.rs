@@ -1,7 +1,8 @@
 //! From the sources' verdict to an outcome, and to giving the slots back (S1, S2, S3).
 //!
 //! Besides its sources, a delivery may have two writers in this process: the store, and a GPU that
-//! scatters packed chunks. The verdict waits for both.
+//! scatters packed chunks. The verdict waits for both. That of a fetch waits for the store to enter
+//! its blocks.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::{GRACE, TargetInput, TargetSession};
 use crate::pool::Lease;
 use crate::protocol::{Message, Verdict};
 use crate::session::join::Joined;
-use crate::store::Report;
+use crate::store::{Entered, Report};
 use crate::trace::{Event, Sequel};
 use crate::{Cause, Quarantine, Transmission};
 
@@ -37,7 +38,21 @@ impl TargetSession {
             }));
         }
         self.join.iter().for_each(|join| join.stop_if_needless(&remote));
-        self.deferred = Some(remote);
+        let Some(entering) = self.join.as_mut().and_then(|join| join.enter(&remote)) else {
+            self.deferred = Some(remote);
+            return self.settle();
+        };
+        self.entering = true;
+        context.spawn(entering.into_actor(self).map(|entered, _, context| {
+            context.notify(TargetInput::Entered(entered.map(Box::new), remote))
+        }));
+    }
+
+    pub(super) fn entered(&mut self, entered: Option<Entered>, mut remote: Verdict) {
+        if let Some(join) = &mut self.join {
+            join.entered(entered, &mut remote);
+        }
+        (self.entering, self.deferred) = (false, Some(remote));
         self.settle();
     }
 
@@ -71,12 +86,13 @@ impl TargetSession {
 
     /// Takes the next step, if this process has stopped writing to the slots.
     pub(super) fn settle(&mut self) {
-        if self.gpu.is_some() || self.join.as_ref().is_some_and(|join| join.is_copying()) {
+        let copying = self.join.as_ref().is_some_and(|join| join.is_copying());
+        if self.gpu.is_some() || copying || self.entering {
             return;
         }
         if let Some(remote) = self.deferred.take() {
             let remote = Verdict { quarantine: self.machine.is_exposed(), ..remote };
-            let joined = match &mut self.join {
+            let joined = match &self.join {
                 Some(join) => join.join(remote),
                 None => Joined { remote_blocks: remote.blocks, verdict: remote },
             };
@@ -171,9 +187,11 @@ impl Drop for TargetSession {
             }
         }
         let scattering = self.gpu.as_ref().is_some_and(|gpu| gpu.inflow.borrow().is_busy());
-        let unproven = self.machine.is_exposed() || scattering || self.ticket.quarantine.is_some();
-        // Dropping it waits for the store's copies.
-        self.join.take_if(|join| join.is_copying() && self.ticket.quarantine.is_none());
+        let job = self.join.as_mut().and_then(|join| join.take_job());
+        let written_here = scattering || job.is_some();
+        let unproven =
+            self.machine.is_exposed() || written_here || self.ticket.quarantine.is_some();
+        job.into_iter().for_each(|job| job.cancel_keeping(()));
         // A shutdown has cut the session short, and no proof can come any more. The
         // slots, and with them the pool's memory, are kept for ever (S3).
         if let Some(mut lease) = self.lease.take().filter(|_| unproven) {

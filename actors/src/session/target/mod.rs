@@ -28,7 +28,7 @@ use crate::pool::Lease;
 use crate::protocol::{
     Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
 };
-use crate::store::Report;
+use crate::store::{Entered, Report};
 use crate::trace::{Counterpart, Event};
 use crate::{Cause, Lane};
 
@@ -43,6 +43,7 @@ pub(super) enum TargetInput {
     WriteDone(usize, WriteDone),
     Copied(Box<Report>),
     Postprocess(Verdict),
+    Entered(Option<Box<Entered>>, Verdict),
     LiftQuarantine,
     Checksum(usize, Slice, u32),
     PeerLost(usize, Cause),
@@ -79,6 +80,8 @@ pub(super) struct TargetSession {
     since: Mark,
     /// The sources' verdict, while the store or the GPU is still writing.
     deferred: Option<Verdict>,
+    /// Whether the store is entering the blocks that a fetch has received.
+    entering: bool,
     lease: Option<Lease>,
     ticket: Ticket,
 }
@@ -122,6 +125,7 @@ impl TargetSession {
             since: gpu.as_ref().map(|gpu| gpu.inflow.borrow().mark()).unwrap_or_default(),
             gpu,
             deferred: None,
+            entering: false,
             lease: Some(lease),
             ticket,
         };
@@ -359,6 +363,7 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
             TargetInput::Postprocess(verdict) => self.postprocess(verdict, context),
+            TargetInput::Entered(entered, verdict) => self.entered(entered.map(|it| *it), verdict),
             TargetInput::LiftQuarantine => self.settle(),
             TargetInput::Scattered(failure) => self.scattered(failure),
             TargetInput::Overdue(cause) => self.give_up(cause),

@@ -1,0 +1,97 @@
+//! Keeps the engine thread from waiting for the store's lock.
+//!
+//! The engine thread has two ways to reach a store. It queues an [`Update`](super::state::Update),
+//! which the next holder of the lock applies first. Or it sends a call to the control thread, which
+//! runs calls in order. The control thread does no I/O, so it answers even if every worker is stuck
+//! on a hung disk.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+
+use tokio::sync::oneshot;
+
+use super::Store;
+
+type Call = Box<dyn FnOnce(&Arc<Store>) + Send>;
+
+thread_local! {
+    static MAY_BLOCK: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Says whether this thread may wait for a store, until it is dropped.
+#[must_use]
+pub(crate) struct Blocking {
+    was_allowed: bool,
+}
+
+/// The control thread's queue, until the store is closed. Its lock is held only for a send.
+#[derive(Debug)]
+pub(super) struct Calls(Mutex<Option<mpsc::Sender<Call>>>);
+
+impl Blocking {
+    pub(crate) fn forbid() -> Self {
+        Self { was_allowed: MAY_BLOCK.replace(false) }
+    }
+
+    pub(crate) fn allow() -> Self {
+        Self { was_allowed: MAY_BLOCK.replace(true) }
+    }
+
+    pub(super) fn is_allowed() -> bool {
+        MAY_BLOCK.get()
+    }
+}
+
+impl Drop for Blocking {
+    fn drop(&mut self) {
+        MAY_BLOCK.set(self.was_allowed);
+    }
+}
+
+impl Calls {
+    /// Also returns the body of the control thread.
+    pub(super) fn new() -> (Self, impl FnOnce(&Arc<Store>) + Send) {
+        let (sender, calls) = mpsc::channel::<Call>();
+        let serve = move |store: &Arc<Store>| {
+            for call in calls {
+                // A panic fails the one call, since other sessions depend on this thread (S8).
+                drop(catch_unwind(AssertUnwindSafe(|| call(store))));
+            }
+        };
+        (Self(Mutex::new(Some(sender))), serve)
+    }
+
+    /// The control thread ends once it has run the calls that were already sent.
+    pub(super) fn close(&self) {
+        self.sender().take();
+    }
+
+    fn sender(&self) -> MutexGuard<'_, Option<mpsc::Sender<Call>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Store {
+    /// Runs `call` now if this thread may block, and otherwise on the control thread.
+    pub(super) fn run(self: &Arc<Self>, call: impl FnOnce(&Arc<Self>) + Send + 'static) {
+        if !Blocking::is_allowed()
+            && let Some(sender) = &*self.calls.sender()
+        {
+            return drop(sender.send(Box::new(call)));
+        }
+        // A closed store has no control thread, but neither does it start any work under its lock.
+        let _allowed = Blocking::allow();
+        call(self);
+    }
+
+    /// Lets the engine thread await a call that takes the lock. `None` means that it panicked.
+    pub(crate) fn call<T: Send + 'static, F: FnOnce(&Arc<Self>) -> T + Send + 'static>(
+        self: &Arc<Self>,
+        call: F,
+    ) -> impl Future<Output = Option<T>> + use<T, F> {
+        let (reply, result) = oneshot::channel();
+        self.run(move |store| drop(reply.send(call(store))));
+        async { result.await.ok() }
+    }
+}
