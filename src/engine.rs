@@ -11,6 +11,7 @@ use dashmap::DashMap;
 use kvferry_actors::errors::check_limit;
 use kvferry_actors::limits;
 use kvferry_actors::session::{Handle, Hint, Label};
+use kvferry_transports::background::serves_a_queue;
 
 use crate::provider::Provider;
 use crate::telemetry::Telemetry;
@@ -105,7 +106,8 @@ impl Engine {
     /// buffer's plus `offset`. Planes that would overlap are refused.
     ///
     /// Where UCX has RDMA this pins the memory, which takes a while and counts against `ulimit -l`.
-    /// The engine drops `owner` once the pool and every transfer that uses it are gone.
+    /// The engine drops `owner` once the pool and every transfer that uses it are gone, on a thread
+    /// that no transfer waits for.
     ///
     /// # Safety
     /// - From each address, the bytes that its strides span over all slots must be initialised,
@@ -282,8 +284,9 @@ impl Engine {
     fn stop(&mut self, drain: Duration) {
         let Some(thread) = self.thread.take() else { return };
         self.handle.shutdown(drain);
-        // A registered pool's owner may hold the engine, and be dropped on the engine's thread.
-        if thread.thread().id() != std::thread::current().id() && thread.join().is_err() {
+        // A waker or a pool's owner may hold the engine, and be dropped on one of its threads.
+        let is_own = thread.thread().id() == std::thread::current().id() || serves_a_queue();
+        if !is_own && thread.join().is_err() {
             tracing::error!("the engine's thread panicked");
         }
         self.handle.close_store();

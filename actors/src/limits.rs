@@ -24,5 +24,10 @@ pub(crate) const POOLS: usize = 1024;
 pub(crate) const WAITING_BYTES: usize = 256 << 20;
 /// Handshakes in progress that peers began. The oldest makes room for a new one.
 pub(crate) const HANDSHAKES: usize = 256;
+/// Attempts to connect that go on although their hints and deliveries are gone.
+pub(crate) const UNWANTED_DIALS: usize = 64;
+/// Hints that the engine's thread has yet to see, beyond `max_sessions`. Later ones do not connect
+/// early.
+pub(crate) const QUEUED_HINTS: usize = 4096;
 /// The longest timeout; longer ones are cut to this.
 pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -2,10 +2,9 @@
 //! self-test saw, and the others follow from UCX's transports.
 
 use kvferry_transports::memory::cuda::Device;
-use kvferry_transports::ucx::Context;
+use kvferry_transports::ucx::{Context, Inventory};
 
 use super::Finding;
-use super::ucx::RDMA;
 use crate::{Lane, Transmission, Transport};
 
 const BUILT_IN: &str = "packed, over the built-in TCP";
@@ -56,7 +55,8 @@ fn remote(check: &'static str, context: Option<&Context>, can_put: bool) -> Find
     let Some(inventory) = context.map(Context::inventory) else {
         return Finding::new(check, BUILT_IN);
     };
-    let [reliable, rdma, mut tcp] = [&["rc_"], RDMA, &["tcp"]].map(|it| inventory.devices_of(it));
+    let [reliable, rdma, mut tcp] =
+        [&["rc_"], Inventory::RDMA, &["tcp"]].map(|it| inventory.devices_of(it));
     tcp.retain(|&device| device != "lo");
     let found = if can_put && !reliable.is_empty() {
         // UCX moves to connectionless RDMA in large jobs, or if told to.

@@ -5,7 +5,6 @@ use kvferry_transports::ucx::Context;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Finding;
-use super::ucx::RDMA;
 
 /// The most host memory that this process could still take, in bytes, if the kernel says. It allows
 /// for a container's limit, but not for that of a control group within it.
@@ -26,7 +25,7 @@ pub(super) fn examine(context: Option<&Context>) -> [Finding; 4] {
     let is_shared = inventory.is_some_and(|inventory| inventory.has_shared_memory());
 
     let lockable = machine::locked_memory_limit().filter(|_| !may_lock_any_amount()).map(Size);
-    let locks = inventory.is_some_and(|inventory| inventory.has(RDMA));
+    let locks = context.is_some_and(Context::has_rdma);
     [
         Finding::new("memory", memory.as_deref().unwrap_or("unknown")),
         Finding::new("shared_memory", or_unlimited(shared))

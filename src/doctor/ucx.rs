@@ -5,12 +5,9 @@ use std::sync::Arc;
 
 use kvferry_actors::errors;
 use kvferry_transports::TransportError;
-use kvferry_transports::ucx::{Context, rdma_ports};
+use kvferry_transports::ucx::{Context, Inventory, rdma_ports};
 
 use super::Finding;
-
-/// How the names of UCX's RDMA transports begin.
-pub(super) const RDMA: &[&str] = &["rc_", "dc_", "ud_", "srd"];
 
 /// A context for the wildcard address sees every device that the environment allows. It has no
 /// worker, and so listens on none of them.
@@ -20,7 +17,7 @@ pub(super) fn examine() -> (Option<Arc<Context>>, [Finding; 3]) {
         Err(error) => return (None, without_ucx(error)),
     };
     let inventory = context.inventory();
-    let devices = inventory.devices_of(&[RDMA, &["tcp"]].concat());
+    let devices = inventory.devices_of(&[Inventory::RDMA, &["tcp"]].concat());
     let devices = if devices.is_empty() { "none".into() } else { devices.join(", ") };
     let devices = Finding::new("network_devices", devices);
     let findings = [
@@ -48,7 +45,7 @@ fn without_ucx(error: TransportError) -> [Finding; 3] {
 
 fn unused_rdma(context: &Context) -> Option<String> {
     let ports = rdma_ports();
-    (!ports.is_empty() && !context.inventory().has(RDMA)).then(|| {
+    (!ports.is_empty() && !context.has_rdma()).then(|| {
         format!(
             "UCX uses none of the active RDMA ports ({}); check UCX_NET_DEVICES and UCX_TLS, \
              install rdma-core, and give a container /dev/infiniband",

@@ -18,9 +18,10 @@ const BY_SCOPE: [Instrument<Tally>; 2] = [
     ("kvferry.transfer.blocks", "{block}", "Blocks written or committed", |tally| tally.blocks),
     ("kvferry.transfer.size", "By", "Bytes written or committed", |tally| tally.bytes),
 ];
-const COUNTERS: [Instrument<Stats>; 2] = [
+const COUNTERS: [Instrument<Stats>; 3] = [
     ("kvferry.transfer.discarded", "By", "Bytes written past a prefix", |now| now.discarded_bytes),
     ("kvferry.telemetry.dropped", "{item}", "Telemetry that was lost", |now| now.dropped_telemetry),
+    ("kvferry.engine.stalls", "{stall}", "Stalls of the engine's thread", |now| now.stalls),
 ];
 const GAUGES: [Instrument<Stats>; 5] = [
     ("kvferry.sessions", "{session}", "Sessions with no outcome yet", |now| now.sessions as u64),

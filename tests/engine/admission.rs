@@ -80,7 +80,7 @@ fn another_wire_version_is_refused_with_both_numbers() {
     });
     let ended = target.fetch("r", &[address], 0..4);
     let Some(Cause::Mismatch(found)) = ended.cause else { panic!("{ended:?}") };
-    let expected = ["wire version".into(), ours.to_string(), (ours + 1).to_string()];
+    let expected = ["wire version".into(), format!("1 to {ours}"), (ours + 1).to_string()];
     assert_eq!([found.field, found.ours, found.theirs], expected);
 }
 

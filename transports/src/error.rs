@@ -61,7 +61,7 @@ pub enum TransportError {
     /// A copy reaches outside its region (M2).
     #[error("a copy reaches outside its memory region")]
     OutOfBounds,
-    /// A copy would have the host touch device memory, or a device what it cannot reach.
+    /// A copy would have the host touch device memory, or a device or a process what it cannot reach.
     #[error("a copy cannot reach its memory from where it runs")]
     OutOfReach,
     /// A GPU or its driver failed.

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use crate::background::{self, Work};
+
 /// Names one process among all that have ever run, on any host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessIdentity {
@@ -36,16 +38,30 @@ impl ProcessIdentity {
         self.boot_id == peer.boot_id
     }
 
+    /// The peer's PID, if both are in one PID namespace.
+    pub fn pid_of(&self, peer: &Self) -> Option<i32> {
+        let is_visible = self.shares_host_with(peer) && self.pid_namespace == peer.pid_namespace;
+        (is_visible && peer.pid > 0).then_some(peer.pid)
+    }
+
     /// Watches `peer`, if its PID provably names that same process here.
-    pub fn watch(&self, peer: &Self) -> Option<ExitWatch> {
-        let neighbour = self.shares_host_with(peer) && self.pid_namespace == peer.pid_namespace;
-        let pid = Pid::from_raw(peer.pid.max(0)).filter(|_| neighbour)?;
-        let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok()?;
-        // Read after opening: had the PID been reused before, the start time would differ.
-        (start_ticks(peer.pid)? == peer.start_ticks).then_some(())?;
+    pub async fn watch(&self, peer: &Self) -> Option<ExitWatch> {
+        let (pid, started) = (self.pid_of(peer)?, peer.start_ticks);
+        // Reading another process's state waits for a lock that it holds as it exits or executes.
+        let open = move || {
+            let pidfd = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
+            // Read after opening: had the PID been reused before, the start time would differ.
+            (start_ticks(pid)? == started).then_some(pidfd)
+        };
+        let pidfd = background::run(Work::Connect, open).await??;
         // SAFETY: the `AsyncFd` owns the descriptor, so it stays open for as long.
         unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok().map(ExitWatch)
     }
+}
+
+/// Names this thread's network namespace among those of its host.
+pub fn network_namespace() -> Option<u64> {
+    fs::metadata("/proc/thread-self/ns/net").ok().map(|namespace| namespace.ino())
 }
 
 /// A verified pidfd. Its process's exit proves that it will never write again (S3).
@@ -81,12 +97,14 @@ mod tests {
         let pid = child.id() as i32;
         let peer = ProcessIdentity { pid, start_ticks: start_ticks(pid).unwrap(), ..own.clone() };
 
-        assert!(own.watch(&ProcessIdentity { pid_namespace: 1, ..peer.clone() }).is_none());
-        assert!(own.watch(&ProcessIdentity { boot_id: "other".into(), ..peer.clone() }).is_none());
-        assert!(own.watch(&ProcessIdentity { start_ticks: 1, ..peer.clone() }).is_none());
-        assert!(own.watch(&ProcessIdentity { pid: -1, ..peer.clone() }).is_none());
+        assert!(own.watch(&ProcessIdentity { pid_namespace: 1, ..peer.clone() }).await.is_none());
+        assert!(
+            own.watch(&ProcessIdentity { boot_id: "other".into(), ..peer.clone() }).await.is_none()
+        );
+        assert!(own.watch(&ProcessIdentity { start_ticks: 1, ..peer.clone() }).await.is_none());
+        assert!(own.watch(&ProcessIdentity { pid: -1, ..peer.clone() }).await.is_none());
 
-        let watch = own.watch(&peer).unwrap();
+        let watch = own.watch(&peer).await.unwrap();
         drop(child.stdin.take());
         watch.exited().await;
         assert!(child.try_wait().unwrap().is_some());

@@ -3,6 +3,7 @@
 //! This crate knows nothing of keys or models. It is a part of `kvferry`, with no stable API of
 //! its own.
 
+pub mod background;
 mod error;
 mod frame;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod tcp;
 pub mod ucx;
 
 pub use error::TransportError;
-pub use host::{ExitWatch, ProcessIdentity};
+pub use host::{ExitWatch, ProcessIdentity, network_namespace};
 pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};
-pub use network::{Activity, Doorway, Invitation, Network};
+pub use network::{Activity, Network};
+pub use ucx::{Doorway, Invitation, PendingLink};

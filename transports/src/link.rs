@@ -11,7 +11,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::imitation::Imitation;
 use crate::memory::{AXES, Place, Region, Strided, gather, total_len};
@@ -31,6 +31,8 @@ const WINDOW_BYTES: usize = 4 << 20;
 const BATCHED_BYTES: usize = 8 << 10;
 const BATCHED_BYTES_ON_A_SOCKET: usize = 96 << 10;
 
+/// With this much unsent, sessions wait before they send a request or a payload.
+pub(crate) const CONGESTED_BYTES: usize = 16 << 20;
 /// A peer that stalls must not cost us memory without end (S8).
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
@@ -90,6 +92,8 @@ pub struct Link {
     credit_held: Cell<bool>,
     partial_message: RefCell<Vec<u8>>,
     imitation: Imitation,
+    /// The carrier tells this when its backlog falls below [`CONGESTED_BYTES`].
+    room: Rc<Notify>,
 }
 
 impl Link {
@@ -108,6 +112,7 @@ impl Link {
             credit_held: Cell::new(false),
             partial_message: RefCell::default(),
             imitation: Imitation::default(),
+            room: Rc::default(),
         })
     }
 
@@ -123,6 +128,14 @@ impl Link {
         self.carrier.replace(Some(carrier));
         self.route.get_or_init(|| route);
         self.chunk_bytes.set(chunk_bytes);
+    }
+
+    pub(crate) fn activity(&self) -> Rc<Activity> {
+        Rc::clone(&self.activity)
+    }
+
+    pub(crate) fn room(&self) -> Rc<Notify> {
+        Rc::clone(&self.room)
     }
 
     /// Names who takes what arrives. Call it before yielding to the runtime.
@@ -163,6 +176,23 @@ impl Link {
 
     fn window(&self) -> usize {
         WINDOW_BYTES.min(WINDOW_CHUNKS * self.chunk_bytes())
+    }
+
+    /// Whether so much is unsent that a large message should wait for [`uncongested`](Self::uncongested).
+    pub fn is_congested(&self) -> bool {
+        self.carrier.borrow().as_ref().is_some_and(|carrier| carrier.backlog() >= CONGESTED_BYTES)
+    }
+
+    /// Resolves once the link has room or has closed. Waiters resume one at a time, so each that
+    /// sends before it yields is counted when the next looks.
+    pub fn uncongested(self: &Rc<Self>) -> impl Future<Output = ()> + use<> {
+        let link = Rc::clone(self);
+        async move {
+            while link.is_congested() {
+                link.room.notified().await;
+            }
+            link.room.notify_one();
+        }
     }
 
     /// Queues a control message. A failure closes the link.
@@ -268,6 +298,7 @@ impl Link {
     pub fn close(&self, reason: TransportError) {
         self.imitation.flushes.take();
         let carrier = self.carrier.take();
+        self.room.notify_one();
         if let (Some(_carrier), Some(receiver)) = (carrier, self.receiver.get()) {
             self.activity.note();
             receiver.closed(reason);

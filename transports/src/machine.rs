@@ -94,6 +94,22 @@ pub fn available_memory() -> Option<u64> {
     available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "").map(left)).min()
 }
 
+/// Whether System V segments can be made, and may hold all of this machine's memory.
+pub(crate) fn has_ample_system_v_memory() -> bool {
+    let total = number("/proc/meminfo", "MemTotal:").map_or(u64::MAX, |kib| kib << 10);
+    let page = rustix::param::page_size() as u64;
+    let is_ample = |name, unit| {
+        let limit = number(&format!("/proc/sys/kernel/{name}"), "");
+        limit.is_some_and(|limit| limit.saturating_mul(unit) >= total)
+    };
+    // SAFETY: the calls touch no memory of this process. A sandbox may refuse them.
+    let is_allowed = || unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, 1, 0o600);
+        id >= 0 && libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) == 0
+    };
+    is_ample("shmmax", 1) && is_ample("shmall", page) && is_allowed()
+}
+
 /// In bytes, or `None` for no limit.
 pub fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::Memlock).current
@@ -112,10 +128,13 @@ pub fn descriptor_shortage() -> Option<Shortage> {
 /// Whether this process has fewer than `wanted` descriptors left now.
 pub(crate) fn too_few_descriptors_for(wanted: u64) -> Option<Shortage> {
     let limit = descriptor_limit()?;
-    let open = match fs::read_dir("/proc/self/fd") {
-        Ok(entries) => entries.count() as u64,
-        Err(error) if error.raw_os_error() == Some(libc::EMFILE) => limit,
-        Err(_) => return None,
+    // Since Linux 6.2 the folder's size is the count, which saves a listing of thousands.
+    let counted = fs::metadata("/proc/self/fd").ok().map(|folder| folder.len());
+    let open = match counted.filter(|&open| open > 0).ok_or_else(|| fs::read_dir("/proc/self/fd")) {
+        Ok(open) => open,
+        Err(Ok(entries)) => entries.count() as u64,
+        Err(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => limit,
+        Err(Err(_)) => return None,
     };
     (open + wanted > limit).then_some(Shortage::Descriptors(limit))
 }

@@ -5,15 +5,20 @@ use std::future::poll_fn;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
-use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell, watch};
 
-use crate::ucx::{self, Context, Worker};
+use crate::ucx::{Context, Doorway, Invitation, PendingLink, Worker};
 use crate::{Link, TransportError, tcp};
+
+/// Polling a worker can take a system call. With more than this many, those that have been idle for
+/// `QUIET_AFTER` are polled only once in `QUIET_INTERVAL`, so that they do not slow the busy ones.
+const ALWAYS_POLLED: usize = 4;
+const QUIET_AFTER: Duration = Duration::from_millis(2);
+const QUIET_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Tells the engine thread's loop that something happened outside its own polling.
 #[derive(Debug, Default)]
@@ -40,28 +45,18 @@ impl Activity {
     }
 }
 
-/// What a peer needs to open a UCX link to this engine.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Invitation(ucx::Invitation);
-
-/// Our half of a UCX link that is being set up. It keeps frames that arrive early.
-pub struct Doorway(ucx::Doorway);
-
-impl Doorway {
-    /// What to send to the peer.
-    pub fn invitation(&self) -> Invitation {
-        Invitation(self.0.invitation())
-    }
-}
-
 /// The transports of one engine. It lives on the engine thread, inside a tokio `LocalSet`.
 pub struct Network {
     context: Option<Arc<Context>>,
-    /// Each is made for a link, so UCX has no port open until a peer has been admitted.
+    /// Those that have an endpoint. UCX has no port open until a peer has been admitted.
     workers: RefCell<Vec<Rc<Worker>>>,
-    /// The one that all peers on other hosts share. It stays, since UCX could not make another
-    /// while any of its devices is down.
-    common: RefCell<Option<Rc<Worker>>>,
+    /// The one that peers reached by RDMA share. It stays, since UCX could not make another while
+    /// any of its devices is down.
+    shared: OnceCell<Rc<Worker>>,
+    /// Each closes once a worker that had RDMA has been destroyed.
+    being_destroyed: RefCell<Vec<watch::Receiver<()>>>,
+    /// When every worker was last polled.
+    all_polled: Cell<Instant>,
     activity: Rc<Activity>,
     has_sockets: Cell<bool>,
 }
@@ -69,9 +64,10 @@ pub struct Network {
 impl Network {
     /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
-        context.clone().map(Worker::new).transpose()?;
-        let (workers, common, activity, has_sockets) = Default::default();
-        Ok(Self { context, workers, common, activity, has_sockets })
+        context.clone().map(Worker::check).transpose()?;
+        let (workers, shared, being_destroyed, activity, has_sockets) = Default::default();
+        let all_polled = Cell::new(Instant::now());
+        Ok(Self { context, workers, shared, being_destroyed, all_polled, activity, has_sockets })
     }
 
     /// The flag that keeps [`sleep`](Self::sleep) from missing work.
@@ -79,43 +75,58 @@ impl Network {
         &self.activity
     }
 
-    /// Begins a UCX link, unless this engine has no UCX.
+    /// Whether UCX has an RDMA device.
+    pub fn has_rdma(&self) -> bool {
+        self.context.as_deref().is_some_and(Context::has_rdma)
+    }
+
+    /// Begins a UCX link, on the `shared` worker or on one of its own.
     ///
-    /// A `neighbour`, which may be on this host, gets a worker of its own. All who send to a worker
-    /// through shared memory write one queue, and one that stops or dies in the middle of a
-    /// message blocks that queue for the others.
-    pub fn doorway(&self, neighbour: bool) -> Result<Option<Doorway>, TransportError> {
-        let Some(context) = &self.context else { return Ok(None) };
-        let common = self.common.borrow().clone().filter(|_| !neighbour);
-        let worker = common.map_or_else(|| self.add_worker(context), Ok)?;
-        if !neighbour {
-            self.common.replace(Some(Rc::clone(&worker)));
-        }
-        ucx::Doorway::new(&worker).map(|doorway| Some(Doorway(doorway)))
+    /// Only RDMA is safe to share. All who send to a worker through shared memory write one queue,
+    /// which a sender that stops in mid-message blocks. Over TCP, a dead peer's sockets and buffers
+    /// are freed safely only with the worker.
+    pub async fn doorway(&self, shared: bool) -> Result<Doorway, TransportError> {
+        let context = self.context.as_ref().ok_or(TransportError::OutOfReach)?;
+        let create = || Worker::create(Arc::clone(context), shared);
+        Doorway::new(match shared {
+            true => Rc::clone(self.shared.get_or_try_init(create).await?),
+            false => create().await?,
+        })
     }
 
-    fn add_worker(&self, context: &Arc<Context>) -> Result<Rc<Worker>, TransportError> {
-        let worker = Worker::new(Arc::clone(context))?;
-        self.workers.borrow_mut().push(Rc::clone(&worker));
-        self.activity.note();
-        Ok(worker)
-    }
-
-    /// Turns a socket whose handshake is over into a link: over UCX, if both ends invited it, with
-    /// the socket left open to show that the peer lives; otherwise over the socket itself.
-    pub fn open(
+    /// Makes the link's endpoint, without waiting for the peer.
+    ///
+    /// A worker of the link's own is polled only from here on. One that had already accepted the
+    /// peer's TCP connection would reuse it now, and UCX 1.13 aborts if the peer has died by then.
+    pub fn connect(
         &self,
-        socket: TcpStream,
-        ucx: Option<(Doorway, Invitation)>,
-    ) -> Result<Rc<Link>, TransportError> {
-        keep_alive(&socket).map_err(TransportError::system("set up the socket"))?;
+        doorway: Doorway,
+        peer: Invitation,
+    ) -> Result<PendingLink, TransportError> {
+        let (worker, mut workers) = (Rc::clone(&doorway.worker), self.workers.borrow_mut());
+        let pending = doorway.connect(peer)?;
+        if !workers.iter().any(|known| Rc::ptr_eq(known, &worker)) {
+            workers.push(worker);
+        }
+        self.activity.note();
+        Ok(pending)
+    }
+
+    /// Makes a new socket fit for a handshake and a link.
+    pub fn prepare(socket: &TcpStream) -> Result<(), TransportError> {
+        set_options(socket).map_err(TransportError::system("set up the socket"))
+    }
+
+    /// Turns a socket whose handshake is over into a link: over UCX, with the socket left open to
+    /// show that the peer lives, or else over the socket itself.
+    pub fn open(&self, socket: TcpStream, ucx: Option<PendingLink>) -> Rc<Link> {
         let link = Link::new(Rc::clone(&self.activity));
         self.has_sockets.update(|has| has || ucx.is_none());
         match ucx {
-            Some((Doorway(doorway), Invitation(peer))) => doorway.open(&link, &peer, socket)?,
-            None => tcp::open(&link, socket, Rc::clone(&self.activity)),
+            Some(pending) => pending.open(&link, socket),
+            None => tcp::open(&link, socket),
         }
-        Ok(link)
+        link
     }
 
     /// Sends every frame that is waiting in a batch.
@@ -132,11 +143,23 @@ impl Network {
     }
 
     /// Polls UCX once. True if it or anything else has been active since the last call.
-    pub fn progress(&self) -> bool {
-        let mut progressed = false;
-        self.workers.borrow_mut().retain(|worker| {
-            progressed |= worker.progress();
-            Rc::strong_count(worker) > 1 || worker.is_closing()
+    pub fn progress(&self, now: Instant) -> bool {
+        let (mut workers, mut progressed) = (self.workers.borrow_mut(), false);
+        let all = workers.len() <= ALWAYS_POLLED || now >= self.all_polled.get() + QUIET_INTERVAL;
+        if all {
+            self.all_polled.set(now);
+        }
+        workers.retain(|worker| {
+            if now < worker.last_active(now) + QUIET_AFTER || all {
+                progressed |= worker.progress();
+            }
+            let in_use = Rc::strong_count(worker) > 1 || worker.is_closing();
+            if !in_use && let Some(lifetime) = worker.rdma_lifetime() {
+                let mut lifetimes = self.being_destroyed.borrow_mut();
+                lifetimes.retain(|lifetime| lifetime.has_changed().is_ok());
+                lifetimes.push(lifetime);
+            }
+            in_use && !worker.is_stopped()
         });
         self.activity.noted.take() | progressed
     }
@@ -153,6 +176,10 @@ impl Network {
             self.workers.borrow().iter().map(|one| one.closes_finished()).collect();
         for closes in closing {
             closes.await;
+        }
+        let lifetimes = self.being_destroyed.borrow().clone();
+        for mut lifetime in lifetimes {
+            let _ = lifetime.changed().await;
         }
     }
 
@@ -180,8 +207,9 @@ impl Network {
     }
 }
 
-/// A host that vanishes closes no socket. Probes find that out in about ten seconds.
-fn keep_alive(socket: &TcpStream) -> rustix::io::Result<()> {
+fn set_options(socket: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_tcp_nodelay(socket, true)?;
+    // A host that vanishes closes no socket. Probes find that out in about ten seconds.
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;

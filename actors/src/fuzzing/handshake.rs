@@ -15,7 +15,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use super::{MODEL, shards};
 use crate::formatter::{Share, counterparts, turns};
 use crate::protocol::{decode, encode};
-use crate::session::handshake::{Attach, Hello, attach, framed, greet, preamble, prove_secret};
+use crate::session::handshake::{
+    Attach, Greeting, Hello, attach, framed, greet, preamble, prove_secret, swap,
+};
+use crate::session::link_setup::{Obstacle, PathState, Terms};
 use crate::{Admission, Shard, Transport};
 
 const WE_DIAL: u8 = 1;
@@ -23,6 +26,8 @@ pub(super) const SECRET: u8 = 2;
 /// The peer gets through the preamble and any secret honestly, and the input follows that.
 pub(super) const INSIDER: u8 = 4;
 const UCX: u8 = 8;
+/// The peer speaks only wire version 1.
+const OLD: u8 = 16;
 
 /// A challenge and a response.
 const PROOF_BYTES: usize = 33 + 32;
@@ -37,15 +42,24 @@ pub fn run(input: &[u8]) -> bool {
     let (mut near, mut far) = duplex(said.len() + 4096);
     let engine = async move {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
-        let (theirs, transport) = greet(&mut near, address, admission, &ours, dialed).await.ok()?;
+        let Greeting { version, theirs, transport } =
+            greet(&mut near, address, admission, &ours, dialed).await.ok()?;
         assert!(ours.transports.contains(&transport) && theirs.transports.contains(&transport));
         assert_eq!(theirs.model.bytes_per_token(), MODEL.bytes_per_token());
         route(&ours.shard, &theirs.shard);
-        attach(&mut near, attachment(transport == Transport::Ucx)).await.ok()?
+        if version == 1 {
+            return attach(&mut near, attachment(transport == Transport::Ucx))
+                .await
+                .ok()?
+                .map(drop);
+        }
+        swap(&mut near, &terms()).await.ok()?;
+        swap(&mut near, &invitation()).await.ok()?.ok()?;
+        swap(&mut near, &PathState::Heard).await.ok().map(drop)
     };
     let peer = async move {
         if insider {
-            far.write_all(&preamble()).await.expect("the engine waits for this");
+            far.write_all(&peers_preamble(flags)).await.expect("the engine waits for this");
             far.read_exact(&mut preamble()).await.expect("the engine speaks first");
             prove_secret(&mut far, admission, !dialed).await.expect("the secrets are the same");
         }
@@ -70,12 +84,16 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let (secret, ucx) = (flags & SECRET != 0, flags & UCX != 0);
         let mut bytes = vec![flags];
         if flags & INSIDER == 0 {
-            bytes.extend(preamble());
+            bytes.extend(peers_preamble(flags));
             bytes.extend(vec![u8::from(secret); if secret { PROOF_BYTES } else { 33 }]);
         }
-        [bytes, framed(&hello(shard, ucx)), framed(&attachment(ucx))].concat()
+        let link = match flags & OLD {
+            0 => [framed(&terms()), framed(&invitation()), framed(&PathState::Heard)].concat(),
+            _ => framed(&attachment(ucx)),
+        };
+        [bytes, framed(&hello(shard, ucx)), link].concat()
     };
-    (0..16).zip(shards().into_iter().cycle()).map(seed).collect()
+    (0..32).zip(shards().into_iter().cycle()).map(seed).collect()
 }
 
 /// What an engine works out from any shard that it has admitted.
@@ -100,9 +118,22 @@ fn hello(shard: Shard, ucx: bool) -> Hello {
     }
 }
 
+fn peers_preamble(flags: u8) -> Vec<u8> {
+    let mut preamble = preamble();
+    preamble.last_mut().into_iter().filter(|_| flags & OLD != 0).for_each(|newest| *newest = 1);
+    preamble
+}
+
 fn attachment(ucx: bool) -> Attach {
-    let invitation = || from_fields::<Invitation>((("address", 0_u32), 1_u64, 8192_u32, 8192_u32));
-    Attach { duplicate: false, ucx: ucx.then(invitation) }
+    Attach { duplicate: false, ucx: invitation().ok().filter(|_| ucx) }
+}
+
+fn terms() -> Terms {
+    Terms { duplicate: false, may_fall_back: true, has_rdma: false, network_namespace: Some(1) }
+}
+
+fn invitation() -> Result<Invitation, Obstacle> {
+    Ok(from_fields((("address", 0_u32), 1_u64, 8192_u32, 8192_u32)))
 }
 
 /// Makes what only UCX or the system otherwise could.

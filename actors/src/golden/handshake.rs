@@ -5,9 +5,10 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::io::join;
 
-use super::hex::Golden;
-use super::{encoded, from_fields};
-use crate::session::handshake::{Attach, Hello, attach, greet};
+use super::hex::{Golden, every_variant};
+use super::{check_both_ways, encoded, from_fields};
+use crate::session::handshake::{Attach, Greeting, Hello, attach, greet, preamble};
+use crate::session::link_setup::{Obstacle, PathState, Terms};
 use crate::{Admission, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
 
@@ -18,8 +19,10 @@ async fn the_handshake_keeps_its_bytes() {
     let mut golden = Golden::new(GOLDEN);
     let preamble = golden.bytes("preamble");
     let said = meet(&preamble).await.unwrap();
-    let mut rest = &said[..];
-    for name in ["preamble", "challenge", "hello", "attach"] {
+    // The preamble ends with the newest version, which alone may change.
+    let (said_first, mut rest) = said.split_at(preamble.len());
+    assert_eq!(said_first[..preamble.len() - 2], preamble[..preamble.len() - 2]);
+    for name in ["challenge", "hello", "attach"] {
         let len = golden.bytes(name).len().min(rest.len());
         golden.compare(name, rest.split_off(..len).unwrap());
     }
@@ -35,11 +38,33 @@ async fn the_handshake_keeps_its_bytes() {
     golden.finish();
 }
 
+#[test]
+fn the_steps_of_version_2_keep_their_bytes() {
+    let mut golden = Golden::new(include_str!("handshake-2.hex"));
+    golden.compare("preamble", &preamble());
+    let terms = Terms {
+        duplicate: false,
+        may_fall_back: true,
+        has_rdma: false,
+        network_namespace: Some(7),
+    };
+    check_both_ways(&mut golden, [("terms", terms)]);
+    let obstacle = Obstacle { reason: "why".into(), has_remedy: true };
+    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(&obstacle)));
+    golden.compare("no_invitation", &encoded(&Err::<(), _>(&obstacle)));
+    let states = every_variant!(PathState { Waiting, Heard, Failed(obstacle), NotRdma });
+    check_both_ways(&mut golden, states);
+    golden.finish();
+}
+
 #[tokio::test]
 async fn a_later_release_is_admitted_for_as_long_as_it_speaks_this_version() {
     assert!(meet(b"kvferry\n\0\x01\0\x09").await.is_ok());
     let refused = meet(b"kvferry\n\0\x08\0\x09").await.unwrap_err().to_string();
-    assert!(refused.contains("`wire version` is `1` here and `8 to 9` at the peer"), "{refused}");
+    assert!(
+        refused.contains("`wire version` is `1 to 2` here and `8 to 9` at the peer"),
+        "{refused}"
+    );
 }
 
 /// Returns all that this end said.
@@ -48,8 +73,9 @@ async fn meet(preamble: &[u8]) -> Result<Vec<u8>, Cause> {
     let steps = ["challenge", "hello", "attach"].map(|name| golden.bytes(name));
     let (heard, mut said) = ([preamble, &steps.concat()].concat(), Vec::new());
     let (mut socket, address) = (join(&heard[..], &mut said), ([127, 0, 0, 1], 1).into());
-    let (theirs, transport) =
+    let Greeting { version, theirs, transport } =
         greet(&mut socket, address, &Admission::Loopback, &hello(), true).await?;
+    assert_eq!(version, u16::from(preamble[11]).min(2));
     assert_eq!((encoded(&theirs), transport), (encoded(&hello()), Transport::Ucx));
     let theirs = attach(&mut socket, attachment()).await?.unwrap();
     assert_eq!(encoded(&theirs), encoded(&attachment()));

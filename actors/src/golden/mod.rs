@@ -1,4 +1,4 @@
-//! The bytes of wire version 1, which every later release must still send and understand.
+//! The bytes of each wire version, which every later release must still send and understand.
 
 mod handshake;
 mod hex;

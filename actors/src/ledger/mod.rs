@@ -46,6 +46,8 @@ pub struct Stats {
     /// Session records, spans, batches of metrics and CSV rows that were dropped, because a
     /// collector or a disk was down or slow.
     pub dropped_telemetry: u64,
+    /// How often the engine's thread has been stuck for a second or more. Each is also logged.
+    pub stalls: u64,
 }
 
 /// Blocks and bytes of one scope, with the time in which they moved.

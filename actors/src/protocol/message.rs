@@ -19,7 +19,8 @@ use crate::trace::TraceContext;
 ///
 /// Fields and variants are known by position, so any change to a type on the wire is a new version,
 /// even a new variant. The oldest stays 1, and a peer is sent only what its version has.
-pub(crate) const WIRE_VERSIONS: RangeInclusive<u16> = 1..=1;
+/// Version 2 differs from 1 in how a handshake sets up the link, and in no message.
+pub(crate) const WIRE_VERSIONS: RangeInclusive<u16> = 1..=2;
 
 /// Names one attempt, whatever its request id (S5). The target chooses it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

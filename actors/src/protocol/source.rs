@@ -24,6 +24,8 @@ pub(crate) struct Supply {
     pub(crate) finished: bool,
     /// Blocks between two `write_done`s.
     pub(crate) blocks_per_slice: u32,
+    /// The payload is so large that the last `write_done` must wait for room on the link (S8).
+    pub(crate) needs_room: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,6 +38,8 @@ pub(crate) enum SourceAction {
     Transmit(usize),
     /// Flush the leg's puts, then call `flushed` if that succeeds, and `stop_leg` if not.
     Flush(usize),
+    /// Call `has_room` once the leg's link is not congested.
+    AwaitRoom(usize),
     /// The slice has been written whole. This comes before the `Report` that covers it.
     Written(usize, Slice),
     /// Send a `write_done`.
@@ -52,6 +56,10 @@ enum Stage {
     Waiting,
     Sending(Slice),
     Flushing(Slice),
+    /// Everything is written, and only the last `write_done` is left.
+    AwaitingRoom {
+        after_slice: bool,
+    },
     Ended,
 }
 
@@ -148,6 +156,13 @@ impl SourceMachine {
         }
     }
 
+    pub(crate) fn has_room(&mut self, leg: usize) {
+        if let Stage::AwaitingRoom { .. } = self.legs[leg].stage {
+            self.end_leg(leg, None, false);
+            self.end_if_done();
+        }
+    }
+
     pub(crate) fn received(&mut self, leg: usize) {
         if let Some(due) = self.legs[leg].receipts_due.checked_sub(1) {
             self.legs[leg].receipts_due = due;
@@ -213,6 +228,11 @@ impl SourceMachine {
                 self.legs[leg].stage = Stage::Sending(slice);
                 self.actions.push_back(SourceAction::Transmit(leg));
             }
+            None if supply.finished && whole && !state_lacking && supply.needs_room => {
+                let after_slice = completed_before.is_some();
+                self.legs[leg].stage = Stage::AwaitingRoom { after_slice };
+                self.actions.push_back(SourceAction::AwaitRoom(leg));
+            }
             None if supply.finished => {
                 let lacking = state_lacking.then_some(Cause::StateMissing);
                 let cause = if whole { lacking } else { Some(Cause::NotFound) };
@@ -227,6 +247,7 @@ impl SourceMachine {
     fn end_leg(&mut self, leg: usize, cause: Option<Cause>, after_slice: bool) {
         let state = &mut self.legs[leg];
         let mid_slice = matches!(state.stage, Stage::Sending(_) | Stage::Flushing(_));
+        let after_slice = after_slice || state.stage == Stage::AwaitingRoom { after_slice: true };
         (state.stage, state.cause) = (Stage::Ended, cause.clone());
         // Only puts can still be on their way. The target then asks again, with a probe (S3).
         let quiesced = !(mid_slice && state.lane == Lane::Put);

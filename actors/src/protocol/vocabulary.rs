@@ -48,8 +48,8 @@ pub enum Cause {
     Cancelled,
     /// One end's timeout ran out.
     #[error(
-        "the deadline passed; check that both ends use the same request id, use `Request::stored` \
-         if no offer is coming, or allow longer"
+        "the deadline passed; check that the peer is running and that both ends use the same \
+         request id, use `Request::stored` if no offer is coming, or allow longer"
     )]
     Deadline,
     /// The pin provider refused, panicked or dropped the request.

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kvferry_transports::memory::cuda::{Device, Event, Kit};
+use tokio::sync::oneshot;
 
 use super::join::Join;
 use super::stocking::Stocking;
@@ -39,6 +40,8 @@ pub struct Hint {
     pub(super) submitted: Instant,
     /// The incarnations of the counterparts, as the hint found them.
     pub(super) met: OnceLock<Arc<[u64]>>,
+    /// Set while a task connects for the hint, which dropping this ends.
+    pub(super) connecting: OnceLock<oneshot::Sender<()>>,
 }
 
 pub(super) struct Delivery {

@@ -35,6 +35,9 @@ pub(super) struct PeerInfo {
     pub(super) transport: Transport,
     /// Whether either end asked for checksums.
     pub(super) checksums: bool,
+    pub(super) on_this_host: bool,
+    /// Present if the peer is in this PID namespace, and linked by UCX.
+    pub(super) pid: Option<i32>,
     /// Present if the peer is provably a process on this host.
     pub(super) exit: Option<Rc<ExitWatch>>,
 }

@@ -1,39 +1,50 @@
 //! The engine's connections: one a peer, however many sessions run and whoever dialed.
 
 use std::cell::RefCell;
+use std::future::pending;
+use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use kvferry_transports::TransportError;
+use kvferry_transports::machine::RAISE_DESCRIPTORS;
+use kvferry_transports::{TransportError, background};
+use rustix::io::Errno;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::{JoinHandle, spawn_local, yield_now};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::connection::Connection;
 use super::driver::Core;
-use super::handshake;
+use super::meeting::{self, Failure, GREETING_TIMEOUT};
 use crate::{Cause, limits};
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The wait for the connection that ours duplicated, or after the system refuses to accept one.
-const RETRY: Duration = Duration::from_millis(100);
+/// The wait after the system refuses to accept a connection.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// The wait for the connection that ours duplicated, before we dial again.
+const DUPLICATE_WAIT: Duration = Duration::from_millis(500);
 
 /// The pause between attempts at one address doubles, within these bounds.
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
 /// After this long without an attempt, the pause is forgotten.
 const BACKOFF_MEMORY: Duration = Duration::from_secs(3);
 
-type Dialed = Option<Result<Rc<Connection>, Cause>>;
+enum Dial {
+    /// With what has gone wrong so far.
+    Trying(Option<Cause>),
+    Ended(Result<Rc<Connection>, Cause>),
+}
 
-#[derive(Default)]
 pub(super) struct Directory {
     /// By incarnation. An engine that dials itself also has the accepting end, under `true`.
     connections: RefCell<HashMap<(u64, bool), Rc<Connection>>>,
     addresses: RefCell<HashMap<SocketAddr, u64>>,
-    dialing: RefCell<HashMap<SocketAddr, watch::Receiver<Dialed>>>,
+    /// Whoever waits for a dial holds one of its receivers.
+    dialing: RefCell<HashMap<SocketAddr, watch::Sender<Dial>>>,
+    /// For attempts that nobody waits for any more.
+    unwanted_dials: Semaphore,
     reserved: RefCell<HashSet<u64>>,
     /// When the last attempt at an address ended, and how long the next must wait after that.
     backoff: RefCell<HashMap<SocketAddr, (Instant, Duration)>>,
@@ -49,11 +60,17 @@ impl Drop for Reservation<'_> {
 }
 
 impl Directory {
+    pub(super) fn new() -> Self {
+        let (connections, addresses, dialing, reserved, backoff) = Default::default();
+        let unwanted_dials = Semaphore::new(limits::UNWANTED_DIALS);
+        Self { connections, addresses, dialing, unwanted_dials, reserved, backoff }
+    }
+
     pub(super) async fn accept(core: Rc<Core>, listener: TcpListener) {
         let mut pending = Vec::new();
         loop {
             let Ok((socket, address)) = listener.accept().await else {
-                sleep(RETRY).await;
+                sleep(ACCEPT_RETRY).await;
                 continue;
             };
             // Clients that say nothing must not keep real peers out, so the oldest goes.
@@ -63,9 +80,10 @@ impl Directory {
             }
             let core = Rc::clone(&core);
             pending.push(spawn_local(async move {
-                let met = timeout(HANDSHAKE_TIMEOUT, handshake::meet(&core, socket, false)).await;
-                if let Ok(Err(cause)) = met {
-                    tracing::warn!(%address, %cause, "a peer was not admitted");
+                if let Err(Failure { cause, .. }) = meeting::meet(&core, socket, false).await {
+                    background::log(
+                        move || tracing::warn!(%address, %cause, "a peer was not admitted"),
+                    );
                 }
             }));
             // A flood of connections must not starve the transfers.
@@ -73,7 +91,8 @@ impl Directory {
         }
     }
 
-    /// Starts connecting at once, so that several calls overlap however they are awaited.
+    /// Starts connecting at once, so that several calls overlap however they are awaited. A peer
+    /// that is slow, or cuts the handshake short, is tried again for as long as anyone waits.
     pub(super) fn connect(
         core: &Rc<Core>,
         address: SocketAddr,
@@ -83,58 +102,99 @@ impl Directory {
             directory.addresses.borrow().get(&address).and_then(|&peer| directory.get(peer));
         let known = known.ok_or_else(|| {
             let mut dialing = directory.dialing.borrow_mut();
-            dialing.entry(address).or_insert_with(|| Self::start_dialing(core, address)).clone()
+            dialing.entry(address).or_insert_with(|| Self::start_dialing(core, address)).subscribe()
         });
         async move {
             let mut dialing = match known {
                 Ok(connection) => return Ok(connection),
                 Err(dialing) => dialing,
             };
-            let dialed = dialing.wait_for(Option::is_some).await;
-            dialed.ok().and_then(|dialed| dialed.clone()).unwrap_or(Err(Cause::Shutdown))
-        }
-    }
-
-    fn start_dialing(core: &Rc<Core>, address: SocketAddr) -> watch::Receiver<Dialed> {
-        let ((result, dialing), core) = (watch::channel(None), Rc::clone(core));
-        spawn_local(async move {
-            let silent = || Cause::PeerLost(format!("{address} did not answer within ten seconds"));
-            let pause = core.directory.back_off(address).await;
-            let dialed = timeout(HANDSHAKE_TIMEOUT, Self::dial(&core, address)).await;
-            core.directory.backoff.borrow_mut().insert(address, (Instant::now(), pause));
-            core.directory.dialing.borrow_mut().remove(&address);
-            result.send_replace(Some(dialed.unwrap_or_else(|_| Err(silent()))));
-        });
-        dialing
-    }
-
-    /// Waits out the pause, and returns the next. Even a connection that was made counts as an
-    /// attempt, so that one which keeps breaking is not remade in a tight loop.
-    async fn back_off(&self, address: SocketAddr) -> Duration {
-        self.backoff.borrow_mut().retain(|_, (ended, _)| ended.elapsed() < BACKOFF_MEMORY);
-        let last = self.backoff.borrow().get(&address).copied();
-        let Some((ended, pause)) = last else { return BACKOFF.0 };
-        sleep_until(ended + pause).await;
-        BACKOFF.1.min(2 * pause)
-    }
-
-    async fn dial(core: &Rc<Core>, address: SocketAddr) -> Result<Rc<Connection>, Cause> {
-        let mut retries = 0..2;
-        loop {
-            let socket = TcpStream::connect(address).await.map_err(|error| {
-                Cause::PeerLost(format!("cannot connect to {address}: {error}; is it running?"))
-            })?;
-            let peer = match handshake::meet(core, socket, true).await {
-                // A link that has just come back, or a crowded listener, can cut a handshake short.
-                Err(Cause::PeerLost(_)) if retries.next().is_some() => continue,
-                met => met?,
-            };
-            let _ = timeout(RETRY, core.until(|| core.directory.get(peer).is_some())).await;
-            if let Some(connection) = core.directory.get(peer) {
-                core.directory.addresses.borrow_mut().insert(address, peer);
-                return Ok(connection);
+            match dialing.wait_for(|dial| matches!(dial, Dial::Ended(_))).await.as_deref() {
+                Ok(Dial::Ended(result)) => result.clone(),
+                _ => Err(Cause::Shutdown),
             }
         }
+    }
+
+    /// Notes what is holding up the dial to `address`, if there is one.
+    pub(super) fn report_delay(&self, address: SocketAddr, cause: Cause) {
+        if let Some(dial) = self.dialing.borrow().get(&address) {
+            dial.send_replace(Dial::Trying(Some(cause)));
+        }
+    }
+
+    /// What is holding up a dial to one of `addresses`.
+    pub(super) fn delay_at(&self, addresses: &[SocketAddr]) -> Option<Cause> {
+        let dialing = self.dialing.borrow();
+        addresses.iter().find_map(|address| match &*dialing.get(address)?.borrow() {
+            Dial::Trying(cause) => cause.clone(),
+            Dial::Ended(_) => None,
+        })
+    }
+
+    fn start_dialing(core: &Rc<Core>, address: SocketAddr) -> watch::Sender<Dial> {
+        let (dial, core) = (watch::Sender::new(Dial::Trying(None)), Rc::clone(core));
+        let listed = dial.clone();
+        spawn_local(async move {
+            let directory = &core.directory;
+            let result = loop {
+                let attempted = tokio::select! {
+                    biased;
+                    () = directory.is_one_too_many(&dial) => break Err(Cause::Cancelled),
+                    attempted = Self::attempt(&core, address) => attempted,
+                };
+                match attempted {
+                    Err(Failure { cause, is_transient: true }) if !dial.is_closed() => {
+                        dial.send_replace(Dial::Trying(Some(cause)));
+                    }
+                    ended => break ended.map_err(|failure| failure.cause),
+                }
+            };
+            directory.dialing.borrow_mut().remove(&address);
+            dial.send_replace(Dial::Ended(result));
+        });
+        listed
+    }
+
+    /// An attempt outlives those who waited for it, or requests with short deadlines might never
+    /// see one end. This resolves if too many have (S8).
+    async fn is_one_too_many(&self, dial: &watch::Sender<Dial>) {
+        dial.closed().await;
+        if let Ok(_place) = self.unwanted_dials.try_acquire() {
+            pending::<()>().await;
+        }
+    }
+
+    /// Even a connection that was made counts as an attempt, so that one which keeps breaking is
+    /// not remade in a tight loop.
+    async fn attempt(core: &Rc<Core>, address: SocketAddr) -> Result<Rc<Connection>, Failure> {
+        let is_recent = |(ended, _): &(Instant, Duration)| ended.elapsed() < BACKOFF_MEMORY;
+        let last = core.directory.backoff.borrow().get(&address).copied().filter(is_recent);
+        if let Some((ended, pause)) = last {
+            sleep_until(ended + pause).await;
+        }
+        let dialed = Self::dial(core, address).await;
+        let mut backoff = core.directory.backoff.borrow_mut();
+        if backoff.len() == backoff.capacity() {
+            backoff.retain(|_, last| is_recent(last));
+        }
+        let pause = last.map_or(BACKOFF.0, |(_, pause)| BACKOFF.1.min(2 * pause));
+        backoff.insert(address, (Instant::now(), pause));
+        dialed
+    }
+
+    async fn dial(core: &Rc<Core>, address: SocketAddr) -> Result<Rc<Connection>, Failure> {
+        let connecting = timeout(GREETING_TIMEOUT, TcpStream::connect(address));
+        let socket = connecting.await.map_err(|_| meeting::unanswered(address))?;
+        let socket = socket.map_err(|error| cannot_connect(address, &error))?;
+        let (peer, directory) = (meeting::meet(core, socket, true).await?, &core.directory);
+        let _ = timeout(DUPLICATE_WAIT, core.until(|| directory.get(peer).is_some())).await;
+        let Some(connection) = directory.get(peer) else {
+            let busy = || Cause::PeerLost(format!("{address} has yet to finish another handshake"));
+            return Err(directory.delay_at(&[address]).unwrap_or_else(busy).into());
+        };
+        directory.addresses.borrow_mut().insert(address, peer);
+        Ok(connection)
     }
 
     /// `None` if the peer already has a connection, or is about to.
@@ -176,4 +236,11 @@ impl Directory {
         core.known_routes.forget();
         core.changed.notify_waiters();
     }
+}
+
+fn cannot_connect(address: SocketAddr, error: &io::Error) -> Failure {
+    let is_ours = Errno::from_io_error(error) == Some(Errno::MFILE);
+    let remedy = if is_ours { RAISE_DESCRIPTORS } else { "is it running?" };
+    let cause = Cause::PeerLost(format!("cannot connect to {address}: {error}; {remedy}"));
+    Failure { cause, is_transient: false }
 }

@@ -5,15 +5,17 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::TcpListener;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use actix::System;
+use kvferry_transports::background::EngineThread;
 use kvferry_transports::memory::cuda;
 use kvferry_transports::ucx::Context;
-use kvferry_transports::{Network, TransportError};
+use kvferry_transports::{Network, ProcessIdentity, TransportError};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::{spawn_local, yield_now};
@@ -25,12 +27,14 @@ use super::directory::Directory;
 use super::gpus::Gpus;
 use super::handle::{Settings, Shared};
 use super::mover::Workbench;
+use super::peer_warnings::PeerWarnings;
 use super::promise::Wakeups;
 use super::roster::{Mailbox, Roster};
 use super::routing::KnownRoutes;
 use super::source::{SourceInput, SourceSession};
 use super::target::{GRACE, TargetSession};
 use super::turns::Turns;
+use super::watchdog::{Heartbeat, Watchdog};
 use super::{routing, stocking};
 use crate::protocol::Message;
 use crate::{Cause, Error, Transport};
@@ -59,7 +63,9 @@ pub(super) struct Core {
     pub(super) shared: Arc<Shared>,
     pub(super) network: Network,
     pub(super) has_ucx: bool,
+    pub(super) process: Option<ProcessIdentity>,
     pub(super) directory: Directory,
+    pub(super) warnings: PeerWarnings,
     pub(super) desk: Desk,
     pub(super) turns: Turns,
     pub(super) gpus: Gpus,
@@ -85,28 +91,34 @@ pub(super) fn run(
     commands: UnboundedReceiver<Command>,
     report: &mpsc::Sender<Result<Ucx, Error>>,
 ) {
-    cuda::spare_this_thread();
     if let Err(error) = shared.settings.pin_this_thread() {
         return drop(report.send(Err(error)));
     }
-    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    let _engine_thread = EngineThread::enter();
+    let heartbeat = Arc::<Heartbeat>::default();
+    let runtime = match build_runtime(&heartbeat) {
         Ok(runtime) => runtime,
         Err(error) => return drop(report.send(Err(Error::System(error)))),
     };
     System::with_tokio_rt(|| runtime).block_on(async {
         let _forbidden = crate::store::Blocking::forbid();
-        let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System);
-        let (listener, (network, ucx)) =
-            match listener.and_then(|l| Ok((l, start_network(&shared)?))) {
-                Ok(started) => started,
-                Err(error) => return drop(report.send(Err(error))),
-            };
+        let start = || {
+            let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System)?;
+            let (network, engine) = (start_network(&shared)?, Arc::clone(&shared));
+            let count_stall = move || engine.ledger.stats().stalls += 1;
+            let watchdog = Watchdog::start(Arc::clone(&heartbeat), count_stall);
+            Ok((listener, network, watchdog.map_err(Error::System)?))
+        };
+        let (listener, (network, ucx), _watchdog) = match start() {
+            Ok(started) => started,
+            Err(error) => return drop(report.send(Err(error))),
+        };
         let core = Core::new(shared, network, ucx.is_ok(), commands);
         let _ = report.send(Ok(ucx));
         let accepting = spawn_local(Directory::accept(Rc::clone(&core), listener));
         let mut stopping = spawn_local(Rc::clone(&core).shut_down(accepting.abort_handle()));
         // As a task among the actors, it can let them run without a trip through the runtime.
-        let mut driving = spawn_local(Rc::clone(&core).drive());
+        let mut driving = spawn_local(Rc::clone(&core).drive(heartbeat));
         tokio::select! {
             () = core.roster.enforce_deadlines() => {}
             _ = &mut driving => {}
@@ -114,6 +126,15 @@ pub(super) fn run(
         }
         core.forget_everything();
     });
+}
+
+fn build_runtime(heartbeat: &Arc<Heartbeat>) -> std::io::Result<tokio::runtime::Runtime> {
+    let [parking, waking] = [heartbeat; 2].map(Arc::clone);
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .on_thread_park(move || parking.set_asleep(true))
+        .on_thread_unpark(move || waking.set_asleep(false))
+        .build()
 }
 
 /// Goes to the back of the thread's queue of tasks.
@@ -158,7 +179,9 @@ impl Core {
             shared,
             network,
             has_ucx,
-            directory: Directory::default(),
+            process: ProcessIdentity::own(),
+            directory: Directory::new(),
+            warnings: PeerWarnings::default(),
             desk: Desk::default(),
             turns: Turns::default(),
             gpus: Gpus::default(),
@@ -202,11 +225,12 @@ impl Core {
         std::iter::from_fn(next).take(most).map(|command| self.obey(command)).count() > 0
     }
 
-    async fn drive(self: Rc<Self>) {
+    async fn drive(self: Rc<Self>, heartbeat: Arc<Heartbeat>) {
         let (mut last_work, mut last_reactor, mut idle_passes) =
             (Instant::now(), Instant::now(), 0);
-        let mut wakeups = Wakeups::gather();
+        let (mut wakeups, mut now) = (Wakeups::gather(), Instant::now());
         loop {
+            heartbeat.beat();
             self.network.send_batches();
             let woke = wakeups.send();
             if woke && !self.roster.is_empty() {
@@ -216,10 +240,10 @@ impl Core {
             let worked = woke
                 | self.release_sources()
                 | self.take_commands(COMMAND_BATCH)
-                | self.network.progress()
+                | self.network.progress(now)
                 | self.gpus.poll()
                 | self.turns.grant();
-            let now = Instant::now();
+            now = Instant::now();
             let idle = now - last_work;
             idle_passes = if worked { 0 } else { idle_passes + 1 };
             if worked {
@@ -235,8 +259,10 @@ impl Core {
             } else {
                 // A timer or a socket may end a session meanwhile.
                 drop(wakeups);
-                if self.sleep(idle).await {
-                    last_work = Instant::now();
+                let obeyed = self.sleep(idle).await;
+                now = Instant::now();
+                if obeyed {
+                    last_work = now;
                 }
                 wakeups = Wakeups::gather();
                 continue;
@@ -277,7 +303,10 @@ impl Core {
             Command::Deliver(delivery) => TargetSession::launch(self, *delivery),
             Command::Offer(offer) => self.desk.offer(self, *offer),
             Command::Stock(stocking, pending) => stocking::launch(self, *stocking, pending),
-            Command::Connect(sources) => routing::prepare(self, sources),
+            Command::Connect(sources) => {
+                self.shared.queued_hints.fetch_sub(1, Relaxed);
+                routing::prepare(self, sources);
+            }
             Command::Attach(device, kits) => self.gpus.attach(device, kits),
             Command::ConfirmDead(incarnation) => {
                 let mut dead = self.dead.borrow_mut();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kvferry_transports::memory::cuda::{Conveyor, CudaError, Device, Event, Inflow, Kit, Mark};
 use kvferry_transports::memory::{Region, Strided};
-use kvferry_transports::{Link, TransportError};
+use kvferry_transports::{Link, TransportError, background};
 use tokio::sync::oneshot;
 
 use crate::Cause;
@@ -55,7 +55,7 @@ impl Gpus {
         if all.is_empty()
             && let Err(error) = device.bind_thread()
         {
-            tracing::warn!(%error, "UCX may not find the device");
+            background::log(move || tracing::warn!(%error, "UCX may not find the device"));
         }
         let (outflow, inflow) = (Conveyor::new(outflow).into(), Inflow::new(inflow).into());
         all.push(Rc::new(Gpu { device, outflow, inflow }));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -74,6 +74,8 @@ pub(super) struct Shared {
     pub(super) store: OnceLock<Arc<Store>>,
     /// Its length is bounded by the limit on sessions, but for commands that end at once.
     commands: UnboundedSender<Command>,
+    /// A hint can be dropped before its command is taken, so their number has a bound of its own.
+    pub(super) queued_hints: AtomicUsize,
     /// A hint tells its sources of these, so that mapping them is over before a delivery.
     pools: Mutex<Vec<Weak<PoolCore>>>,
     /// The GPUs that the engine thread has been given.
@@ -151,7 +153,7 @@ impl Handle {
         let incarnation =
             getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
         let (commands, inbox) = unbounded_channel();
-        let (ledger, store, pools, devices, next_id, stopping) = Default::default();
+        let (ledger, store, queued_hints, pools, devices, next_id, stopping) = Default::default();
         let shared = Shared {
             settings,
             incarnation,
@@ -159,6 +161,7 @@ impl Handle {
             ledger,
             store,
             commands,
+            queued_hints,
             pools,
             devices,
             next_id,
@@ -207,8 +210,13 @@ impl Handle {
             addresses: sources.to_vec(),
             submitted: Instant::now(),
             met: OnceLock::new(),
+            connecting: OnceLock::new(),
         });
-        self.shared.send(Command::Connect(Arc::clone(&hint)));
+        let limit = self.shared.settings.max_sessions.saturating_add(limits::QUEUED_HINTS);
+        let one_more = |queued| (queued < limit).then_some(queued + 1);
+        if self.shared.queued_hints.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+            self.shared.send(Command::Connect(Arc::clone(&hint)));
+        }
         hint
     }
 

@@ -1,21 +1,17 @@
-//! How two engines meet over TCP, check each other (S6), and swap UCX addresses.
+//! How two engines greet each other over TCP, and check each other (S6).
 //!
-//! Each side sends a preamble, proves the shared secret, then sends a `Hello` and an `Attach`.
+//! Each side sends a preamble, proves the shared secret, and sends a `Hello`. All of it needs only
+//! bytes, so it can be fuzzed.
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_transports::{Invitation, ProcessIdentity};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
 
-use super::connection::{Connection, PeerInfo};
-use super::driver::Core;
-use super::peer::Peer;
 use crate::formatter::first_difference;
 use crate::protocol::{WIRE_VERSIONS, decode, encode};
 use crate::{Admission, Cause, Mismatch, Model, Prover, Shard, Transport, Trial};
@@ -36,6 +32,7 @@ pub(crate) struct Hello {
     pub(crate) transports: Vec<Transport>,
 }
 
+/// The last step of wire version 1.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Attach {
     /// Two engines may dial each other at once. The one with the lower incarnation keeps the first
@@ -44,52 +41,20 @@ pub(crate) struct Attach {
     pub(crate) ucx: Option<Invitation>,
 }
 
-/// Returns the peer's incarnation. Its connection is in the directory, or about to be.
-pub(super) async fn meet(
-    core: &Rc<Core>,
-    mut socket: TcpStream,
-    dialed: bool,
-) -> Result<u64, Cause> {
-    socket.set_nodelay(true).map_err(lost)?;
-    let address = socket.peer_addr().map_err(lost)?;
-    let ours = own_hello(core);
-    let admission = &core.settings().admission;
-    let (theirs, transport) = greet(&mut socket, address, admission, &ours, dialed).await?;
-    let decides = ours.incarnation < theirs.incarnation;
-    let reservation = decides.then(|| core.directory.reserve(theirs.incarnation));
-    let duplicate = matches!(reservation, Some(None));
-    let processes = ours.process.zip(theirs.process).filter(|_| transport == Transport::Ucx);
-    let neighbour = processes.as_ref().is_none_or(|(own, peer)| own.shares_host_with(peer));
-    let needs_ucx = transport == Transport::Ucx && !duplicate;
-    let doorway = if needs_ucx { core.network.doorway(neighbour).map_err(lost)? } else { None };
-    let ucx = doorway.as_ref().map(|doorway| doorway.invitation());
-    let Some(attach) = attach(&mut socket, Attach { duplicate, ucx }).await? else {
-        return Ok(theirs.incarnation);
-    };
-
-    let peer = PeerInfo {
-        incarnation: theirs.incarnation,
-        address: SocketAddr::new(address.ip(), theirs.port),
-        shard: theirs.shard,
-        transport,
-        checksums: ours.checksums || theirs.checksums,
-        exit: processes.and_then(|(own, peer)| own.watch(&peer)).map(Rc::new),
-    };
-    let link = core.network.open(socket, doorway.zip(attach.ucx)).map_err(lost)?;
-    let connection = Connection::new(link, peer);
-    Peer::launch(core, &connection);
-    core.directory.insert(core, connection, dialed);
-    Ok(theirs.incarnation)
+/// What two engines have learnt of each other, and agreed on.
+pub(crate) struct Greeting {
+    pub(crate) version: u16,
+    pub(crate) theirs: Hello,
+    pub(crate) transport: Transport,
 }
 
-/// Everything up to the `Hello`s. Like `attach`, it needs only bytes, so it can be fuzzed.
 pub(crate) async fn greet(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     address: SocketAddr,
     admission: &Admission,
     ours: &Hello,
     dialed: bool,
-) -> Result<(Hello, Transport), Cause> {
+) -> Result<Greeting, Cause> {
     socket.write_all(&preamble()).await.map_err(lost)?;
     let mut magic = [0; MAGIC.len()];
     socket.read_exact(&mut magic).await.map_err(lost)?;
@@ -100,11 +65,11 @@ pub(crate) async fn greet(
     }
     let versions =
         socket.read_u16().await.map_err(lost)?..=socket.read_u16().await.map_err(lost)?;
-    check_versions(&versions).map_err(Cause::Mismatch)?;
+    let version = newest_common(&versions).map_err(Cause::Mismatch)?;
     prove_secret(socket, admission, dialed).await?;
     let theirs = swap(socket, ours).await?;
     let transport = agree(ours, &theirs)?;
-    Ok((theirs, transport))
+    Ok(Greeting { version, theirs, transport })
 }
 
 /// The peer's `Attach`, or `None` if either side calls the connection a duplicate.
@@ -153,30 +118,15 @@ pub(crate) async fn prove_secret(
     if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
 }
 
-fn check_versions(theirs: &RangeInclusive<u16>) -> Result<(), Mismatch> {
-    if WIRE_VERSIONS.into_iter().any(|version| theirs.contains(&version)) {
-        return Ok(());
+fn newest_common(theirs: &RangeInclusive<u16>) -> Result<u16, Mismatch> {
+    if let Some(version) = WIRE_VERSIONS.into_iter().rfind(|version| theirs.contains(version)) {
+        return Ok(version);
     }
     let [ours, theirs] = [&WIRE_VERSIONS, theirs].map(|range| match (range.start(), range.end()) {
         (oldest, newest) if oldest == newest => oldest.to_string(),
         (oldest, newest) => format!("{oldest} to {newest}"),
     });
     Err(Mismatch { field: "wire version".into(), ours, theirs })
-}
-
-fn own_hello(core: &Core) -> Hello {
-    let settings = core.settings();
-    let ucx = core.has_ucx.then_some(Transport::Ucx);
-    let tcp = (settings.transport != Some(Transport::Ucx)).then_some(Transport::Tcp);
-    Hello {
-        incarnation: core.shared.incarnation,
-        port: core.shared.address.port(),
-        model: Arc::clone(&settings.model),
-        shard: settings.shard.clone(),
-        process: ProcessIdentity::own(),
-        checksums: settings.checksums,
-        transports: ucx.into_iter().chain(tcp).collect(),
-    }
 }
 
 fn agree(ours: &Hello, theirs: &Hello) -> Result<Transport, Cause> {
@@ -191,7 +141,8 @@ fn agree(ours: &Hello, theirs: &Hello) -> Result<Transport, Cause> {
     })
 }
 
-async fn swap<T: Serialize + DeserializeOwned>(
+/// Sends one step, and reads the peer's.
+pub(crate) async fn swap<T: Serialize + DeserializeOwned>(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ours: &T,
 ) -> Result<T, Cause> {
@@ -205,10 +156,10 @@ async fn swap<T: Serialize + DeserializeOwned>(
     decode(&bytes).ok_or_else(malformed)
 }
 
-fn lost(error: impl ToString) -> Cause {
+pub(super) fn lost(error: impl ToString) -> Cause {
     Cause::PeerLost(format!("the handshake failed: {}", error.to_string()))
 }
 
-fn malformed() -> Cause {
+pub(super) fn malformed() -> Cause {
     lost("the peer's part of it was cut short or malformed")
 }

@@ -14,12 +14,15 @@ mod handle;
 pub(crate) mod handshake;
 mod join;
 mod landing;
+pub(crate) mod link_setup;
+mod meeting;
 mod memory_calls;
 mod mover;
 #[cfg(test)]
 mod panics;
 mod peer;
 mod peer_pool;
+mod peer_warnings;
 mod promise;
 mod proof;
 mod roster;
@@ -36,6 +39,7 @@ mod target;
 mod test_rank;
 mod ticket;
 mod turns;
+mod watchdog;
 
 pub use command::{Growth, Hint, PinAnswer, PinQuery};
 pub use handle::{Handle, Settings};

@@ -79,6 +79,17 @@ pub(super) struct Mover {
 }
 
 impl Mover {
+    /// What must finish before [`plan`](Self::plan), if our GPU has yet to map the target's pool.
+    pub(super) fn mapping(
+        core: &Core,
+        pool: &PoolCore,
+        claim: &Claim,
+    ) -> Option<impl Future + use<>> {
+        let Reach::Device(memory) = &claim.pool.reach else { return None };
+        let device = core.gpus.of(&pool.region)?.device;
+        memory.mapped_by(device).is_none().then(|| Rc::clone(memory).map_for(device))
+    }
+
     /// Plans for this pair of shards and pools, or finds the plan in the cache.
     pub(super) fn plan(core: &Core, pool: &PoolCore, claim: &Claim) -> Result<Self, Cause> {
         let sides = [
@@ -94,7 +105,8 @@ impl Mover {
         let one_sided = match (&claim.pool.reach, claim.request.lane, &gpu) {
             (Reach::Mapped(_), Lane::Mapped, None) => Some(Method::Mapped(direct())),
             (Reach::Device(memory), Lane::Mapped, Some(gpu)) => {
-                memory.mapped_by(gpu.device).map(|to| Method::Kernel(direct(), Rc::clone(gpu), to))
+                let mapped = memory.mapped_by(gpu.device).and_then(Result::ok);
+                mapped.map(|to| Method::Kernel(direct(), Rc::clone(gpu), to))
             }
             (Reach::Put(region), Lane::Put, _) if region.takes_puts_from(&pool.region) => {
                 let run = Some(direct().typical_run())
@@ -216,7 +228,7 @@ impl Mover {
                 (moved, self.draining) =
                     cursor.advance(plan, extent, tables, MAPPED_TURN, &mut bench.copies);
                 let stores = Stores::for_transfer(self.cost.bytes(extent, u32::MAX, true));
-                bench.crew.copy([&pool.region, mapped.region()], &bench.copies, stores)?;
+                bench.crew.copy([&pool.region, mapped], &bench.copies, stores)?;
                 self.draining
             }
             (Method::Kernel(_, gpu, mapped), _) => {

@@ -4,14 +4,20 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::time::Instant;
 
-use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, WrapFuture};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle,
+    WrapFuture,
+};
+use foldhash::HashMap;
 use kvferry_transports::memory::Strided;
 use kvferry_transports::{Receiver, TransportError};
+use tokio::sync::watch;
 
 use super::connection::{Connection, Serving};
 use super::desk::Claim;
 use super::driver::Core;
-use super::peer_pool::{Announced, PeerPool};
+use super::peer_pool::{Announced, Means, PeerPool};
+use super::peer_warnings::Fallback;
 use super::source::SourceInput;
 use super::target::TargetInput;
 use crate::formatter::{Share, counterparts, turns};
@@ -22,6 +28,15 @@ pub(super) struct Peer {
     core: Rc<Core>,
     connection: Rc<Connection>,
     reason: TransportError,
+    /// The pools that the peer has announced and not retired.
+    pools: HashMap<u64, AnnouncedPool>,
+}
+
+struct AnnouncedPool {
+    /// The search for its lane, which may be over.
+    search: SpawnHandle,
+    /// Closed once no device here maps it.
+    witnesses: watch::Sender<()>,
 }
 
 pub(super) enum PeerInput {
@@ -72,6 +87,7 @@ impl Peer {
             core: Rc::clone(core),
             connection: Rc::clone(connection),
             reason: TransportError::Malformed("a message that could not be handled"),
+            pools: HashMap::default(),
         };
         connection.link.deliver_to(Arrivals {
             peer: peer.start(),
@@ -80,12 +96,14 @@ impl Peer {
         });
     }
 
-    fn dispatch(&mut self, message: Message) {
+    fn dispatch(&mut self, message: Message, context: &mut Context<Self>) {
         let connection = &self.connection;
         match message {
             Message::Pool { id, layout, lanes, exports, on_device } => {
-                let lane = self.learn_pool(id, Announced { layout, lanes, exports, on_device });
-                connection.send(&Message::PoolLane { id, lane });
+                let pool = Announced { layout, lanes, exports, on_device };
+                if let Err(cause) = self.learn_pool(id, pool, context) {
+                    self.connection.send(&Message::PoolLane { id, lane: Err(cause) });
+                }
             }
             Message::PoolLane { id, lane } => {
                 // Only the first answer counts: sessions rely on it to know if they are exposed.
@@ -95,7 +113,7 @@ impl Peer {
                     answer.send_replace(Some(lane));
                 }
             }
-            Message::PoolRetired { id } => self.forget_pool(id),
+            Message::PoolRetired { id } => self.forget_pool(id, context),
             Message::PoolUnmapped { id } => drop(connection.lent.borrow_mut().remove(&id)),
             Message::RequestInfo(request) => {
                 let session = request.session;
@@ -130,26 +148,45 @@ impl Peer {
         }
     }
 
-    fn learn_pool(&self, id: u64, pool: Announced) -> Result<Lane, Cause> {
-        let (settings, connection) = (self.core.settings(), &self.connection);
+    /// Mapping the pool may take long, so the peer is answered later. Other messages go on meanwhile.
+    fn learn_pool(
+        &mut self,
+        id: u64,
+        pool: Announced,
+        context: &mut Context<Self>,
+    ) -> Result<(), Cause> {
+        let (settings, connection) = (self.core.settings(), Rc::clone(&self.connection));
         pool.layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
+        crate::errors::check_limit("pools a peer", self.pools.len() + 1, limits::POOLS)
+            .map_err(refused)?;
+        if self.pools.contains_key(&id) {
+            return Err(refused("its pool was announced twice"));
+        }
         // A device that has just been given a pool must be known by now.
         self.core.take_commands(usize::MAX);
-        let mut pools = connection.peer_pools.borrow_mut();
-        crate::errors::check_limit("pools a peer", pools.len() + 1, limits::POOLS)
-            .map_err(refused)?;
-        let pool = PeerPool::new(&connection.link, pool, settings.lane, &self.core.gpus.devices())?;
-        let lane = pool.lane();
-        pools.insert(id, Rc::new(pool));
-        Ok(lane)
+        let (forced, permit, devices) = (settings.lane, settings.permit, self.core.gpus.devices());
+        let witnesses = watch::Sender::new(());
+        let kept = witnesses.clone();
+        let search = async move {
+            let (link, peer) = (&*connection.link, &connection.peer);
+            PeerPool::reach(pool, Means { link, peer, forced, devices, permit, witnesses }).await
+        };
+        let search = context.spawn(search.into_actor(self).map(move |pool, peer, _| {
+            let lane = pool.as_ref().map(PeerPool::lane).map_err(Cause::clone);
+            peer.connection.peer_pools.borrow_mut().extend(pool.map(|pool| (id, Rc::new(pool))));
+            peer.connection.send(&Message::PoolLane { id, lane });
+        }));
+        self.pools.insert(id, AnnouncedPool { search, witnesses: kept });
+        Ok(())
     }
 
-    fn forget_pool(&self, id: u64) {
-        let connection = Rc::clone(&self.connection);
-        let unmapped = connection.peer_pools.borrow_mut().remove(&id).map(|pool| pool.unmapped());
+    fn forget_pool(&mut self, id: u64, context: &mut Context<Self>) {
+        let (connection, pool) = (Rc::clone(&self.connection), self.pools.remove(&id));
+        pool.iter().for_each(|pool| _ = context.cancel_future(pool.search));
+        connection.peer_pools.borrow_mut().remove(&id);
         tokio::task::spawn_local(async move {
-            if let Some(unmapped) = unmapped {
-                unmapped.await;
+            if let Some(pool) = pool {
+                pool.witnesses.closed().await;
             }
             connection.send(&Message::PoolUnmapped { id });
         });
@@ -175,6 +212,10 @@ impl Peer {
             && expected.contains(&target.position());
         if !in_order {
             return Err(refused("it is not one that this peer can make of this rank"));
+        }
+        // Only a request shows that the pool was not simply gone when it was to be mapped.
+        if let Some(reason) = &pool.unmapped_because {
+            self.core.warnings.warn_once(&connection.peer, Fallback::Lane, reason);
         }
         let share = connection
             .shares_out
@@ -276,7 +317,7 @@ impl Handler<PeerInput> for Peer {
             return;
         }
         match input {
-            PeerInput::Message(Some(message)) => self.dispatch(message),
+            PeerInput::Message(Some(message)) => self.dispatch(message, context),
             PeerInput::Message(None) => {
                 self.connection
                     .link

@@ -2,18 +2,25 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
-use kvferry_transports::Link;
-use kvferry_transports::memory::Region;
+use kvferry_transports::background::{self, Work};
 use kvferry_transports::memory::cuda::{Device, IpcExport};
-use kvferry_transports::ucx::{Export, PeerRegion, RemoteRegion};
-use tokio::sync::watch;
+use kvferry_transports::memory::{Region, RegionPermit};
+use kvferry_transports::ucx::{Export, RemoteRegion};
+use kvferry_transports::{Link, TransportError};
+use tokio::sync::{OnceCell, watch};
 
-use super::connection::Cache;
+use super::connection::{Cache, PeerInfo};
 use crate::formatter::Plan;
 use crate::formatter::layout::PoolLayout;
 use crate::{Cause, Lane};
+
+const HOST_REMEDY: &str =
+    "run both as one user, in containers that share their IPC and PID namespaces";
+const DEVICE_REMEDY: &str =
+    "give both processes GPUs that reach each other, and one IPC and PID namespace";
 
 /// What a target says of a pool.
 pub(super) struct Announced {
@@ -23,10 +30,23 @@ pub(super) struct Announced {
     pub(super) on_device: Option<Vec<IpcExport>>,
 }
 
+/// What this end brings to the choice of a lane.
+pub(super) struct Means<'a> {
+    pub(super) link: &'a Link,
+    pub(super) peer: &'a PeerInfo,
+    pub(super) forced: Option<Lane>,
+    pub(super) devices: Vec<&'static Device>,
+    pub(super) permit: RegionPermit,
+    /// Each mapping on a device holds a receiver, until it is unmapped.
+    pub(super) witnesses: watch::Sender<()>,
+}
+
 pub(super) struct PeerPool {
     pub(super) layout: Arc<PoolLayout>,
     /// Unless a lane is forced, a source's pool that cannot use this still takes the packed one.
     pub(super) reach: Reach,
+    /// Why a pool on this host that was made to be mapped is not, and the remedy.
+    pub(super) unmapped_because: Option<String>,
     /// By either end.
     pub(super) forced: Option<Lane>,
     pub(super) on_device: bool,
@@ -36,29 +56,49 @@ pub(super) struct PeerPool {
 }
 
 pub(super) enum Reach {
-    Mapped(PeerRegion),
-    Device(DeviceMemory),
+    Mapped(Arc<Region>),
+    Device(Rc<DeviceMemory>),
     Put(RemoteRegion),
     Packed,
 }
 
+type Mapping = Result<Arc<Region>, String>;
+
 /// A target's pool on a GPU of this host.
 pub(super) struct DeviceMemory {
-    exports: Vec<IpcExport>,
-    /// By our device, with `None` where it has tried and failed.
-    mapped: RefCell<BTreeMap<u32, Option<Arc<Region>>>>,
-    /// Each mapping holds a receiver.
+    exports: Arc<[IpcExport]>,
+    /// By our device.
+    mapped: RefCell<BTreeMap<u32, Rc<OnceCell<Mapping>>>>,
+    permit: RegionPermit,
     witnesses: watch::Sender<()>,
 }
 
 impl DeviceMemory {
+    /// `None` until [`map_for`](Self::map_for) has finished.
+    pub(super) fn mapped_by(&self, device: &Device) -> Option<Mapping> {
+        self.mapped.borrow().get(&device.ordinal())?.get().cloned()
+    }
+
     /// A device may get its first pool long after the target has announced its own.
-    pub(super) fn mapped_by(&self, device: &'static Device) -> Option<Arc<Region>> {
-        let map = || {
-            let mapped = device.map(&self.exports, self.witnesses.subscribe()).map(Arc::new);
-            mapped.inspect_err(|error| tracing::debug!(%error, "the mapped lane is closed")).ok()
-        };
-        self.mapped.borrow_mut().entry(device.ordinal()).or_insert_with(map).clone()
+    pub(super) async fn map_for(self: Rc<Self>, device: &'static Device) -> Mapping {
+        let mapping = Rc::clone(self.mapped.borrow_mut().entry(device.ordinal()).or_default());
+        let (exports, witness) = (Arc::clone(&self.exports), self.witnesses.subscribe());
+        let permit = self.permit;
+        let map =
+            || map_in_background(move || device.map(&exports, witness, permit), DEVICE_REMEDY);
+        mapping.get_or_init(map).await.clone()
+    }
+}
+
+async fn map_in_background(
+    map: impl FnOnce() -> Result<Region, TransportError> + Send + 'static,
+    remedy: &str,
+) -> Mapping {
+    match background::run(Work::Map, map).await {
+        Some(Ok(region)) => Ok(Arc::new(region)),
+        Some(Err(error)) if error.has_remedy() => Err(error.to_string()),
+        Some(Err(error)) => Err(format!("{error}; {remedy}")),
+        None => Err("mapping the peer's pool panicked; please report it".into()),
     }
 }
 
@@ -71,59 +111,43 @@ pub(super) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool) -> Vec<Lane> 
 }
 
 impl PeerPool {
-    /// Takes the first of the target's `lanes` that works from here.
-    pub(super) fn new(
-        link: &Link,
-        Announced { layout, lanes, exports, on_device }: Announced,
-        ours: Option<Lane>,
-        devices: &[&'static Device],
-    ) -> Result<Self, Cause> {
-        let forced = if let [only] = lanes[..] { Some(only) } else { ours };
-        let reach = |lane: &Lane| {
-            let reached = match (lane, link.one_sided(), &exports[..], &on_device) {
-                (Lane::Packed, ..) => Ok(Reach::Packed),
-                (Lane::Mapped, Some(link), [export], None) => link.map(export).map(Reach::Mapped),
-                (Lane::Mapped, Some(link), _, Some(ipc)) if !link.is_over_tcp() => {
-                    (ipc.len() == layout.spans.len()).then_some(())?;
-                    let memory = DeviceMemory {
-                        exports: ipc.clone(),
-                        mapped: RefCell::default(),
-                        witnesses: watch::Sender::new(()),
-                    };
-                    // Each maps it now, so that its first transfer need not.
-                    devices
-                        .iter()
-                        .filter_map(|device| memory.mapped_by(device))
-                        .reduce(|one, _| one)?;
-                    Ok(Reach::Device(memory))
-                }
-                (Lane::Put, Some(link), ..) if forced == Some(Lane::Put) || link.has_rdma() => {
-                    (exports.len() == layout.spans.len()).then_some(())?;
-                    link.attach(&exports, on_device.is_some()).map(Reach::Put)
-                }
-                _ => return None,
+    /// Takes the first of the target's lanes that works from here.
+    pub(super) async fn reach(pool: Announced, means: Means<'_>) -> Result<Self, Cause> {
+        let forced = if let [only] = pool.lanes[..] { Some(only) } else { means.forced };
+        let is_allowed =
+            |lane| pool.lanes.contains(&lane) && means.forced.is_none_or(|ours| ours == lane);
+        let (mut reach, mut unmapped_because) = (None, None);
+        if forced.is_none_or(|forced| forced == Lane::Mapped) {
+            let mapped = match &pool.on_device {
+                _ if !is_allowed(Lane::Mapped) => means.unwatched(&pool.exports).map(Err),
+                None => means.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
+                Some(ipc) if ipc.len() == pool.layout.spans.len() => means.map_device(ipc).await,
+                Some(_) => None,
             };
-            reached.inspect_err(|error| tracing::debug!(%error, %lane, "a lane is closed")).ok()
-        };
-        let mut wanted = lanes.iter().filter(|&&lane| ours.is_none_or(|ours| ours == lane));
-        let reach = wanted.find_map(reach).ok_or_else(|| unavailable(forced))?;
-        let (on_device, direct, packing) =
-            (on_device.is_some(), Cache::default(), Cache::default());
-        Ok(Self { layout, reach, forced, on_device, direct, packing })
-    }
-
-    /// Resolves once this is gone, and no device here maps the memory any more.
-    pub(super) fn unmapped(&self) -> impl Future<Output = ()> + use<> {
-        let witnesses = if let Reach::Device(memory) = &self.reach {
-            Some(memory.witnesses.clone())
-        } else {
-            None
-        };
-        async move {
-            if let Some(witnesses) = witnesses {
-                witnesses.closed().await;
-            }
+            (reach, unmapped_because) = match mapped {
+                Some(Ok(mapped)) => (Some(mapped), None),
+                failed => (None, failed.and_then(Result::err)),
+            };
         }
+        if reach.is_none() && is_allowed(Lane::Put) {
+            reach = means.attach(&pool, forced == Some(Lane::Put)).await.map(Reach::Put);
+        }
+        let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
+            return Err(unmapped_because.map_or_else(
+                || unavailable(forced),
+                |why| Cause::Refused(format!("the mapped lane was forced, but {why}")),
+            ));
+        };
+        let (on_device, (direct, packing)) = (pool.on_device.is_some(), Default::default());
+        Ok(Self {
+            layout: pool.layout,
+            reach,
+            unmapped_because,
+            forced,
+            on_device,
+            direct,
+            packing,
+        })
     }
 
     pub(super) fn lane(&self) -> Lane {
@@ -135,13 +159,62 @@ impl PeerPool {
     }
 }
 
+impl Means<'_> {
+    /// The pool's one span, if it is shared memory on this host and UCX here may use that.
+    fn shared<'a>(&self, exports: &'a [Export]) -> Option<&'a Export> {
+        let is_allowed = self.peer.on_this_host && self.link.one_sided()?.allows_shared_memory();
+        let [export] = exports else { return None };
+        (is_allowed && export.is_shared_memory()).then_some(export)
+    }
+
+    fn unwatched(&self, exports: &[Export]) -> Option<String> {
+        let reason = "the two processes cannot see each other exit";
+        self.shared(exports).map(|_| format!("{reason}; {HOST_REMEDY}, and allow `pidfd_open`"))
+    }
+
+    /// `None` if the pool was not made to be mapped from here.
+    async fn map_host(&self, exports: &[Export]) -> Option<Mapping> {
+        let (export, pid, permit) = (self.shared(exports)?.clone(), self.peer.pid?, self.permit);
+        Some(map_in_background(move || export.map(pid, permit), HOST_REMEDY).await)
+    }
+
+    /// Every device maps the pool now, so that its first transfer need not. One is enough.
+    async fn map_device(&self, exports: &[IpcExport]) -> Option<Result<Reach, String>> {
+        self.link.one_sided().filter(|link| !link.is_over_tcp())?;
+        let memory = Rc::new(DeviceMemory {
+            exports: exports.into(),
+            mapped: RefCell::default(),
+            permit: self.permit,
+            witnesses: self.witnesses.clone(),
+        });
+        let mut best = None;
+        for &device in &self.devices {
+            let mapped = Rc::clone(&memory).map_for(device).await;
+            best = best.filter(Result::is_ok).or(Some(mapped));
+        }
+        best.map(|mapped| mapped.map(|_| Reach::Device(memory)))
+    }
+
+    async fn attach(&self, pool: &Announced, is_forced: bool) -> Option<RemoteRegion> {
+        let has_rdma = self.link.one_sided()?.has_rdma();
+        if !(has_rdma || is_forced) || pool.exports.len() != pool.layout.spans.len() {
+            return None;
+        }
+        let mapped = if has_rdma { None } else { self.map_host(&pool.exports).await };
+        let (link, on_device) = (self.link.one_sided()?, pool.on_device.is_some());
+        let attached = link.attach(&pool.exports, mapped.and_then(Result::ok), on_device);
+        let closed = |error| background::log(move || tracing::debug!(%error, "no put lane"));
+        attached.map_err(closed).ok()
+    }
+}
+
 /// `None` is a target that forced the mapped lane and cannot watch its source.
 pub(super) fn unavailable(forced: Option<Lane>) -> Cause {
     let lane = forced.unwrap_or(Lane::Mapped);
     let needs = match lane {
         Lane::Mapped => {
-            "UCX's shared memory, one host, a target pool that the engine allocated or else both \
-             pools on GPUs, and "
+            "UCX's shared memory, one host and PID namespace, a target pool that the engine \
+             allocated or else both pools on GPUs, and "
         }
         Lane::Put => "UCX, with CUDA support for a pool on a GPU, and ",
         Lane::Packed => "",

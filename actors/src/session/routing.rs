@@ -7,6 +7,8 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
 use super::Hint;
 use super::connection::Connection;
@@ -62,7 +64,7 @@ impl KnownRoutes {
     }
 }
 
-pub(super) fn route(core: &Rc<Core>, hint: Option<Arc<Hint>>, pool: &Arc<PoolCore>) -> Routing {
+pub(super) fn route(core: &Rc<Core>, hint: Option<&Arc<Hint>>, pool: &Arc<PoolCore>) -> Routing {
     let Some(hint) = hint else {
         return Routing::Known(Routes { turn: 0, sources: Rc::default() });
     };
@@ -71,12 +73,12 @@ pub(super) fn route(core: &Rc<Core>, hint: Option<Arc<Hint>>, pool: &Arc<PoolCor
     let known = core
         .known_routes
         .get(&hint.addresses)
-        .filter(|group| group.restarted_since(&hint).is_none());
+        .filter(|group| group.restarted_since(hint).is_none());
     let routes = known.and_then(|group| {
         let turn = delivery % group.turns;
         Some(Routes { turn, sources: Rc::clone(group.sources.borrow().get(&(pool.id, turn))?) })
     });
-    let find = || find_routes(Rc::clone(core), hint, Arc::clone(pool), delivery);
+    let find = || find_routes(Rc::clone(core), Arc::clone(hint), Arc::clone(pool), delivery);
     routes.map_or_else(|| Routing::Pending(Box::pin(find())), Routing::Known)
 }
 
@@ -115,9 +117,18 @@ pub(super) fn prepare(core: &Rc<Core>, hint: Arc<Hint>) {
         hint.met.get_or_init(|| Arc::clone(&group.incarnations));
         return;
     }
-    let core = Rc::clone(core);
+    let (connecting, dropped) = oneshot::channel();
+    hint.connecting.get_or_init(|| connecting);
+    let (core, addresses, hint) = (Rc::clone(core), hint.addresses.clone(), Arc::downgrade(&hint));
+    // The task ends with its hint, so there are no more tasks than hints (S8).
     tokio::task::spawn_local(async move {
-        if let Ok(group) = Group::meet(&core, &hint.addresses).await {
+        let meeting = timeout(core.settings().timeout, Group::meet(&core, &addresses));
+        let met = tokio::select! {
+            biased;
+            met = meeting => met,
+            _ = dropped => return,
+        };
+        if let (Ok(Ok(group)), Some(hint)) = (met, hint.upgrade()) {
             hint.met.get_or_init(|| Arc::clone(&group.incarnations));
         }
     });

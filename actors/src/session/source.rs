@@ -25,6 +25,10 @@ use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, Writ
 use crate::trace::{Event, TraceContext};
 use crate::{Cause, Status, Transmission};
 
+/// A longer payload waits until its link has room. With shorter ones, even as many sessions as an
+/// engine takes by default fill only a quarter of what a peer may leave unread.
+const PROMPT_PAYLOAD_BYTES: usize = 4 << 10;
+
 pub(super) enum SourceInput {
     /// Takes in the admitted claims. With `true`, no more will come.
     RequestInfo(bool),
@@ -32,6 +36,8 @@ pub(super) enum SourceInput {
     Preprocess(usize),
     Transmit(usize),
     Flushed(usize),
+    /// The leg's link may have room for the payload.
+    Uncongested(usize),
     Postprocess,
     /// A delivery has asked, and another replica will serve it.
     Bystander(TraceContext),
@@ -132,8 +138,11 @@ impl SourceSession {
         }
     }
 
-    fn format(&mut self, leg: usize) {
+    fn format(&mut self, leg: usize, context: &mut Context<Self>) {
         let Some(pool) = &self.pool else { return };
+        if let Some(mapping) = Mover::mapping(&self.core, pool, &self.legs[leg].claim) {
+            return self.tell_after(mapping, SourceInput::Format(leg), context);
+        }
         #[cfg(test)]
         assert_ne!(self.ticket.request_id, "panic at the source");
         self.ticket.record.stamp(Point::FormatterStart);
@@ -160,8 +169,9 @@ impl SourceSession {
             last.get_or_insert_with(|| (ready, found.blocks(&self.table, &mover.extent, ready))).1
         });
         let blocks_per_slice = mover.blocks_per_slice();
-        let supply =
-            Supply { blocks: blocks.collect(), state: found.state, finished, blocks_per_slice };
+        let needs_room = self.payload.as_ref().is_some_and(|it| it.len() > PROMPT_PAYLOAD_BYTES);
+        let (blocks, state) = (blocks.collect(), found.state);
+        let supply = Supply { blocks, state, finished, blocks_per_slice, needs_room };
         self.machine.supply(leg, supply);
     }
 
@@ -215,6 +225,23 @@ impl SourceSession {
         }
     }
 
+    fn await_room(&mut self, leg: usize, context: &mut Context<Self>) {
+        let link = &self.legs[leg].claim.connection.link;
+        if link.is_congested() {
+            return self.tell_after(link.uncongested(), SourceInput::Uncongested(leg), context);
+        }
+        self.machine.has_room(leg);
+    }
+
+    fn tell_after(
+        &self,
+        event: impl Future + 'static,
+        input: SourceInput,
+        context: &mut Context<Self>,
+    ) {
+        context.spawn(event.into_actor(self).map(|_, _, context| context.notify(input)));
+    }
+
     fn send_checksum(&self, leg: usize, slice: Slice) {
         let Leg { claim, mover: Some(mover), found: Some(found), .. } = &self.legs[leg] else {
             return;
@@ -244,7 +271,8 @@ impl SourceSession {
     }
 
     fn release_pins(&mut self) {
-        if self.machine.cause().is_some() {
+        // A leg that was stopped, or cut short by a panic, may have chunks that are still unread.
+        if self.machine.cause().is_some() || !self.machine.has_ended() {
             self.legs.iter().for_each(|leg| leg.claim.connection.link.stop_reading());
         }
         let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
@@ -335,6 +363,7 @@ impl SourceSession {
                     },
                 ));
             }
+            SourceAction::AwaitRoom(leg) => self.await_room(leg, context),
             SourceAction::Written(leg, slice) => {
                 self.send_checksum(leg, slice);
                 self.release_sent(leg);
@@ -391,10 +420,11 @@ impl Handler<SourceInput> for SourceSession {
                     self.machine.all_claimed();
                 }
             }
-            SourceInput::Format(leg) => self.format(leg),
+            SourceInput::Format(leg) => self.format(leg, context),
             SourceInput::Preprocess(leg) => self.preprocess(leg),
             SourceInput::Transmit(leg) => self.transmit(leg),
             SourceInput::Flushed(leg) => self.machine.flushed(leg),
+            SourceInput::Uncongested(leg) => self.await_room(leg, context),
             SourceInput::Bystander(context) => {
                 self.ticket.trace(|trail| trail.bystander = Some(context))
             }

@@ -9,6 +9,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::RegionPermit;
 use super::cuda::{Device, IpcExport, Pinned};
+use crate::background::{DeferredDrop, Work};
 use crate::ucx::{Export, Registration};
 use crate::{TransportError, machine};
 
@@ -27,14 +28,16 @@ unsafe impl Send for Span {}
 unsafe impl Sync for Span {}
 
 /// One pool's memory: some spans, and whatever keeps them alive.
+///
+/// The engine's thread leaves the freeing to another, which keeps the order of the fields.
 pub struct Region {
     spans: Vec<Span>,
     /// One for each span, or none. They go before the owner does.
-    registrations: Vec<(Registration, Export)>,
+    registrations: DeferredDrop<Vec<(Registration, Export)>>,
     device: Option<&'static Device>,
     ipc: Vec<IpcExport>,
-    pub(super) pinned: OnceLock<Pinned>,
-    _owner: Box<dyn Any + Send + Sync>,
+    pub(super) pinned: DeferredDrop<OnceLock<Pinned>>,
+    _owner: DeferredDrop<Box<dyn Any + Send + Sync>>,
 }
 
 impl Region {
@@ -44,8 +47,14 @@ impl Region {
     /// The spans must be valid for reads and writes, from any thread, until `owner` is dropped
     /// (M1), and their other users must respect the engine's leases (M3).
     pub unsafe fn new(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
-        let (registrations, device, ipc, pinned) = Default::default();
-        Self { spans, registrations, device, ipc, pinned, _owner: Box::new(owner) }
+        Self {
+            spans,
+            registrations: DeferredDrop::new(Work::Free, Vec::new()),
+            device: None,
+            ipc: Vec::new(),
+            pinned: DeferredDrop::new(Work::Free, OnceLock::new()),
+            _owner: DeferredDrop::new(Work::Free, Box::new(owner)),
+        }
     }
 
     /// Allocates `len` zeroed bytes that only this process can reach.
@@ -72,7 +81,7 @@ impl Region {
     }
 
     pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
-        Self { registrations, ..self }
+        Self { registrations: DeferredDrop::new(Work::Free, registrations), ..self }
     }
 
     pub(super) fn on_device(self, device: &'static Device) -> Self {

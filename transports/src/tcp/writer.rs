@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
@@ -13,13 +13,16 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use crate::link::{Body, Carrier};
+use crate::link::{Body, CONGESTED_BYTES, Carrier};
 use crate::memory::{gather, list_runs};
 use crate::ucx::OneSided;
 use crate::{Activity, Link, TransportError, frame};
 
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
+
+/// Enough for a few chunks.
+const KEPT_BACKLOG_BYTES: usize = 1 << 20;
 
 pub(super) struct Writer {
     outgoing: Rc<Outgoing>,
@@ -35,17 +38,13 @@ struct Outgoing {
 }
 
 impl Writer {
-    pub(super) fn start(
-        socket: Rc<TcpStream>,
-        link: Weak<Link>,
-        activity: Rc<Activity>,
-        reading: JoinHandle<()>,
-    ) -> Self {
+    pub(super) fn start(socket: Rc<TcpStream>, link: &Rc<Link>, reading: JoinHandle<()>) -> Self {
         let (backlog, backlog_grew) = Default::default();
         let outgoing = Rc::new(Outgoing { socket, backlog, backlog_grew });
         let flushed = Rc::clone(&outgoing);
+        let (activity, room, link) = (link.activity(), link.room(), Rc::downgrade(link));
         let flushing = tokio::task::spawn_local(async move {
-            let Err(error) = flushed.flush_for_ever(&activity).await;
+            let Err(error) = flushed.flush_for_ever(&activity, &room).await;
             if let Some(link) = link.upgrade() {
                 link.close(write_failed(error));
             }
@@ -120,7 +119,7 @@ impl Outgoing {
         rustix::net::sendmsg(&*self.socket, slices, nothing, SendFlags::NOSIGNAL)
     }
 
-    async fn flush_for_ever(&self, activity: &Activity) -> io::Result<Infallible> {
+    async fn flush_for_ever(&self, activity: &Activity, room: &Notify) -> io::Result<Infallible> {
         loop {
             self.backlog_grew.notified().await;
             while !self.backlog.borrow().is_empty() {
@@ -132,7 +131,12 @@ impl Outgoing {
                     Ok(())
                 };
                 self.socket.async_io(Interest::WRITABLE, flush).await?;
+                if self.backlog.borrow().len() < CONGESTED_BYTES {
+                    room.notify_one();
+                }
             }
+            // A burst of large messages would otherwise keep its memory for good.
+            self.backlog.borrow_mut().shrink_to(KEPT_BACKLOG_BYTES);
             activity.note();
         }
     }

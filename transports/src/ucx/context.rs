@@ -8,7 +8,6 @@ use std::{fmt, ptr};
 use kvferry_ucx_sys as sys;
 
 use super::library::{Library, printed};
-use super::mapping::is_one_shared_mapping;
 use super::settings::Settings;
 use super::{AbsentDevices, Inventory, Registration, devices, room};
 use crate::TransportError;
@@ -40,11 +39,12 @@ impl Context {
     /// Loads UCX and starts it. Unless `devices` are named, over TCP it uses only the interface
     /// that has `listen`.
     pub fn new(listen: IpAddr, devices: Option<String>) -> Result<Arc<Self>, TransportError> {
+        // UCX aborts if it runs out of descriptors as it starts.
+        room::check_descriptors()?;
         let library = Library::get()?;
         let mut settings =
             Settings::from_environment(library.version, devices::for_address(listen));
         settings.overrides.extend(devices.clone().map(|named| ("NET_DEVICES".into(), named)));
-        settings.overrides.extend(room::transports().map(|allowed| ("TLS".into(), allowed)));
         let started = Self::start(library, settings);
         let known = started.as_ref().map(|context| context.inventory.devices_of(&[""]));
         let absent = AbsentDevices::find(devices.as_deref(), &known.unwrap_or_default());
@@ -57,7 +57,7 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    fn start(library: &'static Library, settings: Settings) -> Result<Self, TransportError> {
+    fn start(library: &'static Library, mut settings: Settings) -> Result<Self, TransportError> {
         let api = &library.api;
         let params = sys::ucp_params_t {
             field_mask: u64::from(
@@ -75,6 +75,12 @@ impl Context {
         unsafe {
             let status = api.ucp_config_read(ptr::null(), ptr::null(), &raw mut config);
             library.check("read its UCX_* settings", status)?;
+            let report = printed(|stream| {
+                api.ucp_config_print(config, stream, ptr::null(), sys::UCS_CONFIG_PRINT_CONFIG);
+            });
+            let asked = report.lines().find_map(|line| line.strip_prefix("UCX_TLS="));
+            let allowed = asked.and_then(room::transports);
+            settings.overrides.extend(allowed.map(|allowed| ("TLS".into(), allowed)));
             let configured = settings.overrides.iter().try_for_each(|(key, value)| {
                 let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
                 let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());
@@ -106,6 +112,11 @@ impl Context {
         self.absent_devices.as_ref()
     }
 
+    /// Whether it has an RDMA device.
+    pub fn has_rdma(&self) -> bool {
+        self.inventory.has(Inventory::RDMA)
+    }
+
     /// Whether RDMA could put into this device's memory.
     pub fn can_put_on(&self, device: &Device) -> bool {
         self.library.version >= PUTS_ON_DEVICES
@@ -128,7 +139,7 @@ impl Context {
         check_room(len)?;
         let (registration, span, export) = Registration::new(self, None, len)?;
         span.populate()?;
-        if self.inventory.has_shared_memory() && !is_one_shared_mapping(span) {
+        if self.inventory.has_shared_memory() && !export.is_shared_memory() {
             warn_of_private_pool(len);
         }
         // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is

@@ -1,19 +1,40 @@
 //! A UCX endpoint.
 
+use std::cell::Cell;
 use std::ptr;
 use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
 
 use super::library::printed;
-use super::worker::{Closing, on_endpoint_failure};
+use super::worker::on_endpoint_failure;
 use super::{Sealed, Worker};
 use crate::TransportError;
 
 pub(super) struct Endpoint {
     pub(super) worker: Rc<Worker>,
     pub(super) handle: sys::ucp_ep_h,
-    pub(super) closing: Closing,
+    pub(super) route: Route,
+    /// Whether UCX may be copying a put in the background, which only polling sees the end of.
+    pub(super) puts_in_background: Cell<bool>,
+}
+
+/// The transports that UCX has chosen for an endpoint.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Route {
+    /// The transport and device of the active-message lane.
+    pub(super) name: String,
+    pub(super) puts_take_rdma: bool,
+}
+
+impl Route {
+    pub(super) fn is_over_tcp(&self) -> bool {
+        self.name.starts_with("tcp/")
+    }
+
+    pub(super) fn is_shared_memory(&self) -> bool {
+        self.name.ends_with("/memory")
+    }
 }
 
 impl Endpoint {
@@ -29,7 +50,7 @@ impl Endpoint {
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
             err_handler: sys::ucp_err_handler_t {
                 cb: Some(on_endpoint_failure),
-                arg: Rc::as_ptr(worker).cast_mut().cast(),
+                arg: Rc::as_ptr(&worker.handlers).cast_mut().cast(),
             },
             ..Default::default()
         };
@@ -37,25 +58,27 @@ impl Endpoint {
         // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
         let status = unsafe { library.api.ucp_ep_create(worker.handle, &params, &raw mut handle) };
         library.check("connect to the peer", status)?;
-        Ok(Self { worker: Rc::clone(worker), handle, closing: Closing::Now })
-    }
-
-    /// The transport and device of the active-message lane, and whether puts would take RDMA. UCX
-    /// 1.13 tells this only in print.
-    pub(super) fn describe(&self) -> (String, bool) {
-        let api = &self.worker.library().api;
         // SAFETY: the endpoint is live (U3), and the stream is open during the call.
-        read_report(&printed(|stream| unsafe { api.ucp_ep_print_info(self.handle, stream) }))
+        let report = printed(|stream| unsafe { library.api.ucp_ep_print_info(handle, stream) });
+        let route = read_report(&report);
+        worker.has_rdma.update(|has| has || route.puts_take_rdma);
+        let puts_in_background = Cell::new(route.puts_take_rdma);
+        Ok(Self { worker: Rc::clone(worker), handle, route, puts_in_background })
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        self.worker.close_later(self.handle, self.closing);
+        self.worker.close_later(self.handle);
+        // Only real puts need the close to finish (S3). A closed link ignores frames.
+        if !self.worker.is_shared && !self.puts_in_background.get() {
+            self.worker.stop();
+        }
     }
 }
 
-fn read_report(report: &str) -> (String, bool) {
+/// UCX 1.13 tells an endpoint's transports only in print.
+fn read_report(report: &str) -> Route {
     let route = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
     // Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
     let carries_puts = |transports: &[&str]| {
@@ -64,7 +87,7 @@ fn read_report(report: &str) -> (String, bool) {
     };
     let puts_take_rdma = carries_puts(&["rc_"]) && !carries_puts(&["dc_", "gga_", "srd/"]);
     // On one host, shared memory beats a trip through the adapter.
-    (route.into(), puts_take_rdma && !route.ends_with("/memory"))
+    Route { name: route.into(), puts_take_rdma: puts_take_rdma && !route.ends_with("/memory") }
 }
 
 fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str> {
@@ -77,7 +100,10 @@ fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str>
 
 #[cfg(test)]
 mod tests {
-    use super::read_report;
+    fn read_report(report: &str) -> (String, bool) {
+        let route = super::read_report(report);
+        (route.name, route.puts_take_rdma)
+    }
 
     const TCP: &str = "# lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#1";
     const VERBS: &str = "# lane[1]: 12:rc_verbs/mlx5_0:1.0 md[4] -> md[4]/ib/sysdev[0] rma_bw#0";

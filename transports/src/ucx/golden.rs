@@ -1,6 +1,6 @@
-//! What UCX adds to a frame in wire version 1.
+//! What UCX adds to a frame in each wire version.
 
-use super::doorway::Label;
+use super::inbox::Label;
 use super::worker::FRAME_ID;
 use crate::hex::Golden;
 
@@ -12,5 +12,12 @@ fn active_messages_keep_their_bytes() {
     let header = [golden.bytes("label"), b"rest".into()].concat();
     let (Label { token, sequence }, rest) = Label::split(&header).unwrap();
     assert_eq!((token, sequence, rest), (0x0102_0304_0506_0708, 9, &b"rest"[..]));
+    golden.finish();
+}
+
+#[test]
+fn the_path_test_keeps_its_bytes() {
+    let mut golden = Golden::new(include_str!("golden-2.hex"));
+    golden.compare("path_test", &Label { token: 1, sequence: Label::PATH_TEST }.to_bytes());
     golden.finish();
 }

@@ -7,6 +7,9 @@ use std::fmt;
 pub struct Inventory(Vec<(String, String)>);
 
 impl Inventory {
+    /// How the names of UCX's RDMA transports begin.
+    pub const RDMA: &[&str] = &["rc_", "dc_", "ud_", "srd"];
+
     /// Reads `ucp_context_print_info`, the only way in which UCX 1.13 tells.
     pub(super) fn read(report: &str) -> Self {
         let lines =

@@ -6,6 +6,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 use kvferry_ucx_sys::libloading::os::unix::Library as Handle;
 
+use crate::background;
+
 const LEVEL_WARN: c_uint = 2;
 const STOP: c_uint = 0;
 const MAX_KEPT_BYTES: usize = 1024;
@@ -60,11 +62,12 @@ unsafe extern "C" fn forward(
     // SAFETY: UCX passes a format with its arguments, and the length bounds the write.
     unsafe { vsnprintf(buffer.as_mut_ptr().cast(), buffer.len(), format, arguments) };
     let text = CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy();
+    let event = text.to_string();
     if level > LEVEL_WARN {
-        tracing::debug!(target: "kvferry::ucx", "{text}");
+        background::log(move || tracing::debug!(target: "kvferry::ucx", "{event}"));
         return STOP;
     }
-    tracing::warn!(target: "kvferry::ucx", "{text}");
+    background::log(move || tracing::warn!(target: "kvferry::ucx", "{event}"));
     let _ = COMPLAINTS.try_with(|kept| {
         let mut kept = kept.borrow_mut();
         if kept.len() < MAX_KEPT_BYTES {

@@ -1,65 +1,119 @@
-//! A peer's pool, mapped into this process.
+//! Maps a peer's pool into this process, with system calls that fail cleanly if it has gone.
 
+use std::fs::{self, File};
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::ptr::{self, NonNull};
-
 use std::sync::Arc;
-use std::{fs, thread};
+use std::{io, thread};
+
+use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::Export;
-use super::endpoint::Endpoint;
-use super::registration::RemoteKey;
+use super::packed_key::{FILE_PREFIX, Segment};
 use crate::TransportError;
-use crate::memory::{Region, Span};
+use crate::memory::{Region, RegionPermit, Span};
 
 /// Pages are faulted in steps, since each call holds the address space's lock.
 const PREFAULT_STEP: usize = 4 << 20;
+const TOO_LARGE: TransportError =
+    TransportError::Malformed("a pool that is larger than its memory");
 
-/// Memory of another process that plain stores reach.
-pub struct PeerRegion {
-    region: Region,
-    _key: RemoteKey,
+enum Attachment {
+    SystemV(Span),
+    File(Span),
 }
 
-impl PeerRegion {
-    pub(super) fn map(endpoint: &Endpoint, export: &Export) -> Result<Self, TransportError> {
-        let key = RemoteKey::unpack(endpoint, export)?;
-        let (library, mut start) = (endpoint.worker.library(), ptr::null_mut());
-        // SAFETY: the key is live (U3). The call only computes an address.
-        let status =
-            unsafe { library.api.ucp_rkey_ptr(key.handle, export.address, &raw mut start) };
-        library.check("map the peer's memory", status)?;
-        let span = NonNull::new(start.cast())
-            .map(|start| Span { start, len: export.len as usize })
-            .filter(|&span| is_one_shared_mapping(span))
-            .ok_or(TransportError::Malformed("a pool that is larger than its memory"))?;
+impl Export {
+    /// Whether the peer's UCX allocated it in shared memory.
+    pub fn is_shared_memory(&self) -> bool {
+        self.segment().is_some()
+    }
+
+    /// Maps the span, which the process `pid` of this PID namespace must have allocated in shared
+    /// memory. That may wait for the process, so call it off the engine's thread.
+    pub fn map(&self, pid: i32, _: RegionPermit) -> Result<Region, TransportError> {
+        let len = self.len as usize;
+        let attachment = match self.segment() {
+            Some((Segment::SystemV(id), _)) => attach_segment(id, pid, len)?,
+            Some((Segment::Descriptor { pid: owner, number }, _)) if owner == pid => {
+                map_file(Path::new(&format!("/proc/{pid}/fd/{number}")), len)?
+            }
+            Some((Segment::File(path), _)) => map_file(&path, len)?,
+            _ => return Err(TransportError::OutOfReach),
+        };
+        let (Attachment::SystemV(span) | Attachment::File(span)) = attachment;
         let alive = Arc::new(());
-        prefault_in_background(span, &alive);
-        // SAFETY: the span is mapped until `key` drops, and the region is only ever lent out of
-        // the struct that holds both (M1). The peer leases the slots that it asks for (M3).
-        Ok(Self { region: unsafe { Region::new(vec![span], alive) }, _key: key })
-    }
-
-    /// The mapped memory.
-    pub fn region(&self) -> &Region {
-        &self.region
+        prefault(span, &alive);
+        // SAFETY: the span is mapped until `attachment` drops, even if the peer dies (M1). The
+        // peer leases the slots that it asks for (M3).
+        Ok(unsafe { Region::new(vec![span], (alive, attachment)) })
     }
 }
 
-/// UCX checks neither the address nor the length that a peer names, so the kernel is asked (S6).
-pub(super) fn is_one_shared_mapping(span: Span) -> bool {
-    let start = span.start.addr().get();
-    let covers = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (low, high) = range.split_once('-')?;
-        let [low, high] = [low, high].map(|hex| usize::from_str_radix(hex, 16).ok());
-        Some(rest.starts_with("rw-s") && low? <= start && start.checked_add(span.len)? <= high?)
+fn failed(error: impl ToString) -> TransportError {
+    TransportError::system("map the peer's pool")(error)
+}
+
+fn attach_segment(id: i32, pid: i32, len: usize) -> Result<Attachment, TransportError> {
+    // SAFETY: with no address given, the kernel picks pages that nothing else uses.
+    let start = unsafe { libc::shmat(id, ptr::null(), 0) };
+    let start = NonNull::new(start.cast::<u8>()).filter(|start| start.addr().get() != usize::MAX);
+    let start = start.ok_or_else(|| failed(io::Error::last_os_error()))?;
+    // While it is attached, the id cannot come to name another segment.
+    let attachment = Attachment::SystemV(Span { start, len });
+    let mut status = MaybeUninit::<libc::shmid_ds>::zeroed();
+    // SAFETY: the call only writes the struct, for which zeros are valid too.
+    let status = unsafe {
+        libc::shmctl(id, libc::IPC_STAT, status.as_mut_ptr());
+        status.assume_init()
     };
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().any(|line| covers(line) == Some(true))
+    // In another IPC namespace, the same id names an unrelated segment.
+    if status.shm_cpid != pid {
+        return Err(failed("it is in another IPC namespace"));
+    }
+    // The kernel, not the peer, says how large the memory is (S6).
+    if status.shm_segsz < len { Err(TOO_LARGE) } else { Ok(attachment) }
+}
+
+fn map_file(path: &Path, len: usize) -> Result<Attachment, TransportError> {
+    // The peer may have reused the descriptor for anything, so the file is not opened until it is
+    // known to be UCX's.
+    let found = File::options().read(true).custom_flags(libc::O_PATH).open(path).map_err(failed)?;
+    let (link, status) = (format!("/proc/self/fd/{}", found.as_raw_fd()), found.metadata());
+    let (name, status) = (fs::read_link(&link).map_err(failed)?, status.map_err(failed)?);
+    let name = name.file_name().unwrap_or_default().as_encoded_bytes();
+    if !status.is_file() || !name.starts_with(FILE_PREFIX.as_bytes()) {
+        return Err(failed("it has been freed"));
+    }
+    if status.len() < len as u64 {
+        return Err(TOO_LARGE);
+    }
+    let file = File::options().read(true).write(true).open(link).map_err(failed)?;
+    let (access, whole) = (ProtFlags::READ | ProtFlags::WRITE, status.len() as usize);
+    // SAFETY: with no address given, the kernel picks pages that nothing else uses.
+    let start = unsafe { mm::mmap(ptr::null_mut(), whole, access, MapFlags::SHARED, file, 0) };
+    let start = NonNull::new(start.map_err(failed)?.cast()).ok_or(TransportError::OutOfBounds)?;
+    Ok(Attachment::File(Span { start, len: whole }))
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole of our own mapping, and its region is being dropped (M1). The
+        // calls go through libc, where UCX's registration cache sees them.
+        unsafe {
+            match *self {
+                Self::SystemV(span) => libc::shmdt(span.start.as_ptr().cast()),
+                Self::File(span) => libc::munmap(span.start.as_ptr().cast(), span.len),
+            };
+        }
+    }
 }
 
 /// A fault for each page would make the first transfers several times slower.
-fn prefault_in_background(span: Span, alive: &Arc<()>) {
+fn prefault(span: Span, alive: &Arc<()>) {
     let alive = Arc::downgrade(alive);
     let prefault = move || {
         for offset in (0..span.len).step_by(PREFAULT_STEP) {
@@ -68,6 +122,9 @@ fn prefault_in_background(span: Span, alive: &Arc<()>) {
             }
         }
     };
+    if span.len <= PREFAULT_STEP {
+        return prefault();
+    }
     // Without the thread, pages fault in as they are written.
-    let _ = thread::Builder::new().name("kvferry-map".into()).spawn(prefault);
+    let _ = thread::Builder::new().name("kvferry-fault".into()).spawn(prefault);
 }

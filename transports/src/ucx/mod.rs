@@ -4,8 +4,9 @@
 //!
 //! - U1. libucp is never unloaded, and every parameter struct starts zeroed, with a mask naming
 //!   the fields that are set.
-//! - U2. Only the engine thread touches a worker, its endpoints and their keys: the types that
-//!   wrap them are not `Send`. The context is created for use from any thread.
+//! - U2. Only the engine thread uses a worker, its endpoints and their keys: the types that wrap
+//!   them are not `Send`. Another thread may create a worker, and destroy one that has no request
+//!   open. The context is created for use from any thread.
 //! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
 //! - U4. A posted send or put owns everything that UCX may read, until UCX completes it.
 //! - U5. Bytes from a peer reach UCX only through `Sealed`, since UCX reads them unchecked.
@@ -16,23 +17,26 @@ mod doorway;
 mod endpoint;
 #[cfg(test)]
 mod golden;
+mod inbox;
 mod inventory;
 mod library;
 mod logging;
 mod mapping;
+mod packed_key;
 mod put;
 mod registration;
+mod requests;
 mod room;
 mod sealed;
 mod send;
 mod settings;
 mod worker;
+mod worker_handle;
 
 pub use context::Context;
 pub use devices::{AbsentDevices, rdma_ports};
-pub(crate) use doorway::{Doorway, Invitation};
+pub use doorway::{Doorway, Invitation, PendingLink};
 pub use inventory::Inventory;
-pub use mapping::PeerRegion;
 pub use put::RemoteRegion;
 pub use registration::Export;
 pub(crate) use registration::Registration;

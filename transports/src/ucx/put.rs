@@ -1,7 +1,6 @@
 //! One-sided writes into a peer's pool, and the flush that shows that they have landed.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,9 +9,8 @@ use tokio::sync::oneshot;
 
 use super::Export;
 use super::endpoint::Endpoint;
-use super::library::Library;
 use super::registration::RemoteKey;
-use super::send::status_of;
+use super::requests::Operation;
 use crate::TransportError;
 use crate::memory::{Region, Strided};
 
@@ -26,10 +24,11 @@ pub struct RemoteRegion {
 }
 
 /// How puts get to a region.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone)]
 pub(super) enum PutPath {
     Rdma,
-    SharedMemory,
+    /// With our own mapping of the segment.
+    SharedMemory(Arc<Region>),
     /// UCX's own CUDA IPC.
     BetweenDevices,
     Imitated,
@@ -38,7 +37,8 @@ pub(super) enum PutPath {
 struct RemoteSpan {
     address: u64,
     len: usize,
-    key: RemoteKey,
+    /// Imitated puts need none.
+    key: Option<RemoteKey>,
 }
 
 impl RemoteRegion {
@@ -49,7 +49,13 @@ impl RemoteRegion {
     ) -> Result<Self, TransportError> {
         let span = |export: &Export| {
             export.address.checked_add(export.len).ok_or(TransportError::OutOfBounds)?;
-            let key = RemoteKey::unpack(endpoint, export)?;
+            let key = match &path {
+                PutPath::Imitated => None,
+                PutPath::SharedMemory(mapped) => {
+                    Some(RemoteKey::unpack(endpoint, export, Some(Arc::clone(mapped)))?)
+                }
+                _ => Some(RemoteKey::unpack(endpoint, export, None)?),
+            };
             Ok::<_, TransportError>(RemoteSpan {
                 address: export.address,
                 len: export.len as usize,
@@ -61,13 +67,13 @@ impl RemoteRegion {
 
     /// Whether UCX can write it without the peer's help.
     pub(crate) fn is_direct(&self) -> bool {
-        self.path != PutPath::Imitated
+        !matches!(self.path, PutPath::Imitated)
     }
 
     /// Whether puts can get here from that kind of memory.
     pub fn takes_puts_from(&self, region: &Region) -> bool {
         let known_to_ucx = region.registration(0).is_some();
-        match (self.path, region.device()) {
+        match (&self.path, region.device()) {
             (PutPath::Rdma | PutPath::BetweenDevices, Some(_)) => known_to_ucx,
             (PutPath::BetweenDevices, None) | (_, Some(_)) => false,
             (_, None) => true,
@@ -122,7 +128,6 @@ pub(super) struct Puts {
 
 /// Everything that UCX may read until it completes a put (U4).
 struct Posted {
-    library: &'static Library,
     puts: Rc<Puts>,
     len: usize,
     _memory: (Arc<Region>, Rc<[RemoteSpan]>),
@@ -140,60 +145,51 @@ impl Puts {
         run: &Run,
     ) -> Result<(), TransportError> {
         let Run { spans, offsets, len } = *run;
-        let (library, remote) = (endpoint.worker.library(), &to.spans[spans[1]]);
+        let library = endpoint.worker.library();
+        let key = to.spans[spans[1]].key.as_ref().ok_or(TransportError::OutOfReach)?.handle;
         self.ever_posted.set(true);
         self.open.update(|open| open + 1);
         self.open_bytes.update(|bytes| bytes + len);
+        endpoint.worker.note_activity();
         let _memory = (Arc::clone(from), Rc::clone(&to.spans));
-        let posted =
-            Box::into_raw(Box::new(Posted { library, puts: Rc::clone(self), len, _memory }));
-        let mut params = callback(on_put, posted.cast());
-        if let Some(registration) = from.registration(spans[0]) {
-            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
-            params.memh = registration.handle;
-        }
-        // SAFETY: `RemoteRegion::runs` found the run inside both spans (M2). `posted` keeps the memory and the key, and is
-        // freed here only if UCX is already done with them; otherwise `on_put` frees it (U4).
-        unsafe {
-            let local = from.spans()[spans[0]].start.add(offsets[0]).as_ptr().cast();
-            let (address, key) = (to.address(run), remote.key.handle);
-            match status_of(library.api.ucp_put_nbx(
-                endpoint.handle,
-                local,
-                len,
-                address,
-                key,
-                &params,
-            )) {
-                sys::UCS_INPROGRESS => Ok(()),
-                status => {
-                    Box::from_raw(posted).complete(status);
-                    library.check("put", status)
+        let posted = Posted { puts: Rc::clone(self), len, _memory };
+        // SAFETY: `RemoteRegion::runs` found the run inside both spans (M2), and `posted` keeps the
+        // memory and the key (U4).
+        let finished = unsafe {
+            endpoint.worker.requests.post(posted, |_, mut params| {
+                if let Some(registration) = from.registration(spans[0]) {
+                    params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
+                    params.memh = registration.handle;
                 }
-            }
-        }
+                let local = from.spans()[spans[0]].start.add(offsets[0]).as_ptr().cast();
+                library.api.ucp_put_nbx(endpoint.handle, local, len, to.address(run), key, &params)
+            })
+        };
+        let Some((posted, status)) = finished else {
+            endpoint.puts_in_background.set(true);
+            return Ok(());
+        };
+        posted.complete(status);
+        library.check("put", status)
     }
 
     /// Tells `done` whether every put posted so far has landed (S2).
     pub(super) fn flush(self: &Rc<Self>, endpoint: &Endpoint, done: oneshot::Sender<bool>) {
-        let library = endpoint.worker.library();
-        let flush = Box::new(Flush { library, puts: Rc::clone(self), done });
+        let (worker, flush) = (&endpoint.worker, Flush { puts: Rc::clone(self), done });
         if !self.ever_posted.get() {
             return flush.complete(sys::UCS_OK);
         }
-        let flush = Box::into_raw(flush);
-        // SAFETY: the endpoint is live (U3), and `flush` is freed once, here or by `on_flushed`.
-        unsafe {
-            let params = callback(on_flushed, flush.cast());
-            match status_of(library.api.ucp_ep_flush_nbx(endpoint.handle, &params)) {
-                sys::UCS_INPROGRESS => {}
-                status => Box::from_raw(flush).complete(status),
-            }
-        }
+        worker.note_activity();
+        // SAFETY: the endpoint is live (U3).
+        let finished = unsafe {
+            let api = &worker.library().api;
+            worker.requests.post(flush, |_, params| api.ucp_ep_flush_nbx(endpoint.handle, &params))
+        };
+        finished.into_iter().for_each(|(flush, status)| flush.complete(status));
     }
 }
 
-impl Posted {
+impl Operation for Posted {
     fn complete(self, status: sys::ucs_status_t) {
         self.puts.open.update(|open| open - 1);
         self.puts.open_bytes.update(|bytes| bytes - self.len);
@@ -202,46 +198,13 @@ impl Posted {
 }
 
 struct Flush {
-    library: &'static Library,
     puts: Rc<Puts>,
     done: oneshot::Sender<bool>,
 }
 
-impl Flush {
+impl Operation for Flush {
     fn complete(self, status: sys::ucs_status_t) {
         self.puts.failed.update(|failed| failed || status != sys::UCS_OK);
         let _ = self.done.send(!self.puts.failed.get());
-    }
-}
-
-type Callback = unsafe extern "C" fn(*mut c_void, sys::ucs_status_t, *mut c_void);
-
-/// Parameters that have UCX call `completed` with `user_data`, unless it finishes at once.
-pub(super) fn callback(completed: Callback, user_data: *mut c_void) -> sys::ucp_request_param_t {
-    let op_attr_mask = sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA;
-    let mut params = sys::ucp_request_param_t { op_attr_mask, user_data, ..Default::default() };
-    params.cb.send = Some(completed);
-    params
-}
-
-unsafe extern "C" fn on_put(request: *mut c_void, status: sys::ucs_status_t, posted: *mut c_void) {
-    // SAFETY: UCX calls this once, when it is done with `posted` (U4) and with the request (U3).
-    unsafe {
-        let posted = Box::from_raw(posted.cast::<Posted>());
-        posted.library.api.ucp_request_free(request);
-        posted.complete(status);
-    }
-}
-
-unsafe extern "C" fn on_flushed(
-    request: *mut c_void,
-    status: sys::ucs_status_t,
-    flush: *mut c_void,
-) {
-    // SAFETY: as for `on_put`.
-    unsafe {
-        let flush = Box::from_raw(flush.cast::<Flush>());
-        flush.library.api.ucp_request_free(request);
-        flush.complete(status);
     }
 }

@@ -9,10 +9,11 @@ use kvferry_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::Endpoint;
+use super::packed_key::{self, Segment};
 use super::{Context, Sealed, Worker, devices};
 use crate::TransportError;
 use crate::machine;
-use crate::memory::Span;
+use crate::memory::{Region, Span};
 
 /// What a peer needs to map one span of a region, or to put into it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,13 @@ pub struct Export {
     pub(super) address: u64,
     pub(super) len: u64,
     key: Sealed,
+}
+
+impl Export {
+    /// The shared memory that holds the span, and the key without that entry.
+    pub(super) fn segment(&self) -> Option<(Segment, Vec<u8>)> {
+        packed_key::split(self.key.open().ok()?, self.address)
+    }
 }
 
 /// One span's handle. If UCX allocated the span, this also owns it.
@@ -126,23 +134,37 @@ fn rdma_memlock_limit() -> Option<u64> {
 pub(super) struct RemoteKey {
     worker: Rc<Worker>,
     pub(super) handle: sys::ucp_rkey_h,
+    /// Our own mapping of the segment that UCX has attached for the key, if it has.
+    _mapped: Option<Arc<Region>>,
 }
 
 impl RemoteKey {
-    pub(super) fn unpack(endpoint: &Endpoint, export: &Export) -> Result<Self, TransportError> {
-        let (library, key) = (endpoint.worker.library(), export.key.open()?.as_ptr().cast());
-        let mut handle = ptr::null_mut();
+    /// UCX crashes if it cannot attach a segment that a key names. So it is shown only a System V
+    /// segment that is `mapped` here already, which stays attachable whatever the peer does.
+    pub(super) fn unpack(
+        endpoint: &Endpoint,
+        export: &Export,
+        mapped: Option<Arc<Region>>,
+    ) -> Result<Self, TransportError> {
+        let segment = export.segment();
+        let key = match &segment {
+            Some((Segment::SystemV(_), _)) if mapped.is_some() => export.key.open()?,
+            Some((_, others)) => others,
+            None => export.key.open()?,
+        };
+        let (library, mut handle) = (endpoint.worker.library(), ptr::null_mut());
         // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
-        let status =
-            unsafe { library.api.ucp_ep_rkey_unpack(endpoint.handle, key, &raw mut handle) };
+        let status = unsafe {
+            library.api.ucp_ep_rkey_unpack(endpoint.handle, key.as_ptr().cast(), &raw mut handle)
+        };
         library.check("unpack the peer's memory key", status)?;
-        Ok(Self { worker: Rc::clone(&endpoint.worker), handle })
+        Ok(Self { worker: Rc::clone(&endpoint.worker), handle, _mapped: mapped })
     }
 }
 
 impl Drop for RemoteKey {
     fn drop(&mut self) {
-        // SAFETY: every mapping and put that used the key held it, and so is over (U3, U4).
+        // SAFETY: every put that used the key held it, and so is over (U3, U4).
         unsafe { self.worker.library().api.ucp_rkey_destroy(self.handle) };
     }
 }

@@ -3,8 +3,6 @@
 //! It keeps a queue in each kind of shared memory for each peer. Version 1.22 allocates that only
 //! once the peer connects, and crashes if there is no room.
 
-use std::env;
-
 use super::Context;
 use crate::machine::{self, SharedMemory, Shortage};
 
@@ -13,23 +11,31 @@ const DESCRIPTORS: u64 = 32;
 /// Several workers' queues, since other ranks may be counting on the same free bytes.
 const SHARED_BYTES: u64 = 64 << 20;
 
-/// A value for `UCX_TLS` that leaves a short `/dev/shm` alone. System V memory is as fast.
-pub(super) fn transports() -> Option<String> {
-    let reason = SharedMemory::shortage()?;
-    let asked = env::var("UCX_TLS").ok();
-    let allowed = without_posix(asked.as_deref().unwrap_or("all"));
-    match asked {
-        Some(asked) if asked != allowed => tracing::warn!(%reason, "UCX_TLS loses `posix`"),
-        _ => tracing::info!(%reason, "UCX keeps to System V shared memory"),
+/// What to use in place of the user's `UCX_TLS`, which is `asked`, to leave `/dev/shm` alone.
+///
+/// System V memory is as fast, and UCX prefers it. With both, each worker also fills 5 MiB of
+/// `/dev/shm` that it never uses, which is most of what meeting a peer costs.
+pub(super) fn transports(asked: &str) -> Option<String> {
+    let allowed = without_posix(asked);
+    let Some(reason) = SharedMemory::shortage() else {
+        return (asked == "all" && machine::has_ample_system_v_memory()).then_some(allowed);
+    };
+    match asked != "all" && asked != allowed {
+        true => tracing::warn!(%reason, "UCX_TLS loses `posix`"),
+        false => tracing::info!(%reason, "UCX keeps to System V shared memory"),
     }
     Some(allowed)
+}
+
+pub(super) fn check_descriptors() -> Result<(), Shortage> {
+    machine::too_few_descriptors_for(DESCRIPTORS).map_or(Ok(()), Err)
 }
 
 /// Refuses a worker that might not fit.
 pub(super) fn check_for_a_worker(context: &Context) -> Result<(), Shortage> {
     let uses_posix = context.inventory().has(&["posix"]);
-    let shared = || uses_posix.then_some(SHARED_BYTES).and_then(SharedMemory::too_little_for);
-    machine::too_few_descriptors_for(DESCRIPTORS).or_else(shared).map_or(Ok(()), Err)
+    check_descriptors()?;
+    uses_posix.then_some(SHARED_BYTES).and_then(SharedMemory::too_little_for).map_or(Ok(()), Err)
 }
 
 fn without_posix(allowed: &str) -> String {

@@ -7,20 +7,23 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvferry_ucx_sys as sys;
-use tokio::sync::oneshot;
+use tokio::net::TcpStream;
+use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 
-use super::doorway::{Inbox, Label};
 use super::endpoint::Endpoint;
+use super::inbox::{Inbox, Label};
 use super::library::Library;
-use super::put::{PutPath, Puts, Run, callback};
+use super::packed_key::Segment;
+use super::put::{PutPath, Puts, Run};
+use super::requests::Operation;
 use super::worker::FRAME_ID;
-use super::{Export, PeerRegion, RemoteRegion};
+use super::{Export, RemoteRegion};
 use crate::TransportError;
-use crate::link::{Body, Carrier, MAX_HEADER_BYTES};
+use crate::link::{Body, CONGESTED_BYTES, Carrier, MAX_HEADER_BYTES};
 use crate::memory::{
     AXES, Place, Region, Strided, check_bounds, gather, gather_raw, list_runs, total_len,
 };
@@ -32,25 +35,22 @@ const POSTED_OVERHEAD: usize = 512;
 /// `ucp_dt_make_contig(1)`.
 const BYTES: sys::ucp_datatype_t = 1 << sys::UCP_DATATYPE_SHIFT;
 
+/// UCX's datatype, address and count for a body. With no address, it is the [`Posted`] itself.
+type Buffer = (sys::ucp_datatype_t, Option<*const c_void>, usize);
+
 pub(super) struct Sender {
     endpoint: Endpoint,
     inbox: Rc<Inbox>,
     next_label: Cell<Label>,
-    route: Route,
     unread: Rc<Unread>,
     /// Chunks that UCX will gather when it has room.
     ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
     puts: Rc<Puts>,
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
     introduce: Cell<bool>,
+    /// Takes a byte after each send, where UCX cannot wake the peer.
+    doorbell: Option<Rc<TcpStream>>,
     watching: JoinHandle<()>,
-}
-
-pub(super) struct Route {
-    /// Long runs then go straight from the pool. Only TCP gains by that: shared memory copies
-    /// anyway, and RDMA would register each run.
-    pub(super) over_tcp: bool,
-    pub(super) rdma: bool,
 }
 
 /// What UCX has yet to send.
@@ -58,12 +58,14 @@ pub(super) struct Route {
 struct Unread {
     chunks: Cell<usize>,
     bytes: Cell<usize>,
+    /// Told when the link stops being congested.
+    room: Rc<Notify>,
 }
 
 /// Everything that UCX may read until it completes a send (U4).
 struct Posted {
-    library: &'static Library,
     header: [u8; Label::BYTES + MAX_HEADER_BYTES],
+    header_len: usize,
     bytes: Vec<u8>,
     vector: Vec<sys::ucp_dt_iov_t>,
     chunk: Option<Rc<RefCell<Chunk>>>,
@@ -80,20 +82,28 @@ impl Sender {
         endpoint: Endpoint,
         inbox: Rc<Inbox>,
         token: u64,
-        route: Route,
+        room: Rc<Notify>,
+        doorbell: Option<Rc<TcpStream>>,
         watching: JoinHandle<()>,
     ) -> Self {
         let next_label = Cell::new(Label { token, sequence: 0 });
-        let (unread, ungathered, puts, introduce) = Default::default();
-        Self { endpoint, inbox, next_label, route, unread, ungathered, puts, introduce, watching }
+        let unread = Rc::new(Unread { room, ..Unread::default() });
+        let (ungathered, puts, introduce) = Default::default();
+        Self {
+            endpoint,
+            inbox,
+            next_label,
+            unread,
+            ungathered,
+            puts,
+            introduce,
+            doorbell,
+            watching,
+        }
     }
 
-    /// Moves `body` into `posted`, and returns UCX's datatype, buffer and count for it.
-    fn describe(
-        &self,
-        body: &mut Body<'_>,
-        posted: &mut Posted,
-    ) -> Result<(sys::ucp_datatype_t, Option<*const c_void>, usize), TransportError> {
+    /// Moves `body` into `posted`.
+    fn describe(&self, body: &mut Body<'_>, posted: &mut Posted) -> Result<Buffer, TransportError> {
         let (region, boxes) = match body {
             &mut Body::Runs(region, boxes) if total_len(boxes) > 0 => (region, boxes),
             Body::Runs(..) => return self.describe(&mut Body::Bytes(&[]), posted),
@@ -110,7 +120,9 @@ impl Sender {
         self.unread.chunks.update(|chunks| chunks + 1);
         let chunk = Chunk { region: Arc::clone(region), boxes: Vec::new() };
         let chunk = posted.chunk.insert(Rc::new(RefCell::new(chunk)));
-        if self.route.over_tcp
+        // Only TCP gains by sending long runs straight from the pool: shared memory copies anyway,
+        // and RDMA would register each run.
+        if self.endpoint.route.is_over_tcp()
             && let Some(runs) = list_runs(region, boxes, MAX_VECTORED_RUNS)?
         {
             let entry =
@@ -123,53 +135,74 @@ impl Sender {
         let mut ungathered = self.ungathered.borrow_mut();
         ungathered.retain(|chunk| chunk.strong_count() > 0);
         ungathered.push(Rc::downgrade(chunk));
-        let strided = self.endpoint.worker.strided_datatype.get();
-        Ok((*strided.ok_or(TransportError::Closed)?, None, 1))
+        Ok((strided_datatype(self.endpoint.worker.library())?, None, 1))
     }
+}
+
+/// Sends the frame by which the peer tells that this endpoint reaches it.
+pub(super) fn send_path_test(endpoint: &Endpoint, token: u64) -> Result<(), TransportError> {
+    let posted = Posted::new(Label { token, sequence: Label::PATH_TEST }, &[], Rc::default());
+    posted.send(endpoint, (BYTES, None, 0), 0).map(drop)
+}
+
+impl Posted {
+    fn new(label: Label, header: &[u8], unread: Rc<Unread>) -> Self {
+        let (mut labelled, header_len) = ([0; _], Label::BYTES + header.len());
+        labelled[..Label::BYTES].copy_from_slice(&label.to_bytes());
+        labelled[Label::BYTES..header_len].copy_from_slice(header);
+        unread.bytes.update(|unread| unread + POSTED_OVERHEAD);
+        let (bytes, vector, chunk) = Default::default();
+        Self { header: labelled, header_len, bytes, vector, chunk, unread }
+    }
+
+    /// Gives itself back if UCX is done with it at once.
+    fn send(
+        self,
+        endpoint: &Endpoint,
+        (datatype, buffer, count): Buffer,
+        flags: u32,
+    ) -> Result<Option<Self>, TransportError> {
+        let (worker, header_len) = (&endpoint.worker, self.header_len);
+        let library = worker.library();
+        worker.note_activity();
+        // SAFETY: the operation owns the header and the buffer (U4), and the endpoint is live (U3).
+        let finished = unsafe {
+            worker.requests.post(self, |posted, mut params| {
+                params.op_attr_mask |=
+                    sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_FLAGS;
+                (params.datatype, params.flags) = (datatype, sys::UCP_AM_SEND_FLAG_EAGER | flags);
+                let (header, buffer) =
+                    ((&raw const (*posted).header).cast(), buffer.unwrap_or(posted.cast()));
+                let to = endpoint.handle;
+                library
+                    .api
+                    .ucp_am_send_nbx(to, FRAME_ID, header, header_len, buffer, count, &params)
+            })
+        };
+        finished.map(|(posted, status)| library.check("send", status).map(|()| posted)).transpose()
+    }
+}
+
+impl Operation for Posted {
+    /// A failed send also reaches the endpoint's error handler, which closes the link.
+    fn complete(self, _: sys::ucs_status_t) {}
 }
 
 impl Carrier for Sender {
     fn send(&self, header: &[u8], mut body: Body<'_>) -> Result<(), TransportError> {
-        let library = self.endpoint.worker.library();
-        let mut posted = Box::new(Posted {
-            library,
-            header: [0; _],
-            bytes: Vec::new(),
-            vector: Vec::new(),
-            chunk: None,
-            unread: Rc::clone(&self.unread),
-        });
-        self.unread.bytes.update(|unread| unread + POSTED_OVERHEAD);
-        let (label, header_len) = (self.next_label.get(), Label::BYTES + header.len());
+        let label = self.next_label.get();
         self.next_label.set(Label { sequence: label.sequence + 1, ..label });
-        posted.header[..Label::BYTES].copy_from_slice(&label.to_bytes());
-        posted.header[Label::BYTES..header_len].copy_from_slice(header);
-        let (datatype, buffer, count) = self.describe(&mut body, &mut posted)?;
-
-        let posted = Box::into_raw(posted);
-        let mut params = callback(on_sent, posted.cast());
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_FLAGS;
+        let mut posted = Posted::new(label, header, Rc::clone(&self.unread));
+        let buffer = self.describe(&mut body, &mut posted)?;
         let reply = if self.introduce.take() { sys::UCP_AM_SEND_FLAG_REPLY } else { 0 };
-        (params.datatype, params.flags) = (datatype, sys::UCP_AM_SEND_FLAG_EAGER | reply);
-        // SAFETY: `posted` owns the header and the buffer, and is freed here only if UCX is
-        // already done with it; otherwise `on_sent` frees it (U4). We are the engine thread (U2).
-        unsafe {
-            let (endpoint, header) = (self.endpoint.handle, (&raw const (*posted).header).cast());
-            let buffer = buffer.unwrap_or(posted.cast());
-            let request = (library.api)
-                .ucp_am_send_nbx(endpoint, FRAME_ID, header, header_len, buffer, count, &params);
-            match status_of(request) {
-                sys::UCS_INPROGRESS => Ok(()),
-                status => {
-                    let mut posted = Box::from_raw(posted);
-                    if let Body::Batch(bytes) = body {
-                        self.unread.bytes.update(|unread| unread - posted.bytes.len());
-                        *bytes = std::mem::take(&mut posted.bytes);
-                    }
-                    library.check("send", status)
-                }
-            }
+        let sent = posted.send(&self.endpoint, buffer, reply)?;
+        if let (Some(mut posted), Body::Batch(bytes)) = (sent, body) {
+            self.unread.bytes.update(|unread| unread - posted.bytes.len());
+            *bytes = std::mem::take(&mut posted.bytes);
         }
+        // A full socket has bytes enough to wake the peer, and a failed one closes the link.
+        self.doorbell.iter().for_each(|socket| drop(socket.try_write(&[0])));
+        Ok(())
     }
 
     fn is_drained(&self) -> bool {
@@ -200,7 +233,7 @@ pub struct OneSided(Rc<Sender>);
 impl OneSided {
     /// Whether puts take RDMA. Elsewhere they are imitated, more slowly than chunks travel.
     pub fn has_rdma(&self) -> bool {
-        self.0.route.rdma
+        self.0.endpoint.route.puts_take_rdma
     }
 
     /// Whether closing this link is known to stop the peer's puts (S3). UCX pairs two workers'
@@ -209,22 +242,27 @@ impl OneSided {
         !self.has_rdma() || self.0.inbox.is_paired()
     }
 
-    /// Maps a region that the peer allocated, if it is shared memory on this host.
-    pub fn map(&self, export: &Export) -> Result<PeerRegion, TransportError> {
-        PeerRegion::map(&self.0.endpoint, export)
+    /// Whether this end's UCX may use shared memory.
+    pub fn allows_shared_memory(&self) -> bool {
+        self.0.endpoint.worker.context.inventory().has_shared_memory()
     }
 
-    /// Gets ready to put into a region. The next message lets the peer check the pairing.
+    /// Gets ready to put into a region, which this process may have `mapped`. The next message
+    /// lets the peer check the pairing.
     pub fn attach(
         &self,
         exports: &[Export],
+        mapped: Option<Arc<Region>>,
         on_device: bool,
     ) -> Result<RemoteRegion, TransportError> {
-        let path = match exports {
+        let segment = exports.first().and_then(Export::segment);
+        let path = match (segment, mapped) {
             _ if self.has_rdma() => PutPath::Rdma,
-            _ if on_device && self.0.route.over_tcp => return Err(TransportError::OutOfReach),
+            _ if on_device && self.is_over_tcp() => return Err(TransportError::OutOfReach),
             _ if on_device => PutPath::BetweenDevices,
-            [whole] if self.map(whole).is_ok() => PutPath::SharedMemory,
+            (Some((Segment::SystemV(_), _)), Some(mapped)) if !self.is_over_tcp() => {
+                PutPath::SharedMemory(mapped)
+            }
             _ => PutPath::Imitated,
         };
         self.0.introduce.set(self.has_rdma());
@@ -233,7 +271,7 @@ impl OneSided {
 
     /// Whether messages go through a socket, so that no lane may take a short cut.
     pub fn is_over_tcp(&self) -> bool {
-        self.0.route.over_tcp
+        self.0.endpoint.route.is_over_tcp()
     }
 
     pub(crate) fn put(
@@ -252,7 +290,7 @@ impl OneSided {
 impl Drop for Sender {
     fn drop(&mut self) {
         self.watching.abort();
-        // The endpoint may linger, and the sessions are about to release their pins.
+        // A shared worker goes on polling, and the sessions are about to release their pins.
         self.stop_reading();
     }
 }
@@ -270,28 +308,22 @@ impl Chunk {
 impl Drop for Posted {
     fn drop(&mut self) {
         self.unread.chunks.update(|chunks| chunks - usize::from(self.chunk.is_some()));
-        self.unread.bytes.update(|bytes| bytes - self.bytes.len() - POSTED_OVERHEAD);
+        let before = self.unread.bytes.get();
+        self.unread.bytes.set(before - self.bytes.len() - POSTED_OVERHEAD);
+        if before >= CONGESTED_BYTES && self.unread.bytes.get() < CONGESTED_BYTES {
+            self.unread.room.notify_one();
+        }
     }
-}
-
-/// Reads a `ucs_status_ptr_t`: null, an error code, or a request in progress.
-pub(super) fn status_of(request: sys::ucs_status_ptr_t) -> sys::ucs_status_t {
-    match sys::ucs_status_t::try_from(request.addr().cast_signed()) {
-        Ok(status @ sys::UCS_ERR_LAST..=sys::UCS_OK) => status,
-        _ => sys::UCS_INPROGRESS,
-    }
-}
-
-/// A failed send also reaches the endpoint's error handler, which closes the link.
-unsafe extern "C" fn on_sent(request: *mut c_void, _: sys::ucs_status_t, posted: *mut c_void) {
-    // SAFETY: UCX calls this once, when it is done with `posted` (U4) and with the request (U3).
-    unsafe { Box::from_raw(posted.cast::<Posted>()).library.api.ucp_request_free(request) };
 }
 
 /// A datatype whose buffer is a [`Posted`] chunk, so runs are gathered straight into UCX's segment.
-pub(super) fn create_strided_datatype(
-    library: &Library,
-) -> Result<sys::ucp_datatype_t, TransportError> {
+/// It belongs to no worker, so the process makes one and keeps it.
+fn strided_datatype(library: &Library) -> Result<sys::ucp_datatype_t, TransportError> {
+    static CREATED: OnceLock<Result<sys::ucp_datatype_t, TransportError>> = OnceLock::new();
+    CREATED.get_or_init(|| create_strided_datatype(library)).clone()
+}
+
+fn create_strided_datatype(library: &Library) -> Result<sys::ucp_datatype_t, TransportError> {
     unsafe extern "C" fn start(_: *mut c_void, posted: *const c_void, _: usize) -> *mut c_void {
         posted.cast_mut()
     }

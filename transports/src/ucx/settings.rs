@@ -53,8 +53,13 @@ impl Settings {
             let keys = if version < (1, 14, 0) { &TCP_SIZES[2..] } else { TCP_SIZES };
             keys.iter().for_each(|key| set(key, &TCP_SEGMENT));
         }
-        // Closing an endpoint stops the puts that UCX imitates, but not TCP's own (S3).
-        for (key, value) in [("PUT_ENABLE", &"n" as &dyn ToString), ("MAX_IOV", &TCP_BUFFERS)] {
+        for (key, value) in [
+            // Closing an endpoint stops the puts that UCX imitates, but not TCP's own (S3).
+            ("PUT_ENABLE", &"n" as &dyn ToString),
+            // By default UCX waits in `connect`, for minutes if a firewall drops the packets.
+            ("CONN_NB", &"y"),
+            ("MAX_IOV", &TCP_BUFFERS),
+        ] {
             let prefixed = format!("TCP_{key}");
             if untouched(&[&prefixed, key]) {
                 set(if version < (1, 14, 0) { key } else { &prefixed }, value);

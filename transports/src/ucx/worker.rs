@@ -1,12 +1,13 @@
 //! The UCX worker: polling, sleeping, and handing arrivals to their links.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::{Rc, Weak};
+use std::slice;
 use std::sync::Arc;
-use std::{ptr, slice};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use kvferry_ucx_sys as sys;
@@ -14,12 +15,13 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 
-use super::doorway::{Inbox, Label};
+use super::inbox::{Inbox, Label};
 use super::library::Library;
-use super::put::callback;
-use super::registration::{blame_memlock, check_lockable};
-use super::{Context, Sealed, room, send};
+use super::requests::{Operation, Requests};
+use super::worker_handle::WorkerHandle;
+use super::{Context, Sealed};
 use crate::TransportError;
+use crate::background::{self, DeferredDrop, Work};
 
 /// The one active-message id that all frames use.
 pub(super) const FRAME_ID: u32 = 0;
@@ -27,71 +29,81 @@ pub(super) const FRAME_ID: u32 = 0;
 const ARM_ATTEMPTS: usize = 64;
 /// Other peers may keep the worker busy for ever, so draining is bounded.
 const DRAIN_POLLS: usize = 1024;
-/// Roughly what a worker locks for an RDMA device's queues.
-const QUEUE_BYTES: usize = 16 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Closing {
-    Now,
-    /// UCX's TCP transport keeps a closed endpoint's socket, and a half-written message with it.
-    /// If the peer then resets the socket, UCX frees the endpoint and goes on using it.
-    OnceSent,
-}
 
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
     pub(super) handle: sys::ucp_worker_h,
-    pub(super) strided_datatype: OnceCell<sys::ucp_datatype_t>,
+    pub(super) address: Sealed,
+    pub(super) requests: Rc<Requests>,
+    pub(super) handlers: Rc<HandlerState>,
+    /// Whether several peers use it.
+    pub(super) is_shared: bool,
+    /// Whether a peer's puts may reach it by RDMA, so that they stop only with its queue pairs.
+    pub(super) has_rdma: Cell<bool>,
+    /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
+    unwanted: RefCell<Vec<sys::ucp_ep_h>>,
+    /// Endpoints that are unwanted, or that UCX is still closing.
+    closing: watch::Sender<usize>,
+    stopped: Cell<bool>,
+    /// When it last had work, or `None` if that was since `poll` last looked.
+    last_active: Cell<Option<Instant>>,
+    events: OnceCell<AsyncFd<RawFd>>,
+    owner: DeferredDrop<WorkerHandle>,
+}
+
+/// What UCX's handlers reach. It has an allocation of its own, since they also run while
+/// `Worker::drop` holds the one reference that may exist to the worker.
+#[derive(Default)]
+pub(super) struct HandlerState {
     pub(super) inboxes: RefCell<HashMap<u64, Weak<Inbox>>>,
     /// Endpoints that UCX has reported. Their links close after `progress`, not inside it.
     failed: RefCell<Vec<(sys::ucp_ep_h, sys::ucs_status_t)>>,
-    /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
-    unwanted: RefCell<Vec<(sys::ucp_ep_h, Closing)>>,
-    /// Endpoints over TCP that are closed only once their sockets have taken every send.
-    lingering: RefCell<Vec<sys::ucp_ep_h>>,
-    /// Endpoints that are unwanted, or that UCX is still closing.
-    closing: watch::Sender<usize>,
-    events: OnceCell<AsyncFd<RawFd>>,
+}
+
+struct Close(watch::Sender<usize>);
+
+impl Operation for Close {
+    fn complete(self, _: sys::ucs_status_t) {
+        self.0.send_modify(|count| *count -= 1);
+    }
 }
 
 impl Worker {
-    pub(crate) fn new(context: Arc<Context>) -> Result<Rc<Self>, TransportError> {
-        // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
-        check_lockable(&context, QUEUE_BYTES)?;
-        room::check_for_a_worker(&context)?;
-        let library = context.library;
-        let params = sys::ucp_worker_params_t {
-            field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
-            thread_mode: sys::UCS_THREAD_MODE_SINGLE,
-            ..Default::default()
-        };
-        let mut handle = ptr::null_mut();
-        // SAFETY: the context is live (U3), and `params` follows U1.
-        let status =
-            unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
-        library
-            .check("create a worker", status)
-            .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
-        let (strided_datatype, inboxes, failed, unwanted, lingering, closing, events) =
-            Default::default();
-        let worker = Rc::new(Self {
-            context,
-            handle,
-            strided_datatype,
-            inboxes,
-            failed,
-            unwanted,
-            lingering,
-            closing,
-            events,
-        });
-        worker.listen()?;
-        let datatype = send::create_strided_datatype(library)?;
-        worker.strided_datatype.get_or_init(|| datatype);
-        Ok(worker)
+    /// Creates a worker and destroys it again, on this thread.
+    pub(crate) fn check(context: Arc<Context>) -> Result<(), TransportError> {
+        WorkerHandle::create(context).map(drop)
     }
 
-    fn listen(self: &Rc<Self>) -> Result<(), TransportError> {
+    pub(crate) async fn create(
+        context: Arc<Context>,
+        is_shared: bool,
+    ) -> Result<Rc<Self>, TransportError> {
+        let create = || {
+            let handle = WorkerHandle::create(context)?;
+            Ok::<_, TransportError>((handle.address()?, DeferredDrop::new(Work::Connect, handle)))
+        };
+        let panicked = TransportError::Ucx { action: "create a worker", reason: "a panic".into() };
+        let (address, owner) = background::run(Work::Connect, create).await.ok_or(panicked)??;
+        let worker = Self {
+            context: Arc::clone(&owner.context),
+            handle: owner.handle,
+            address,
+            requests: Requests::new(owner.context.library),
+            handlers: Rc::default(),
+            is_shared,
+            has_rdma: Cell::new(false),
+            unwanted: RefCell::default(),
+            closing: watch::Sender::new(0),
+            stopped: Cell::new(false),
+            last_active: Cell::new(None),
+            events: OnceCell::new(),
+            owner,
+        };
+        worker.listen()?;
+        Ok(Rc::new(worker))
+    }
+
+    fn listen(&self) -> Result<(), TransportError> {
         let library = self.library();
         let handler = sys::ucp_am_handler_param_t {
             field_mask: u64::from(
@@ -101,11 +113,11 @@ impl Worker {
             ),
             id: FRAME_ID,
             cb: Some(on_frame),
-            arg: Rc::as_ptr(self).cast_mut().cast(),
+            arg: Rc::as_ptr(&self.handlers).cast_mut().cast(),
             ..Default::default()
         };
         let mut descriptor = -1;
-        // SAFETY: the worker is live (U3). Handlers run only inside calls on it, so `arg` is too.
+        // SAFETY: the worker is live (U3). Handlers run only inside `progress`, so `arg` is too.
         unsafe {
             let status = library.api.ucp_worker_set_am_recv_handler(self.handle, &handler);
             library.check("take a message handler", status)?;
@@ -123,85 +135,83 @@ impl Worker {
         self.context.library
     }
 
-    pub(super) fn address(&self) -> Result<Sealed, TransportError> {
-        let library = self.library();
-        let (mut address, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: the worker is live, and the address is copied before its one release (U3).
-        unsafe {
-            let status =
-                library.api.ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
-            library.check("give its address", status)?;
-            let sealed = Sealed::new(slice::from_raw_parts(address.cast(), len));
-            library.api.ucp_worker_release_address(self.handle, address);
-            Ok(sealed)
-        }
-    }
-
-    pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h, when: Closing) {
-        self.unwanted.borrow_mut().push((endpoint, when));
+    pub(super) fn close_later(&self, endpoint: sys::ucp_ep_h) {
+        self.unwanted.borrow_mut().push(endpoint);
         self.closing.send_modify(|count| *count += 1);
+        self.note_activity();
     }
 
-    pub(crate) fn closes_finished(&self) -> impl Future<Output = ()> + use<> {
-        let mut closing = self.closing.subscribe();
-        async move { drop(closing.wait_for(|&count| count == 0).await) }
+    /// Ends all polling, so that UCX reads and writes nothing more until it is destroyed.
+    ///
+    /// UCX's TCP transport keeps a closed endpoint's socket, and a half-written message with it.
+    /// If it were polled after the peer had reset that socket, it would use the freed endpoint.
+    pub(super) fn stop(&self) {
+        self.stopped.set(true);
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stopped.get()
     }
 
     pub(crate) fn is_closing(&self) -> bool {
-        *self.closing.borrow() > 0 || !self.lingering.borrow().is_empty()
+        *self.closing.borrow() > 0
+    }
+
+    pub(crate) fn closes_finished(&self) -> impl Future<Output = ()> + use<> {
+        let closing = (!self.is_stopped()).then(|| self.closing.subscribe());
+        async move {
+            if let Some(mut closing) = closing {
+                drop(closing.wait_for(|&count| count == 0).await);
+            }
+        }
+    }
+
+    /// A channel that closes once the worker is destroyed, if puts may land until then (S3).
+    pub(crate) fn rdma_lifetime(&self) -> Option<watch::Receiver<()>> {
+        self.has_rdma.get().then(|| self.owner.alive.subscribe())
     }
 
     fn close_unwanted(&self) {
-        for (endpoint, when) in self.unwanted.take() {
-            if when == Closing::OnceSent && self.linger(endpoint) {
-                self.closing.send_modify(|count| *count -= 1);
-                continue;
-            }
-            let mut params = callback(on_closed, ptr::from_ref(self).cast_mut().cast());
-            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
-            params.flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
-            // SAFETY: the wrapper is gone (U3). `on_closed` runs only inside calls on this worker.
-            let request = unsafe { self.library().api.ucp_ep_close_nbx(endpoint, &params) };
-            if send::status_of(request) != sys::UCS_INPROGRESS {
-                self.closing.send_modify(|count| *count -= 1);
-            }
+        for endpoint in self.unwanted.take() {
+            // SAFETY: the endpoint's wrapper is gone, and this is its one release (U3).
+            let closed = unsafe {
+                self.requests.post(Close(self.closing.clone()), |_, mut params| {
+                    params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+                    params.flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
+                    self.library().api.ucp_ep_close_nbx(endpoint, &params)
+                })
+            };
+            closed.into_iter().for_each(|(close, status)| close.complete(status));
         }
     }
 
-    /// Returns whether sends are left, and so `on_all_sent` will be called.
-    fn linger(&self, endpoint: sys::ucp_ep_h) -> bool {
-        let argument = Box::into_raw(Box::new((ptr::from_ref(self), endpoint)));
-        let params = callback(on_all_sent, argument.cast());
-        // SAFETY: the endpoint is not closed yet (U3), and `argument` is freed once, here or by
-        // the callback, which runs only inside later calls on this worker.
-        unsafe {
-            let request = self.library().api.ucp_ep_flush_nbx(endpoint, &params);
-            if send::status_of(request) != sys::UCS_INPROGRESS {
-                drop(Box::from_raw(argument));
-                return false;
-            }
-        }
-        self.lingering.borrow_mut().push(endpoint);
-        true
+    pub(super) fn note_activity(&self) {
+        self.last_active.set(None);
     }
 
-    fn stop_lingering(&self, picked: impl FnMut(&mut sys::ucp_ep_h) -> bool) {
-        let mut lingering = self.lingering.borrow_mut();
-        lingering
-            .extract_if(.., picked)
-            .for_each(|endpoint| self.close_later(endpoint, Closing::Now));
+    /// When it last sent or received anything, as of `now`.
+    pub(crate) fn last_active(&self, now: Instant) -> Instant {
+        let last = self.last_active.get().unwrap_or(now);
+        self.last_active.set(Some(last));
+        last
     }
 
     pub(crate) fn progress(&self) -> bool {
+        if self.is_stopped() {
+            return false;
+        }
         self.close_unwanted();
         // SAFETY: we are the engine thread (U2), and no handler calls this.
         let events = unsafe { self.library().api.ucp_worker_progress(self.handle) };
-        for (endpoint, status) in self.failed.take() {
-            let inboxes =
-                self.inboxes.borrow().values().filter_map(Weak::upgrade).collect::<Vec<_>>();
+        for (endpoint, status) in self.handlers.failed.take() {
+            let inboxes: Vec<_> =
+                self.handlers.inboxes.borrow().values().filter_map(Weak::upgrade).collect();
             if let Err(error) = self.library().check("reach the peer", status) {
                 inboxes.iter().for_each(|inbox| inbox.endpoint_failed(endpoint, &error));
             }
+        }
+        if events > 0 {
+            self.note_activity();
         }
         events > 0
     }
@@ -214,7 +224,7 @@ impl Worker {
     /// Returns once `progress` has been called or may have something to do. The caller must bound
     /// the wait, since not every such thing raises an event.
     pub(crate) async fn wait_for_event(&self) {
-        let Some(events) = self.events.get() else { return };
+        let Some(events) = self.events.get().filter(|_| !self.is_stopped()) else { return };
         // Readiness is cleared before arming, so that an event right after arming is not lost.
         let _ = events
             .try_io(Interest::READABLE, |_| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
@@ -223,13 +233,14 @@ impl Worker {
             if unsafe { self.library().api.ucp_worker_arm(self.handle) } == sys::UCS_OK {
                 break;
             }
-            if self.progress() {
+            if self.progress() || self.is_stopped() {
                 return;
             }
         }
         // Shared memory refuses for as long as a stalled receiver has our sends backed up. The
         // caller's bound, which grows with the stall, then ends the wait.
         let _ = events.readable().await;
+        self.note_activity();
     }
 }
 
@@ -237,57 +248,31 @@ impl Drop for Worker {
     fn drop(&mut self) {
         // The descriptor must leave the reactor before UCX closes it.
         self.events.take();
-        self.unwanted.get_mut().iter_mut().for_each(|(_, when)| *when = Closing::Now);
-        self.stop_lingering(|_| true);
         self.close_unwanted();
-        let api = &self.library().api;
-        // SAFETY: endpoints hold an `Rc` of this, so they are closed (U3). Progress lets UCX
-        // finish those closes and cancel their sends, which use the datatype until then.
-        unsafe {
-            while api.ucp_worker_progress(self.handle) > 0 {}
-            api.ucp_worker_destroy(self.handle);
-            if let Some(&datatype) = self.strided_datatype.get() {
-                api.ucp_dt_destroy(datatype);
-            }
+        if !self.requests.is_empty() {
+            self.drain();
+        }
+        if !self.requests.is_empty() {
+            // Destroying the worker may call back, which only this thread may do (U2).
+            self.owner.drop_now();
+            // SAFETY: the worker has just been destroyed.
+            unsafe { self.requests.cancel_all() };
         }
     }
 }
 
-unsafe extern "C" fn on_all_sent(
-    request: *mut c_void,
-    _: sys::ucs_status_t,
-    argument: *mut c_void,
-) {
-    // SAFETY: UCX calls this once with `linger`'s argument, inside a call on that worker (U2, U3).
-    unsafe {
-        let (worker, endpoint) = *Box::from_raw(argument.cast::<(*const Worker, sys::ucp_ep_h)>());
-        (*worker).library().api.ucp_request_free(request);
-        (*worker).stop_lingering(|lingering| *lingering == endpoint);
-    }
-}
-
-unsafe extern "C" fn on_closed(request: *mut c_void, _: sys::ucs_status_t, worker: *mut c_void) {
-    // SAFETY: the argument is the worker, inside whose `progress` we run, and UCX is done with the
-    // request (U2, U3).
-    unsafe {
-        let worker = &*worker.cast::<Worker>();
-        worker.library().api.ucp_request_free(request);
-        worker.closing.send_modify(|count| *count -= 1);
-    }
-}
-
 pub(super) unsafe extern "C" fn on_endpoint_failure(
-    worker: *mut c_void,
+    state: *mut c_void,
     endpoint: sys::ucp_ep_h,
     status: sys::ucs_status_t,
 ) {
-    // SAFETY: the argument is the worker, inside whose `progress` we run (U2, U3).
-    let worker = unsafe { &*worker.cast::<Worker>() };
-    worker.failed.borrow_mut().push((endpoint, status));
+    // SAFETY: the argument is the state of the worker that is calling us (U2, U3).
+    let state = unsafe { &*state.cast::<HandlerState>() };
+    state.failed.borrow_mut().push((endpoint, status));
 }
 
 unsafe extern "C" fn on_frame(
-    worker: *mut c_void,
+    state: *mut c_void,
     header: *const c_void,
     header_len: usize,
     body: *mut c_void,
@@ -299,13 +284,13 @@ unsafe extern "C" fn on_frame(
         // SAFETY: UCX keeps an eager message's header and body valid during this call.
         _ => unsafe { slice::from_raw_parts(at.cast::<u8>(), len) },
     };
-    // SAFETY: the argument is the worker, inside whose `progress` we run (U2, U3).
-    let (worker, param) = unsafe { (&*worker.cast::<Worker>(), &*param) };
+    // SAFETY: the argument is the state of the worker inside whose `progress` we run (U2, U3).
+    let (state, param) = unsafe { (&*state.cast::<HandlerState>(), &*param) };
     if param.recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0 {
         return sys::UCS_ERR_UNSUPPORTED;
     }
     let Some((label, header)) = Label::split(bytes(header, header_len)) else { return sys::UCS_OK };
-    let inbox = worker.inboxes.borrow().get(&label.token).and_then(Weak::upgrade);
+    let inbox = state.inboxes.borrow().get(&label.token).and_then(Weak::upgrade);
     if let Some(inbox) = inbox {
         if param.recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0 {
             inbox.counterpart.set(param.reply_ep);

@@ -242,6 +242,12 @@ impl Default for ucp_ep_params {
     }
 }
 pub type ucp_ep_params_t = ucp_ep_params;
+pub const UCS_CONFIG_PRINT_CONFIG: ucs_config_print_flags_t = 1;
+pub const UCS_CONFIG_PRINT_HEADER: ucs_config_print_flags_t = 2;
+pub const UCS_CONFIG_PRINT_DOC: ucs_config_print_flags_t = 4;
+pub const UCS_CONFIG_PRINT_HIDDEN: ucs_config_print_flags_t = 8;
+pub const UCS_CONFIG_PRINT_COMMENT_DEFAULT: ucs_config_print_flags_t = 16;
+pub type ucs_config_print_flags_t = ::std::os::raw::c_uint;
 pub const UCS_THREAD_MODE_SINGLE: ucs_thread_mode_t = 0;
 pub const UCS_THREAD_MODE_SERIALIZED: ucs_thread_mode_t = 1;
 pub const UCS_THREAD_MODE_MULTI: ucs_thread_mode_t = 2;
@@ -577,6 +583,12 @@ pub struct Ucp {
         name: *const ::std::os::raw::c_char,
         value: *const ::std::os::raw::c_char,
     ) -> ucs_status_t,
+    pub ucp_config_print: unsafe extern "C" fn(
+        config: *const ucp_config_t,
+        stream: *mut FILE,
+        title: *const ::std::os::raw::c_char,
+        print_flags: ucs_config_print_flags_t,
+    ),
     pub ucp_get_version: unsafe extern "C" fn(
         major_version: *mut ::std::os::raw::c_uint,
         minor_version: *mut ::std::os::raw::c_uint,
@@ -639,11 +651,6 @@ pub struct Ucp {
         rkey_buffer: *const ::std::os::raw::c_void,
         rkey_p: *mut ucp_rkey_h,
     ) -> ucs_status_t,
-    pub ucp_rkey_ptr: unsafe extern "C" fn(
-        rkey: ucp_rkey_h,
-        raddr: u64,
-        addr_p: *mut *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t,
     pub ucp_rkey_destroy: unsafe extern "C" fn(rkey: ucp_rkey_h),
     pub ucp_worker_set_am_recv_handler: unsafe extern "C" fn(
         worker: ucp_worker_h,
@@ -672,7 +679,6 @@ pub struct Ucp {
         context: *mut ::std::os::raw::c_void,
         datatype_p: *mut ucp_datatype_t,
     ) -> ucs_status_t,
-    pub ucp_dt_destroy: unsafe extern "C" fn(datatype: ucp_datatype_t),
 }
 impl Ucp {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -693,6 +699,7 @@ impl Ucp {
         let ucp_config_release =
             unsafe { __library.get(b"ucp_config_release\0") }.map(|sym| *sym)?;
         let ucp_config_modify = unsafe { __library.get(b"ucp_config_modify\0") }.map(|sym| *sym)?;
+        let ucp_config_print = unsafe { __library.get(b"ucp_config_print\0") }.map(|sym| *sym)?;
         let ucp_get_version = unsafe { __library.get(b"ucp_get_version\0") }.map(|sym| *sym)?;
         let ucp_init_version = unsafe { __library.get(b"ucp_init_version\0") }.map(|sym| *sym)?;
         let ucp_cleanup = unsafe { __library.get(b"ucp_cleanup\0") }.map(|sym| *sym)?;
@@ -722,7 +729,6 @@ impl Ucp {
             unsafe { __library.get(b"ucp_rkey_buffer_release\0") }.map(|sym| *sym)?;
         let ucp_ep_rkey_unpack =
             unsafe { __library.get(b"ucp_ep_rkey_unpack\0") }.map(|sym| *sym)?;
-        let ucp_rkey_ptr = unsafe { __library.get(b"ucp_rkey_ptr\0") }.map(|sym| *sym)?;
         let ucp_rkey_destroy = unsafe { __library.get(b"ucp_rkey_destroy\0") }.map(|sym| *sym)?;
         let ucp_worker_set_am_recv_handler =
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
@@ -731,13 +737,13 @@ impl Ucp {
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_dt_create_generic =
             unsafe { __library.get(b"ucp_dt_create_generic\0") }.map(|sym| *sym)?;
-        let ucp_dt_destroy = unsafe { __library.get(b"ucp_dt_destroy\0") }.map(|sym| *sym)?;
         Ok(Ucp {
             __library,
             ucs_status_string,
             ucp_config_read,
             ucp_config_release,
             ucp_config_modify,
+            ucp_config_print,
             ucp_get_version,
             ucp_init_version,
             ucp_cleanup,
@@ -759,14 +765,12 @@ impl Ucp {
             ucp_rkey_pack,
             ucp_rkey_buffer_release,
             ucp_ep_rkey_unpack,
-            ucp_rkey_ptr,
             ucp_rkey_destroy,
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_put_nbx,
             ucp_request_free,
             ucp_dt_create_generic,
-            ucp_dt_destroy,
         })
     }
     pub unsafe fn ucs_status_string(&self, status: ucs_status_t) -> *const ::std::os::raw::c_char {
@@ -790,6 +794,15 @@ impl Ucp {
         value: *const ::std::os::raw::c_char,
     ) -> ucs_status_t {
         unsafe { (self.ucp_config_modify)(config, name, value) }
+    }
+    pub unsafe fn ucp_config_print(
+        &self,
+        config: *const ucp_config_t,
+        stream: *mut FILE,
+        title: *const ::std::os::raw::c_char,
+        print_flags: ucs_config_print_flags_t,
+    ) {
+        unsafe { (self.ucp_config_print)(config, stream, title, print_flags) }
     }
     pub unsafe fn ucp_get_version(
         &self,
@@ -915,14 +928,6 @@ impl Ucp {
     ) -> ucs_status_t {
         unsafe { (self.ucp_ep_rkey_unpack)(ep, rkey_buffer, rkey_p) }
     }
-    pub unsafe fn ucp_rkey_ptr(
-        &self,
-        rkey: ucp_rkey_h,
-        raddr: u64,
-        addr_p: *mut *mut ::std::os::raw::c_void,
-    ) -> ucs_status_t {
-        unsafe { (self.ucp_rkey_ptr)(rkey, raddr, addr_p) }
-    }
     pub unsafe fn ucp_rkey_destroy(&self, rkey: ucp_rkey_h) {
         unsafe { (self.ucp_rkey_destroy)(rkey) }
     }
@@ -966,8 +971,5 @@ impl Ucp {
         datatype_p: *mut ucp_datatype_t,
     ) -> ucs_status_t {
         unsafe { (self.ucp_dt_create_generic)(ops, context, datatype_p) }
-    }
-    pub unsafe fn ucp_dt_destroy(&self, datatype: ucp_datatype_t) {
-        unsafe { (self.ucp_dt_destroy)(datatype) }
     }
 }

@@ -19,6 +19,7 @@ pub(super) enum SourceInput {
     Preprocess(usize),
     Transmit(usize),
     Flushed(usize),
+    Uncongested(usize),
     Postprocess,
     AllClaimed,
     /// Prefill has written more: one layer up to a block, or else everything.
@@ -93,6 +94,7 @@ impl World {
             SourceInput::Preprocess(leg) => self.supply(offer, leg),
             SourceInput::Transmit(leg) => self.transmit(offer, leg),
             SourceInput::Flushed(leg) => state.machine.flushed(leg),
+            SourceInput::Uncongested(leg) => state.machine.has_room(leg),
             SourceInput::AllClaimed => state.machine.all_claimed(),
             SourceInput::Grow(growth) => {
                 match growth {
@@ -143,6 +145,7 @@ impl World {
             state: has_state,
             finished: state.finished,
             blocks_per_slice: self.rng.u32(1..=2),
+            needs_room: self.rng.u32(..3) == 0,
         };
         self.offers[offer].machine.supply(leg, supply);
     }
@@ -200,6 +203,7 @@ impl World {
         match action {
             SourceAction::Format(leg) => state.mailbox.push_back(SourceInput::Format(leg)),
             SourceAction::Preprocess(leg) => state.mailbox.push_back(SourceInput::Preprocess(leg)),
+            SourceAction::AwaitRoom(leg) => state.mailbox.push_back(SourceInput::Uncongested(leg)),
             SourceAction::Postprocess => {
                 let again = state.mailbox.iter().any(|it| matches!(it, SourceInput::Postprocess));
                 assert!(!again, "S4: the machine asked twice for the pins to be released");

@@ -18,6 +18,10 @@ use crate::{Cause, Quarantine, Transmission};
 
 impl TargetSession {
     pub(super) fn abort(&mut self, cause: Cause, context: &mut Context<Self>) {
+        // Where the time went on a source that could not be reached, that is the true cause.
+        let connecting = self.hint.as_ref().filter(|_| cause == Cause::Deadline);
+        let delay = connecting.and_then(|hint| self.core.directory.delay_at(&hint.addresses));
+        let cause = delay.unwrap_or(cause);
         self.join.iter().for_each(|join| join.cancel(&cause));
         if self.join.is_some() || self.gpu.is_some() {
             // By then the sources' own grace is over too.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use kvferry_transports::Link;
 use kvferry_transports::memory::Stores;
 use kvferry_transports::memory::cuda::Mark;
 
@@ -66,6 +67,8 @@ pub(super) struct TargetSession {
     extent: Extent,
     /// On their way through the mailbox, whose messages must be `Send`.
     routes: Option<Result<Routes, Cause>>,
+    /// Kept while its sources are being connected to.
+    hint: Option<Arc<Hint>>,
     turn: u32,
     legs: Vec<Leg>,
     /// Replicas that were told of the request, and send nothing.
@@ -117,6 +120,7 @@ impl TargetSession {
             extent,
             table,
             routes: None,
+            hint: None,
             turn: 0,
             legs: Vec::with_capacity(1),
             silent: Vec::new(),
@@ -153,9 +157,10 @@ impl TargetSession {
 
     fn route(&mut self, sources: Option<Arc<Hint>>, context: &mut Context<Self>) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
-        match routing::route(&self.core, sources, pool) {
+        match routing::route(&self.core, sources.as_ref(), pool) {
             Routing::Known(routes) => self.take_routes(Ok(routes)),
             Routing::Pending(routing) => {
+                self.hint = sources;
                 context.spawn(
                     routing.into_actor(self).map(|routes, session, _| session.take_routes(routes)),
                 );
@@ -164,11 +169,11 @@ impl TargetSession {
     }
 
     fn take_routes(&mut self, routes: Result<Routes, Cause>) {
-        self.routes = Some(routes);
+        (self.routes, self.hint) = (Some(routes), None);
         self.mailbox.do_send(TargetInput::RequestInfo);
     }
 
-    fn request_info(&mut self) {
+    fn request_info(&mut self, context: &mut Context<Self>) {
         let Routes { turn, sources } = match self.routes.take() {
             Some(Ok(routes)) => routes,
             Some(Err(cause)) => return self.machine.abort(cause),
@@ -177,6 +182,15 @@ impl TargetSession {
         let Some(lease) = self.lease.as_ref().filter(|_| self.machine.is_routing()) else { return };
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
             return self.machine.abort(lost.connection.closed());
+        }
+        // A request may be 32 MiB, so a burst of them must not pile up unsent (S8).
+        let mut links = sources.iter().map(|source| &source.connection.link);
+        if let Some(room) = links.find(|link| link.is_congested()).map(Link::uncongested) {
+            let retry = move |(), session: &mut Self, _: &mut _| {
+                session.take_routes(Ok(Routes { turn, sources }));
+            };
+            context.spawn(room.into_actor(self).map(retry));
+            return;
         }
         let speaking = sources.iter().filter(|source| !source.share.is_silent());
         let model = &self.core.settings().model;
@@ -358,7 +372,7 @@ impl Handler<TargetInput> for TargetSession {
 
     fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
         let step = || match input {
-            TargetInput::RequestInfo => self.request_info(),
+            TargetInput::RequestInfo => self.request_info(context),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::WriteDone(leg, done) => self.write_done(leg, done),

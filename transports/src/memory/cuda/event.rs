@@ -8,6 +8,7 @@ use cudarc::driver::sys;
 
 use super::driver::finished;
 use super::{CudaError, Device};
+use crate::background::{DeferredDrop, Work};
 
 /// An event that a caller has recorded.
 ///
@@ -16,7 +17,7 @@ use super::{CudaError, Device};
 pub struct Event {
     device: &'static Device,
     handle: sys::CUevent,
-    _owner: Arc<dyn Send + Sync>,
+    _owner: Arc<DeferredDrop<Box<dyn Send + Sync>>>,
 }
 
 // SAFETY: an event may be queried from any thread (C2).
@@ -32,7 +33,8 @@ impl Event {
         handle: *mut c_void,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self, CudaError> {
-        let event = Self { device, handle: handle.cast(), _owner: Arc::new(owner) };
+        let _owner = Arc::new(DeferredDrop::new(Work::Free, Box::new(owner) as _));
+        let event = Self { device, handle: handle.cast(), _owner };
         event.has_happened().map(|_| event)
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::Device;
 use super::device::{allocation_of, span_at};
 use crate::TransportError;
-use crate::memory::{Region, Span};
+use crate::memory::{Region, RegionPermit, Span};
 
 const HANDLE_BYTES: usize = size_of::<CUipcMemHandle>();
 
@@ -41,11 +41,13 @@ impl Device {
     }
 
     /// Maps a peer's region for this device's kernels, if the two devices can reach each other.
-    /// `witness` is dropped once it has been unmapped.
+    /// `witness` is dropped once it has been unmapped. The driver may block, so call it off the
+    /// engine's thread.
     pub fn map(
         &'static self,
         exports: &[IpcExport],
         witness: impl Send + Sync + 'static,
+        _: RegionPermit,
     ) -> Result<Region, TransportError> {
         let (mut opened, mut spans) = (Vec::<(&[u8; HANDLE_BYTES], Opened)>::new(), Vec::new());
         for export in exports {

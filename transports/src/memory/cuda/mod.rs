@@ -30,7 +30,6 @@ pub use event::Event;
 pub use inflow::Inflow;
 pub use inventory::device_names;
 pub use ipc::IpcExport;
-pub use reaper::spare_this_thread;
 pub use table::Repeated;
 
 /// The most that one gather or scatter moves.

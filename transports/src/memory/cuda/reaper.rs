@@ -1,17 +1,10 @@
 //! Frees GPU resources away from the engine thread, since freeing waits for the whole device.
 
-use std::cell::Cell;
 use std::thread;
 
-thread_local! {
-    static SPARED: Cell<bool> = const { Cell::new(false) };
-}
+use crate::background;
 
-/// From now on, GPU memory that is dropped on this thread is freed on another.
-pub fn spare_this_thread() {
-    SPARED.set(true);
-}
-
+/// Each drop gets a thread of its own, since a stalled device would hold up a queue for good.
 pub(super) struct Reaped<T: Send + 'static>(Option<T>);
 
 impl<T: Send + 'static> Reaped<T> {
@@ -22,7 +15,7 @@ impl<T: Send + 'static> Reaped<T> {
 
 impl<T: Send + 'static> Drop for Reaped<T> {
     fn drop(&mut self) {
-        if let Some(value) = self.0.take().filter(|_| SPARED.get()) {
+        if let Some(value) = self.0.take().filter(|_| background::is_an_engines_thread()) {
             // Without a thread the closure, and so the value, is dropped here.
             let _ = thread::Builder::new().name("kvferry-free".into()).spawn(move || drop(value));
         }
