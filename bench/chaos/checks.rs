@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::cluster::{Cluster, LASTING_SOURCE, LASTING_TARGET, is_source};
-use crate::messages::Order;
+use crate::messages::{Counts, Order};
 use crate::process::PATIENCE;
 use crate::target::path_name;
 use crate::usage::Usage;
@@ -27,7 +27,7 @@ impl Cluster {
         for target in targets {
             sources.iter().try_for_each(|&source| self.probe(target, source))?;
         }
-        self.counts.add("quiet points", 1);
+        self.counts.add(Counts::QUIET_POINTS, 1);
         Ok(())
     }
 
@@ -102,7 +102,8 @@ impl Cluster {
             match result.ok_or("the probe has no result")? {
                 Ok(path) => {
                     // Default settings may fall back after a fault, but not before the first.
-                    let may_differ = !self.way.is_forced() && self.counts.get("quiet points") > 0;
+                    let may_differ =
+                        !self.way.is_forced() && self.counts.get(Counts::QUIET_POINTS) > 0;
                     let due = path_name(self.way.path());
                     ensure!(may_differ || path == due, "{pair} was {path}, and not {due}");
                     self.counts.add(format!("probes: {path}"), 1);

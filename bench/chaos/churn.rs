@@ -8,14 +8,14 @@ use rustix::process::Signal;
 
 use crate::cluster::{Cluster, LASTING_SOURCE, LASTING_TARGET, MORTAL_TARGET};
 use crate::messages::{Counts, Order};
-use crate::options::Fault;
+use crate::options::{Fault, name};
 use crate::usage::Usage;
 use crate::{Result, spread};
 
 const SAMPLES: u64 = 10;
 /// Tables and UCX's buffer pools have reached their size by this sample.
 const WARM: u64 = 3;
-const SLOTS: u32 = 64;
+const SLOTS: u32 = 256;
 const POOLS_AT_ONCE: u32 = 25;
 const CONTACT_WINDOW: Duration = Duration::from_millis(10);
 /// So many steps in a row that do not count mean that the run would never end.
@@ -44,7 +44,7 @@ pub(crate) fn run(
         cluster.check_quiet()?;
         cluster.check_usage(sample > WARM, Usage::CHURN_SLACK)?;
         if let Some((_, usage)) = cluster.usage[LASTING_SOURCE] {
-            println!("{:<12}{done:>7}: the source has {usage}", crate::options::name(cluster.way));
+            println!("{:<12}{done:>7}: the source has {usage}", name(cluster.way));
         }
     }
     cluster.shut_down(LASTING_TARGET, 0)?;
@@ -73,7 +73,7 @@ pub(crate) fn drop_pools(cluster: &mut Cluster) -> Result<u64> {
 /// past the window does not count.
 pub(crate) fn kill_at_first_contact(cluster: &mut Cluster) -> Result<u64> {
     cluster.start(MORTAL_TARGET, 4)?;
-    let (started, delay) = (Instant::now(), CONTACT_WINDOW.mul_f64(cluster.rng.f64().powi(2)));
+    let (started, delay) = (Instant::now(), CONTACT_WINDOW.mul_f64(cluster.rng.f64()));
     cluster.ask(MORTAL_TARGET, Order::Probe(cluster.addresses[LASTING_SOURCE]))?;
     sleep(delay.saturating_sub(started.elapsed()));
     let in_time = u64::from(started.elapsed() < CONTACT_WINDOW);
@@ -81,4 +81,20 @@ pub(crate) fn kill_at_first_contact(cluster: &mut Cluster) -> Result<u64> {
     cluster.counts.add("faults: kills within 10 ms of the first hint", in_time);
     cluster.ask(LASTING_SOURCE, Order::Report)?;
     Ok(in_time)
+}
+
+/// Starts a target, and kills it just after the source has begun to send it 6 MiB.
+pub(crate) fn kill_in_mid_transfer(cluster: &mut Cluster) -> Result<u64> {
+    cluster.start(MORTAL_TARGET, SLOTS)?;
+    let order = Order::Probe(cluster.addresses[LASTING_SOURCE]);
+    let is_moving = cluster.start_moving(LASTING_SOURCE, &[MORTAL_TARGET], &order)?;
+    sleep(spread(&mut cluster.rng, 0.1, 5.0));
+    // A target that stops reading first leaves the source with messages that it cannot send.
+    if cluster.faults.contains(&Fault::Stop) && cluster.rng.bool() {
+        cluster.process(MORTAL_TARGET).signal(Signal::STOP)?;
+        cluster.counts.add("faults: stops", 1);
+        sleep(spread(&mut cluster.rng, 2.0, 20.0));
+    }
+    cluster.kill(MORTAL_TARGET)?;
+    Ok(is_moving.into())
 }

@@ -3,7 +3,8 @@
 use std::collections::{HashSet, VecDeque};
 use std::mem;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
@@ -24,6 +25,8 @@ const NAMES: [&str; RANKS] =
     ["the lasting source", "the lasting target", "the mortal source", "the mortal target"];
 /// These lie below the ports that the kernel chooses, so a restart always finds its own free.
 const PORTS: std::ops::Range<u16> = 10_000..30_000;
+/// A request may never reach its source, as when it is cancelled or the link is cut.
+const ANSWER_WAIT: Duration = Duration::from_millis(250);
 /// How many of the driver's last actions a finding lists.
 const HISTORY: usize = 12;
 
@@ -109,6 +112,27 @@ impl Cluster {
         let mut report: Report = self.process(rank).receive()?;
         self.counts.merge(mem::take(&mut report.counts));
         Ok(report)
+    }
+
+    /// Gives `targets` an order that starts a large delivery, and waits a little for `source` to
+    /// answer one, so that the next fault finds data on its way. Returns whether it has answered.
+    pub(crate) fn start_moving(
+        &mut self,
+        source: usize,
+        targets: &[usize],
+        order: &Order,
+    ) -> Result<bool> {
+        self.ask(source, Order::Report)?;
+        let (before, started) = (self.counts.get(Counts::LARGE_REQUESTS), Instant::now());
+        targets.iter().try_for_each(|&target| self.ask(target, order.clone()).map(drop))?;
+        while started.elapsed() < ANSWER_WAIT {
+            self.ask(source, Order::Report)?;
+            if self.counts.get(Counts::LARGE_REQUESTS) > before {
+                return Ok(true);
+            }
+            sleep(Duration::from_millis(1));
+        }
+        Ok(false)
     }
 
     pub(crate) fn kill(&mut self, rank: usize) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::usage::Usage;
 use crate::{Result, spread};
 
 const SLOTS: u32 = 512;
-/// A round takes about 10 s. It is counted in faults, so that a seed fixes each round's faults.
+/// A round takes about 15 s. It is counted in faults, so that a seed fixes each round's faults.
 const FAULTS_A_ROUND: u32 = 14;
 /// The engine notices a vanished host in about ten seconds, and some cuts and stops outlast that.
 const LONG_OUTAGE: Duration = Duration::from_secs(13);
@@ -48,7 +48,6 @@ pub(crate) fn run(cluster: &mut Cluster, length: Duration, abandon: &AtomicBool)
     let (mut rounds, mut amid_faults) = (0, 0);
     // The first round is always a warm-up, so it takes two to check the usage.
     while rounds < 2 || started.elapsed() < length {
-        let is_warm = rounds > 0 && started.elapsed() > length / 4;
         let mut round = Round { cluster, clock: Duration::ZERO, repairs: Vec::new() };
         round.start_load()?;
         let before = round.cluster.counts.get(Counts::SUCCESSES);
@@ -57,18 +56,15 @@ pub(crate) fn run(cluster: &mut Cluster, length: Duration, abandon: &AtomicBool)
                 return Ok(());
             }
             round.cause_fault()?;
-            let pause = Duration::from_millis(round.cluster.rng.u64(0..1200));
+            let pause = Duration::from_millis(round.cluster.rng.u64(0..1600));
             round.wait(pause)?;
         }
         amid_faults += round.cluster.counts.get(Counts::SUCCESSES) - before;
-        round.wait(
-            round.repairs.iter().map(|(at, _)| *at - round.clock).max().unwrap_or_default(),
-        )?;
+        let last_repair = round.repairs.iter().map(|(at, _)| *at - round.clock).max();
+        round.wait(last_repair.unwrap_or_default())?;
         cluster.check_quiet()?;
-        cluster.check_usage(
-            is_warm || started.elapsed() >= length && rounds > 0,
-            Usage::CHAOS_SLACK,
-        )?;
+        let is_warm = rounds > 0 && started.elapsed() > length / 3;
+        cluster.check_usage(is_warm, Usage::CHAOS_SLACK)?;
         rounds += 1;
     }
     ensure!(amid_faults > 0, "no delivery succeeded between the faults");
@@ -161,13 +157,17 @@ impl Round<'_> {
     /// Starts large deliveries to or from `rank`, and returns at a random moment of them.
     fn burst(&mut self, rank: usize) -> Result<()> {
         let any = if self.cluster.rng.bool() { LASTING_SOURCE } else { MORTAL_SOURCE };
-        let source = self.cluster.addresses[if is_source(rank) { rank } else { any }];
-        for target in self.running() {
-            if !is_source(target) && (is_source(rank) || target == rank) {
-                self.cluster.ask(target, Order::Burst(source))?;
-            }
+        let source = if is_source(rank) { rank } else { any };
+        let (order, mut targets) = (Order::Burst(self.cluster.addresses[source]), self.running());
+        targets.retain(|&target| !is_source(target) && (rank == source || rank == target));
+        if self.cluster.rng.u32(..4) > 0 && self.is_running(source) {
+            self.cluster.start_moving(source, &targets, &order)?;
+        } else {
+            targets
+                .into_iter()
+                .try_for_each(|target| self.cluster.ask(target, order.clone()).map(drop))?;
         }
-        sleep(spread(&mut self.cluster.rng, 0.2, 30.0));
+        sleep(spread(&mut self.cluster.rng, 0.1, 10.0));
         Ok(())
     }
 

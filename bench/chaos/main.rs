@@ -28,6 +28,7 @@ mod source;
 mod target;
 mod usage;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -85,6 +86,9 @@ fn run(way: Way, options: &Options, abandon: &AtomicBool) -> (Counts, Option<Str
         (Ok(cluster), Mode::Contacts { count }) => {
             churn::run(cluster, count, churn::kill_at_first_contact, abandon)
         }
+        (Ok(cluster), Mode::Transfers { count }) => {
+            churn::run(cluster, count, churn::kill_in_mid_transfer, abandon)
+        }
     };
     let finding = result.err().map(|error| format!("on {}: {error}", name(way)));
     abandon.fetch_or(finding.is_some() && !options.keep_going, Ordering::Relaxed);
@@ -99,7 +103,7 @@ fn run(way: Way, options: &Options, abandon: &AtomicBool) -> (Counts, Option<Str
 
 /// Prints a row for each kind of event, and a column for each way.
 fn print_counts(ways: &[Way], counts: &[Counts]) {
-    let names: std::collections::BTreeSet<_> = counts.iter().flat_map(|way| way.0.keys()).collect();
+    let names: BTreeSet<_> = counts.iter().flat_map(|way| way.0.keys()).collect();
     let heading: String = ways.iter().map(|way| format!("{:>13}", name(way))).collect();
     println!("{:<44}{:>13}{heading}", "", "all");
     for event in names {

@@ -63,6 +63,8 @@ pub(crate) struct Counts(pub(crate) BTreeMap<String, u64>);
 impl Counts {
     pub(crate) const KILLS: &str = "faults: kills";
     pub(crate) const REQUESTS: &str = "requests that sources saw";
+    pub(crate) const LARGE_REQUESTS: &str = "requests that sources saw, large";
+    pub(crate) const QUIET_POINTS: &str = "quiet points";
     pub(crate) const SUCCESSES: &str = "deliveries: success";
     pub(crate) const VERIFIED: &str = "bytes verified";
 

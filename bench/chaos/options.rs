@@ -99,6 +99,7 @@ pub(crate) enum Mode {
     Chaos { seconds: u64 },
     Pools { count: u64 },
     Contacts { count: u64 },
+    Transfers { count: u64 },
 }
 
 #[derive(Debug)]
@@ -124,7 +125,7 @@ impl Options {
                     faults.retain(|fault| !unwanted.contains(fault));
                 }
                 "--keep-going" => keep_going = true,
-                "pools" | "contacts" if mode.is_none() => mode = Some(word),
+                "pools" | "contacts" | "transfers" if mode.is_none() => mode = Some(word),
                 _ => numbers.push(word.parse().map_err(|_| format!("`{word}` is not known"))?),
             }
         }
@@ -134,6 +135,7 @@ impl Options {
         let (mode, usual) = match mode.as_deref() {
             None => (Mode::Chaos { seconds: size.unwrap_or(180) }, &Way::ALL[..]),
             Some("pools") => (Mode::Pools { count: size.unwrap_or(10_000) }, &CHURN_WAYS[..]),
+            Some("transfers") => (Mode::Transfers { count: size.unwrap_or(300) }, &CHURN_WAYS[..]),
             Some(_) => (Mode::Contacts { count: size.unwrap_or(1000) }, &CHURN_WAYS[..]),
         };
         let seed = numbers.get(1).copied().unwrap_or_else(|| fastrand::u32(..).into());

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use fastrand::Rng;
-use kvferry::{Config, Engine, OfferStream, Outcome, PinRequest, Request, Transfer};
+use kvferry::{Cause, Config, Engine, OfferStream, Outcome, PinRequest, Request, Transfer};
 
 use crate::messages::{Counts, Order, Report, Setup};
-use crate::options::Fault;
+use crate::options::{Fault, Way};
 use crate::process::{Driver, PATIENCE};
 use crate::slots::{Slots, model};
 use crate::{Result, reset, spread};
@@ -228,7 +228,7 @@ impl Rank {
             (Handle::Stream(stream, ready), None) => self.continue_stream(stream, ready, &claim)?,
             (transfer, None) => transfer,
         };
-        self.counts.add("faults: cancels", due.is_some().into());
+        due.iter().for_each(|_| self.counts.add("faults: cancels", 1));
         if let Handle::Transfer(transfer) = &mut handle
             && let Poll::Ready(outcome) = Pin::new(transfer).poll(&mut Context::from_waker(waker))
         {
@@ -240,7 +240,7 @@ impl Rank {
 
     fn finish(&mut self, claim: Claim, outcome: Outcome) -> Result<()> {
         let context = |error| format!("{error}, after {outcome:?}");
-        if let Some(kvferry::Cause::Internal(why)) = &outcome.cause {
+        if let Some(Cause::Internal(why)) = &outcome.cause {
             return Err(format!("a transfer ended with an internal error: {why}").into());
         }
         if !self.setup.is_source {
@@ -263,7 +263,7 @@ impl Rank {
     /// Makes a pool that is dropped at a random moment, with whatever transfers use it.
     pub(crate) fn temporary_pool(&mut self, slots: u32) -> Result<u64> {
         // A forced mapped lane refuses the caller's memory at a target.
-        let may_register = self.setup.is_source || self.setup.way != crate::options::Way::Mapped;
+        let may_register = self.setup.is_source || self.setup.way != Way::Mapped;
         let pool = if may_register && self.rng.u32(..3) == 0 {
             Slots::register(&self.engine, slots, Arc::clone(&self.registered))?
         } else {
@@ -278,8 +278,13 @@ impl Rank {
     /// Takes a slot for as many of `keys` as the pool has room for, unless that is none.
     pub(crate) fn claim(&mut self, pool: u64, mut keys: Vec<u64>) -> Result<Option<Claim>> {
         keys.truncate(self.pool(pool).available());
+        // The engine sends long runs of slots from the pool itself, and gathers short ones first.
+        let consecutive = keys.len() > 8 && self.rng.u32(..3) > 0;
+        if consecutive {
+            self.pool(pool).sort();
+        }
         let mut slots = self.pool(pool).take(keys.len())?;
-        if self.rng.bool() {
+        if !consecutive && self.rng.bool() {
             self.rng.shuffle(&mut slots);
         }
         Ok((!keys.is_empty()).then_some(Claim { pool, keys, slots }))

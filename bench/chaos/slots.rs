@@ -68,6 +68,11 @@ impl Slots {
         self.count as usize - self.free.len()
     }
 
+    /// Makes the next slots to be taken as nearly consecutive as they can be.
+    pub(crate) fn sort(&mut self) {
+        self.free.make_contiguous().sort_unstable();
+    }
+
     /// Takes `count` slots, which must be available.
     pub(crate) fn take(&mut self, count: usize) -> Result<Vec<u32>> {
         let slots: Vec<_> = self.free.drain(..count).collect();

@@ -7,13 +7,14 @@ use crate::messages::Counts;
 use crate::options::Fault;
 use crate::rank::{Claim, Event, Handle, MAIN_POOL, Rank};
 use crate::slots::{BLOCK_TOKENS, LAYERS};
-use crate::target::{PROBE, prompt, reused_id};
+use crate::target::{LARGE_BLOCKS, PROBE, prompt, reused_id};
 
 impl Rank {
     pub(crate) fn answer(&mut self, request: PinRequest) -> Result<()> {
         self.counts.add(Counts::REQUESTS, 1);
         let keys = request.keys().map(|key| Ok(u64::from_be_bytes(key.try_into()?)));
         let mut keys = keys.collect::<Result<Vec<_>>>()?;
+        self.counts.add(Counts::LARGE_REQUESTS, (keys.len() == LARGE_BLOCKS).into());
         let id = request.request_id().to_owned();
         if id.starts_with(PROBE) {
             return self.grant(request, MAIN_POOL, keys);

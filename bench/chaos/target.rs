@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::thread;
+use std::time::Duration;
 
 use fastrand::Rng;
 use kvferry::{Lane, Outcome, Request, Status, Transfer, Transport};
@@ -16,7 +17,7 @@ use crate::{Result, spread};
 /// A request whose id begins with this is served in full, and is never disturbed.
 pub(crate) const PROBE: &str = "probe";
 /// This is 6 MiB, which is more than the packed lane's credit and the put lane's window.
-const LARGE_BLOCKS: usize = 192;
+pub(crate) const LARGE_BLOCKS: usize = 192;
 const KEYS_A_PROMPT: u64 = 256;
 
 /// The keys of a prompt's first blocks.
@@ -71,7 +72,7 @@ impl Rank {
         let transfer = self.engine.deliver(request, pool.blocks(&keys, &slots))?;
         thread::sleep(spread(&mut self.rng, 0.02, 5.0));
         self.counts.add("faults: pools dropped", 1);
-        if !transfer.wait_timeout(std::time::Duration::ZERO) {
+        if !transfer.wait_timeout(Duration::ZERO) {
             self.counts.add("faults: pools dropped in mid-delivery", 1);
             return Ok(());
         }
