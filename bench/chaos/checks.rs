@@ -88,7 +88,7 @@ impl Cluster {
         self.alive().into_iter().try_for_each(|rank| self.ask(rank, Order::Audit).map(drop))
     }
 
-    fn probe(&mut self, target: usize, source: usize) -> Result<()> {
+    pub(crate) fn probe(&mut self, target: usize, source: usize) -> Result<()> {
         let pair =
             format!("{} from {}", self.process(target).name.clone(), self.process(source).name);
         let mut causes = Vec::new();

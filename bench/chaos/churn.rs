@@ -9,13 +9,14 @@ use rustix::process::Signal;
 use crate::cluster::{Cluster, LASTING_SOURCE, LASTING_TARGET, MORTAL_TARGET};
 use crate::messages::{Counts, Order};
 use crate::options::{Fault, name};
+use crate::target::LARGE_BLOCKS;
 use crate::usage::Usage;
 use crate::{Result, spread};
 
 const SAMPLES: u64 = 10;
 /// Tables and UCX's buffer pools have reached their size by this sample.
 const WARM: u64 = 3;
-const SLOTS: u32 = 256;
+const SLOTS: u32 = 128;
 const POOLS_AT_ONCE: u32 = 25;
 const CONTACT_WINDOW: Duration = Duration::from_millis(10);
 /// So many steps in a row that do not count mean that the run would never end.
@@ -83,9 +84,13 @@ pub(crate) fn kill_at_first_contact(cluster: &mut Cluster) -> Result<u64> {
     Ok(in_time)
 }
 
-/// Starts a target, and kills it just after the source has begun to send it 6 MiB.
+/// Starts a target, and kills it just after the source has begun to send it 8 MiB.
 pub(crate) fn kill_in_mid_transfer(cluster: &mut Cluster) -> Result<u64> {
-    cluster.start(MORTAL_TARGET, SLOTS)?;
+    cluster.start(MORTAL_TARGET, LARGE_BLOCKS as u32)?;
+    // Some targets die in their connection's first transfer, and the others in its second.
+    if cluster.rng.u32(..4) > 0 {
+        cluster.probe(MORTAL_TARGET, LASTING_SOURCE)?;
+    }
     let order = Order::Probe(cluster.addresses[LASTING_SOURCE]);
     let is_moving = cluster.start_moving(LASTING_SOURCE, &[MORTAL_TARGET], &order)?;
     sleep(spread(&mut cluster.rng, 0.1, 5.0));

@@ -76,7 +76,7 @@ impl Cluster {
     /// Starts a rank with a pool of `slots`, and waits until it listens.
     pub(crate) fn start(&mut self, rank: usize, slots: u32) -> Result<()> {
         let mut wrapper = self.hosts.command(host(self.way, rank), "env");
-        if self.way.crosses_hosts() {
+        if self.way.is_over_tcp() {
             wrapper.env("UCX_TLS", "tcp");
         }
         let (way, listen, faults) = (self.way, self.addresses[rank], self.faults.clone());

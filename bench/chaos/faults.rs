@@ -14,9 +14,9 @@ use crate::options::Fault;
 use crate::usage::Usage;
 use crate::{Result, spread};
 
-const SLOTS: u32 = 512;
+const SLOTS: u32 = 192;
 /// A round takes about 15 s. It is counted in faults, so that a seed fixes each round's faults.
-const FAULTS_A_ROUND: u32 = 14;
+const FAULTS_A_ROUND: u32 = 12;
 /// The engine notices a vanished host in about ten seconds, and some cuts and stops outlast that.
 const LONG_OUTAGE: Duration = Duration::from_secs(13);
 /// Each fault is as likely as it is frequent here.
@@ -56,7 +56,7 @@ pub(crate) fn run(cluster: &mut Cluster, length: Duration, abandon: &AtomicBool)
                 return Ok(());
             }
             round.cause_fault()?;
-            let pause = Duration::from_millis(round.cluster.rng.u64(0..1600));
+            let pause = Duration::from_millis(round.cluster.rng.u64(0..2000));
             round.wait(pause)?;
         }
         amid_faults += round.cluster.counts.get(Counts::SUCCESSES) - before;

@@ -14,6 +14,9 @@ pub(crate) enum Way {
     Packed,
     Put,
     Auto,
+    /// UCX's TCP on the loopback device, where it has faults that it does not have between hosts.
+    PackedLo,
+    PutLo,
     PackedTcp,
     PutTcp,
     BuiltInTcp,
@@ -22,11 +25,13 @@ pub(crate) enum Way {
 }
 
 impl Way {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Mapped,
         Self::Packed,
         Self::Put,
         Self::Auto,
+        Self::PackedLo,
+        Self::PutLo,
         Self::PackedTcp,
         Self::PutTcp,
         Self::BuiltInTcp,
@@ -37,6 +42,10 @@ impl Way {
         matches!(self, Self::PackedTcp | Self::PutTcp | Self::BuiltInTcp | Self::AutoTcp)
     }
 
+    pub(crate) fn is_over_tcp(self) -> bool {
+        self.crosses_hosts() || matches!(self, Self::PackedLo | Self::PutLo)
+    }
+
     /// Whether the engine has to use [`Way::path`], and may not fall back.
     pub(crate) fn is_forced(self) -> bool {
         !matches!(self, Self::Auto | Self::AutoTcp)
@@ -45,8 +54,10 @@ impl Way {
     pub(crate) fn path(self) -> (Transport, Lane) {
         match self {
             Self::Mapped | Self::Auto => (Transport::Ucx, Lane::Mapped),
-            Self::Put | Self::PutTcp => (Transport::Ucx, Lane::Put),
-            Self::Packed | Self::PackedTcp | Self::AutoTcp => (Transport::Ucx, Lane::Packed),
+            Self::Put | Self::PutLo | Self::PutTcp => (Transport::Ucx, Lane::Put),
+            Self::Packed | Self::PackedLo | Self::PackedTcp | Self::AutoTcp => {
+                (Transport::Ucx, Lane::Packed)
+            }
             Self::BuiltInTcp => (Transport::Tcp, Lane::Packed),
         }
     }
@@ -143,7 +154,7 @@ impl Options {
     }
 }
 
-const CHURN_WAYS: [Way; 2] = [Way::Auto, Way::PackedTcp];
+const CHURN_WAYS: [Way; 3] = [Way::Auto, Way::PackedLo, Way::PackedTcp];
 
 /// The name that a way or a fault has on the command line.
 pub(crate) fn name(value: impl Serialize) -> String {

@@ -279,7 +279,7 @@ impl Rank {
     pub(crate) fn claim(&mut self, pool: u64, mut keys: Vec<u64>) -> Result<Option<Claim>> {
         keys.truncate(self.pool(pool).available());
         // The engine sends long runs of slots from the pool itself, and gathers short ones first.
-        let consecutive = keys.len() > 8 && self.rng.u32(..3) > 0;
+        let consecutive = keys.len() > 4 && self.rng.u32(..3) > 0;
         if consecutive {
             self.pool(pool).sort();
         }

@@ -11,16 +11,15 @@ use kvferry::{Blocks, Component, Dtype, Engine, Error, Model, Pool, PoolSpec, Qu
 
 use crate::Result;
 
-pub(crate) const LAYERS: u32 = 2;
+pub(crate) const LAYERS: u32 = 4;
 pub(crate) const BLOCK_TOKENS: u32 = 16;
 const KV: &str = "attention";
-const PLANES: [(u32, &str); 4] = [(0, "k"), (0, "v"), (1, "k"), (1, "v")];
 /// Keys are below this, and the canary of slot `n` is the block of the key `CANARY + n`.
 pub(crate) const CANARY: u64 = 1 << 47;
 
-/// Its blocks have 32 KiB.
+/// Its blocks have 128 KiB.
 pub(crate) fn model() -> Result<Model> {
-    Ok(Model::new("chaos", LAYERS, [Component::attention(0..LAYERS, 4, 64, Dtype::Bf16)])?)
+    Ok(Model::new("chaos", LAYERS, [Component::attention(0..LAYERS, 4, 128, Dtype::Bf16)])?)
 }
 
 pub(crate) struct Slots {
@@ -112,7 +111,7 @@ impl Slots {
 
     pub(crate) fn fill(&self, slot: u32, key: u64) -> Result<()> {
         let mut guard = self.pool.write(KV, slot)?;
-        for (plane, (layer, part)) in PLANES.into_iter().enumerate() {
+        for (plane, (layer, part)) in planes().enumerate() {
             let words = guard.plane_mut(layer, part)?.as_chunks_mut().0;
             words.iter_mut().zip(first_word(key, plane)..).for_each(|(to, word)| {
                 *to = word.to_le_bytes();
@@ -124,7 +123,7 @@ impl Slots {
     /// Checks that `slot` holds the block of `key`, and returns how many bytes that is.
     pub(crate) fn verify(&self, slot: u32, key: u64) -> Result<u64> {
         let (guard, mut bytes) = (self.pool.read(KV, slot)?, 0);
-        for (plane, (layer, part)) in PLANES.into_iter().enumerate() {
+        for (plane, (layer, part)) in planes().enumerate() {
             let words = guard.plane(layer, part)?.as_chunks().0;
             let mut pairs =
                 words.iter().map(|word| u64::from_le_bytes(*word)).zip(first_word(key, plane)..);
@@ -149,6 +148,10 @@ impl Slots {
             .map_err(|error| format!("a late write damaged a canary: {error}"))?;
         Ok(())
     }
+}
+
+fn planes() -> impl Iterator<Item = (u32, &'static str)> {
+    (0..LAYERS).flat_map(|layer| [(layer, "k"), (layer, "v")])
 }
 
 /// No word is the same as one of another key, plane or position.

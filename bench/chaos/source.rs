@@ -46,7 +46,7 @@ impl Rank {
             return Ok(());
         }
         let (id, number) = reused_id(&mut self.rng);
-        self.offer(&id, MAIN_POOL, prompt(number, 8))
+        self.offer(&id, MAIN_POOL, prompt(number, 4))
     }
 
     /// Declares some more of a stream ready, or finishes it.

@@ -16,8 +16,8 @@ use crate::{Result, spread};
 
 /// A request whose id begins with this is served in full, and is never disturbed.
 pub(crate) const PROBE: &str = "probe";
-/// This is 6 MiB, which is more than the packed lane's credit and the put lane's window.
-pub(crate) const LARGE_BLOCKS: usize = 192;
+/// This is 8 MiB, which is more than the packed lane's credit and the put lane's window.
+pub(crate) const LARGE_BLOCKS: usize = 64;
 const KEYS_A_PROMPT: u64 = 256;
 
 /// The keys of a prompt's first blocks.
@@ -38,7 +38,7 @@ pub(crate) fn path_name((transport, lane): (Transport, Lane)) -> String {
 impl Rank {
     pub(crate) fn deliver_something(&mut self, source: SocketAddr) -> Result<()> {
         let blocks =
-            if self.rng.u32(..25) == 0 { self.rng.usize(9..64) } else { self.rng.usize(1..9) };
+            if self.rng.u32(..25) == 0 { self.rng.usize(5..24) } else { self.rng.usize(1..5) };
         let pool = match self.chance(Fault::Pools, 6) {
             true => self.temporary_pool(blocks as u32)?,
             false => MAIN_POOL,

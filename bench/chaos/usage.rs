@@ -17,7 +17,7 @@ impl Usage {
     /// How far a flat process may go past its warm usage. UCX's buffer pools grow by megabytes at
     /// a new peak of load and never shrink, and each live peer may hold a few sockets and queues.
     pub(crate) const CHAOS_SLACK: Self =
-        Self { anonymous_kib: 16 << 10, shared_mappings: 6, shared_kib: 24 << 10, descriptors: 4 };
+        Self { anonymous_kib: 16 << 10, shared_mappings: 6, shared_kib: 20 << 10, descriptors: 4 };
     /// The same for a run that repeats one small step, and so has no new peaks.
     pub(crate) const CHURN_SLACK: Self =
         Self { anonymous_kib: 4 << 10, shared_mappings: 2, shared_kib: 10 << 10, descriptors: 2 };
