@@ -1,9 +1,11 @@
-//! A panic in a session fails that session only. Two request ids cause one, in tests alone.
+//! A panic in a session fails that session only. Three request ids cause one, in tests alone.
 
+use std::sync::{Arc, Barrier};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::test_rank::{PATIENCE, Rank, outcome};
-use crate::{Cause, Lane, Outcome, Transport};
+use crate::{Cause, Component, Dtype, Lane, Model, Outcome, Transport};
 
 fn assert_panicked(outcome: &Outcome) {
     let panicked = matches!(&outcome.cause, Some(Cause::Internal(why)) if why.contains("panicked"));
@@ -36,4 +38,36 @@ fn a_panic_fails_its_session_and_no_other() {
         assert_eq!([&source, &target].map(|rank| rank.0.stats().sessions), [0, 0]);
         [source, target].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
     }
+}
+
+/// Holds an engine's thread from its first meeting at the barrier to its second.
+struct Hold(Barrier);
+
+impl Wake for Hold {
+    fn wake(self: Arc<Self>) {
+        self.0.wait();
+        self.0.wait();
+    }
+}
+
+#[test]
+fn a_source_that_panics_stops_its_reads_before_it_releases_its_pins() {
+    let model = Model::new("m", 1, [Component::attention(0..1, 4, 128, Dtype::Bf16)]).unwrap();
+    let [source, target] =
+        [(); 2].map(|()| Rank::with_model(model.clone(), Transport::Ucx, Lane::Packed));
+    let _deliveries = [("filler", 0), ("panic in mid-transfer", 1), ("fence", 2)]
+        .map(|(id, slot)| target.deliver(id, slot, &source));
+    assert_eq!(outcome(&source.offer("fence", 2)).cause, None);
+    let (hold, unclaimed) = (Arc::new(Hold(Barrier::new(2))), target.offer("unclaimed", 3));
+    unclaimed.outcome.wake_when_kept(Waker::from(Arc::clone(&hold)));
+    unclaimed.cancel();
+    hold.0.wait();
+
+    // The payload fills UCX's queue, so the next chunk waits there to be read from the pool.
+    let filler = source.offer_with("filler", 0, vec![0; 8 << 20]);
+    assert_eq!(outcome(&source.offer("panic in mid-transfer", 1)).committed_blocks, 0);
+    assert_eq!(Arc::strong_count(&source.1.region), 1, "a chunk still points into the pool");
+    hold.0.wait();
+    assert_eq!(outcome(&filler).cause, None);
+    [source, target].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
 }

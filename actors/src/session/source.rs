@@ -216,6 +216,8 @@ impl SourceSession {
         self.core.network.activity().note();
         let bench = &mut self.core.workbench.borrow_mut();
         match mover.take_turn(bench, (pool, &found.slots), claim, slice) {
+            #[cfg(test)]
+            Ok(_) if self.ticket.request_id == "panic in mid-transfer" => panic!("as asked"),
             Ok((bytes, over)) => self.machine.transmitted(leg, bytes as u64, over),
             Err(_) if !claim.connection.link.is_open() => {
                 self.machine.stop_leg(leg, claim.connection.closed())

@@ -15,7 +15,11 @@ pub(super) struct Rank(pub(super) Handle, pub(super) Arc<PoolCore>);
 
 impl Rank {
     pub(super) fn start(transport: Transport, lane: Lane) -> Self {
-        let model = Arc::new(Model::load("tiny", None).unwrap());
+        Self::with_model(Model::load("tiny", None).unwrap(), transport, lane)
+    }
+
+    pub(super) fn with_model(model: Model, transport: Transport, lane: Lane) -> Self {
+        let model = Arc::new(model);
         let shard = Parallelism::default().shard(&model, 0).unwrap();
         let spec = PoolSpec::new(4, 16);
         let (planes, len) =
@@ -47,8 +51,12 @@ impl Rank {
     }
 
     pub(super) fn offer(&self, id: &str, slot: u32) -> Submitted {
+        self.offer_with(id, slot, Vec::new())
+    }
+
+    pub(super) fn offer_with(&self, id: &str, slot: u32, payload: Vec<u8>) -> Submitted {
         let pins = Handle::pin(&self.1, &table(slot), None).unwrap();
-        self.0.offer(label(id), None, (Arc::new(table(slot)), pins), Some(Vec::new())).unwrap()
+        self.0.offer(label(id), None, (Arc::new(table(slot)), pins), Some(payload)).unwrap()
     }
 
     pub(super) fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
