@@ -107,7 +107,10 @@ pub enum Error {
     #[error("{0}")]
     Ucx(String),
     /// The engine cannot listen on its address.
-    #[error("cannot listen on {address}: {source}; choose another address or port")]
+    #[error(
+        "cannot listen on {address}: {source}; {}",
+        remedy(source, "choose another address or port")
+    )]
     #[non_exhaustive]
     Listen {
         /// The address asked for.
@@ -148,17 +151,17 @@ pub enum Error {
         source: crate::DiskError,
     },
     /// The system refused a thread or a descriptor.
-    #[error("the system refused a thread or descriptor: {0}; {remedy}", remedy = limit_remedy(.0))]
+    #[error("the system refused a thread or descriptor: {0}; {remedy}", remedy = remedy(.0, "raise the process's limits"))]
     System(#[source] io::Error),
     /// The engine has stopped.
     #[error("the engine has shut down; start a new one")]
     Shutdown,
 }
 
-fn limit_remedy(error: &io::Error) -> &'static str {
+fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {
     match Errno::from_io_error(error) {
         Some(Errno::MFILE) => RAISE_DESCRIPTORS,
-        _ => "raise the process's limits",
+        _ => otherwise,
     }
 }
 

@@ -42,6 +42,18 @@ pub(super) fn unanswered(address: SocketAddr) -> Cause {
     ))
 }
 
+/// Bounds a part of the handshake, and names the peer if that part is cut short.
+async fn within<T>(
+    limit: Duration,
+    address: SocketAddr,
+    part: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, Cause> {
+    timeout(limit, part).await.map_err(|_| unanswered(address))?.map_err(|cause| match cause {
+        Cause::PeerLost(why) => Cause::PeerLost(format!("{address}: {why}")),
+        other => other,
+    })
+}
+
 /// Returns the peer's incarnation. Its connection is in the directory, or about to be.
 pub(super) async fn meet(
     core: &Rc<Core>,
@@ -53,7 +65,7 @@ pub(super) async fn meet(
     let (ours, settings) = (own_hello(core), core.settings());
     let greeting = greet(&mut socket, remote, &settings.admission, &ours, dialed);
     let Greeting { version, theirs, transport } =
-        timeout(GREETING_TIMEOUT, greeting).await.map_err(|_| unanswered(remote))??;
+        within(GREETING_TIMEOUT, remote, greeting).await?;
 
     let decides = ours.incarnation < theirs.incarnation;
     let reservation = decides.then(|| core.directory.reserve(theirs.incarnation));
@@ -82,16 +94,15 @@ pub(super) async fn meet(
         };
         if version == 1 { setup.version_1(duplicate).await } else { setup.version_2(terms).await }
     };
-    let (ucx, fallback) =
-        match timeout(SETUP_TIMEOUT, settling).await.map_err(|_| unanswered(remote))?? {
-            Settled::Duplicate => return Ok(theirs.incarnation),
-            Settled::Failed(why) => {
-                return Err(Failure { cause: unreached(why), is_transient: false });
-            }
-            Settled::Ucx(pending) => (Some(*pending), None),
-            Settled::Socket => (None, None),
-            Settled::FellBack(why) => (None, Some(why)),
-        };
+    let (ucx, fallback) = match within(SETUP_TIMEOUT, remote, settling).await? {
+        Settled::Duplicate => return Ok(theirs.incarnation),
+        Settled::Failed(why) => {
+            return Err(Failure { cause: unreached(why), is_transient: false });
+        }
+        Settled::Ucx(pending) => (Some(*pending), None),
+        Settled::Socket => (None, None),
+        Settled::FellBack(why) => (None, Some(why)),
+    };
 
     let processes = processes.filter(|_| ucx.is_some());
     let peer = PeerInfo {

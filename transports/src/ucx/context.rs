@@ -78,9 +78,7 @@ impl Context {
             let report = printed(|stream| {
                 api.ucp_config_print(config, stream, ptr::null(), sys::UCS_CONFIG_PRINT_CONFIG);
             });
-            let asked = report.lines().find_map(|line| line.strip_prefix("UCX_TLS="));
-            let allowed = asked.and_then(room::transports);
-            settings.overrides.extend(allowed.map(|allowed| ("TLS".into(), allowed)));
+            settings.adapt_to(&report);
             let configured = settings.overrides.iter().try_for_each(|(key, value)| {
                 let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
                 let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());

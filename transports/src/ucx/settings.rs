@@ -2,6 +2,8 @@
 
 use std::env;
 
+use super::room;
+
 /// Room in a segment for UCX's headers and ours.
 const HEADER_ROOM: usize = 512;
 /// As many runs of 32 KiB, the commonest page of a cache, as UCX sends in one piece.
@@ -27,6 +29,20 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn from_environment(version: (u32, u32, u32), devices: Option<String>) -> Self {
         Self::new(version, devices, &|name| env::var(format!("UCX_{name}")).ok())
+    }
+
+    /// Adds the settings that are edits of UCX's own, which `report` lists as it has read them from
+    /// its defaults, `ucx.conf` and the environment.
+    pub(super) fn adapt_to(&mut self, report: &str) {
+        let value = |name| report.lines().find_map(|line| line.strip_prefix(name));
+        let transports = value("UCX_TLS=").and_then(room::transports);
+        self.overrides.extend(transports.map(|allowed| ("TLS".into(), allowed)));
+        // `thp` takes each worker's buffers from `posix_memalign`. glibc does not reuse such blocks
+        // once they are freed, so every peer that came and went would cost 2 MiB.
+        let methods = value("UCX_ALLOC_PRIO=").filter(|_| env::var_os("UCX_ALLOC_PRIO").is_none());
+        let kept = methods.map(|all| all.split(',').filter(|&it| it != "thp").collect::<Vec<_>>());
+        let kept = kept.filter(|kept| !kept.is_empty());
+        self.overrides.extend(kept.map(|kept| ("ALLOC_PRIO".into(), kept.join(","))));
     }
 
     fn new(
