@@ -228,7 +228,9 @@ fn a_ucx_that_cannot_start_fails_with_the_engines_message() {
 fn too_few_descriptors_are_named_by_both() {
     let machine = Machine::healthy().under(&["prlimit", "--nofile=100"]);
     let message = machine.doctor(0).message("descriptors", "warning", ["only 100", "ulimit -n"]);
-    machine.kvferry("run --model tiny --decode tp=16").assert_error(1, &message);
+    let many_peers = "--model tiny --decode tp=16";
+    assert_said_once(&machine.run(many_peers, &json!({})), &message);
+    machine.kvferry(&format!("run {many_peers} --transport ucx")).assert_error(1, &message);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::rank::{Rank, Setup, Way, until};
 use crate::relay::Relay;
 
 /// The magic word and the oldest and newest wire version.
-const PREAMBLE_BYTES: usize = 12;
+pub(crate) const PREAMBLE_BYTES: usize = 12;
 /// The preamble, a challenge and a response.
 const PROOF_BYTES: usize = PREAMBLE_BYTES + 33 + 32;
 const PENDING_HANDSHAKES: usize = 256;
@@ -90,7 +90,7 @@ fn connect(address: SocketAddr) -> TcpStream {
     socket
 }
 
-fn descriptors(rank: &Rank) -> usize {
+pub(crate) fn descriptors(rank: &Rank) -> usize {
     std::fs::read_dir(format!("/proc/{}/fd", rank.pid())).unwrap().count()
 }
 

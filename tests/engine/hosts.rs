@@ -49,6 +49,14 @@ impl Hosts {
         enter(&self.0[host]).into_iter().chain(rest.map(Into::into)).collect()
     }
 
+    /// As [`wrapper`](Self::wrapper), for a container that has only its network to itself.
+    pub(crate) fn wrapper_on_one_kernel(&self, host: usize) -> Vec<String> {
+        let (mount, devices) =
+            ("mount -t sysfs sysfs /sys && exec \"$@\"", format!("UCX_NET_DEVICES={DEVICE}"));
+        let rest = ["unshare", "--mount", "sh", "-c", mount, "sh", "env", &devices];
+        enter(&self.0[host]).into_iter().chain(rest.map(Into::into)).collect()
+    }
+
     pub(crate) fn shell(&self, host: usize, script: &str) {
         let mut command = Command::new("timeout");
         let status =

@@ -7,11 +7,17 @@ mod hosts;
 mod process;
 mod rank;
 mod relay;
+mod warnings;
 
 mod admission;
+mod blocking;
+mod congestion;
+mod dead_peers;
 mod delays;
+mod dialing;
 mod embedding;
 mod endings;
+mod fallback;
 mod gpu;
 mod group;
 mod input;
