@@ -171,7 +171,11 @@ impl Peer {
             let (link, peer) = (&*connection.link, &connection.peer);
             PeerPool::reach(pool, Means { link, peer, forced, devices, permit, witnesses }).await
         };
-        let search = context.spawn(search.into_actor(self).map(move |pool, peer, _| {
+        let search = context.spawn(search.into_actor(self).map(move |pool, peer, context| {
+            // actix may poll a cancelled future once more, and a retired pool must not come back.
+            if peer.pools.get(&id).is_none_or(|known| known.search != context.handle()) {
+                return;
+            }
             let lane = pool.as_ref().map(PeerPool::lane).map_err(Cause::clone);
             peer.connection.peer_pools.borrow_mut().extend(pool.map(|pool| (id, Rc::new(pool))));
             peer.connection.send(&Message::PoolLane { id, lane });
@@ -184,6 +188,10 @@ impl Peer {
         let (connection, pool) = (Rc::clone(&self.connection), self.pools.remove(&id));
         pool.iter().for_each(|pool| _ = context.cancel_future(pool.search));
         connection.peer_pools.borrow_mut().remove(&id);
+        debug_assert!(
+            connection.peer_pools.borrow().len() <= self.pools.len(),
+            "a retired pool is still known"
+        );
         tokio::task::spawn_local(async move {
             if let Some(pool) = pool {
                 pool.witnesses.closed().await;
