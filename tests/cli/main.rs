@@ -1,6 +1,7 @@
 //! The command line, as scripts use it.
 
 mod command;
+#[expect(dead_code, reason = "only the engine's tests put two hosts on one kernel")]
 #[path = "../engine/hosts.rs"]
 mod hosts;
 #[path = "../cuda/stand_in.rs"]

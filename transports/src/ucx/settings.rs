@@ -62,6 +62,11 @@ impl Settings {
         if version >= (1, 14, 0) && untouched(&["MAX_RMA_RAILS"]) {
             set("MAX_RMA_RAILS", &RAILS);
         }
+        // The cache in 1.13 keeps 1 MiB of each destroyed worker's buffers for good. Its RDMA
+        // transport has a cache of its own.
+        if version < (1, 14, 0) && untouched(&["RCACHE_ENABLE"]) {
+            set("RCACHE_ENABLE", &"n");
+        }
         // The default 8 KiB segments cost a system call each. UCX needs RX to be at least TX, so
         // setting either leaves both to the user. Older versions match a transport's keys without
         // its prefix and newer ones with it, and each ignores the other spelling.
