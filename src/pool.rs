@@ -105,7 +105,7 @@ impl Pool {
         let region = unsafe {
             match device_of(spec) {
                 Some(device) => engine.device(device)?.adopt(spans, owner)?,
-                None => refuse_device_memory(&spans).map(|()| Region::new(spans, owner))?,
+                None => refuse_device_memory(&spans).map(|()| Region::of_caller(spans, owner))?,
             }
         };
         Ok(Self::new(engine, engine.register(region)?, arrangement, planes, addresses))

@@ -24,12 +24,16 @@ fn a_source_outlives_a_pool_or_a_target_that_has_gone_and_unmaps_the_rest() {
             source.offer("first", 0..1);
             target.fetch("first", &[source.address], 0..1).assert("success", 1, None);
             source.freeze();
-            target.with(source.address, |local, source| {
+            target.with((source.address, is_killed), |local, (source, is_killed)| {
                 let before = std::fs::read_to_string("/proc/self/maps").unwrap();
                 let pool = local.engine().allocate(&PoolSpec::new(3, BLOCK_TOKENS)).unwrap();
                 local.engine().hint("r", &[source]).unwrap();
                 let request = Request::new("r").timeout(Duration::from_millis(20));
                 local.engine().deliver(request, named(&pool, 0..1, |_| 0)).unwrap().wait();
+                // A target that dies retires nothing, so its source goes on to map the pool.
+                if is_killed {
+                    return std::mem::forget(pool);
+                }
                 drop(pool);
                 let count = |maps: &str| maps.matches(" rw-s ").count();
                 let now = || std::fs::read_to_string("/proc/self/maps").unwrap();

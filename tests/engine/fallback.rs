@@ -102,6 +102,16 @@ fn with_its_port_range_open_in_both_directions_ucx_is_used() {
 }
 
 #[test]
+fn a_peer_for_which_no_port_is_left_gets_the_socket() {
+    let (hosts, range) = (Hosts::new(), [("UCX_TCP_PORT_RANGE", "7100-7101")]);
+    let mut source = start(on_host(&hosts, 0, &range), ADDRESSES[0], (None, None));
+    let mut targets = [0; 3].map(|_| start(on_host(&hosts, 1, &[]), ADDRESSES[1], (None, None)));
+    let routes = targets.each_mut().map(|target| transfer_twice(&mut source, target).1);
+    assert_eq!(routes, ["tcp/wire", "tcp/wire", "socket"]);
+    assert_warned_once(&mut targets[2], NO_UCX, "UCX_TCP_PORT_RANGE=7100-7101");
+}
+
+#[test]
 fn a_forced_transport_or_lane_fails_with_the_cause_and_healthy_peers_go_on() {
     let hosts = Hosts::new();
     let mut source = start(on_host(&hosts, 0, &[]), ADDRESSES[0], (None, None));

@@ -8,9 +8,9 @@ use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
@@ -24,47 +24,58 @@ type Job = Box<dyn FnOnce() + Send>;
 /// A kind of work.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Work {
-    /// Creating and destroying UCX workers, which opens devices and takes UCX's locks.
+    /// Creating UCX workers, which opens devices and takes UCX's locks.
     Connect,
-    /// Mapping a peer's memory, which may wait for that process or for a GPU.
-    Map,
-    /// Freeing memory, which takes long for a large pool and runs its owner's code.
+    /// Destroying them, which may free what a creation is waiting for.
+    Disconnect,
+    /// Freeing and unmapping memory, which takes long for a large pool.
     Free,
+    /// Dropping what a caller gave as an owner, which runs the caller's code.
+    Release,
     /// Calling the `tracing` subscriber, which may write to a disk or a full pipe.
     Log,
 }
 
-struct Queue {
-    jobs: mpsc::Sender<Job>,
-    len: Arc<AtomicUsize>,
+/// Jobs that run in order on a thread, which starts with the first and ends after the last.
+#[derive(Debug)]
+pub struct Queue {
+    name: &'static str,
+    jobs: OnceLock<mpsc::Sender<Job>>,
+    len: OnceLock<Arc<AtomicUsize>>,
+}
+
+struct Queues {
+    by_work: [Queue; 5],
+    /// Each of the engine's jobs holds a clone until it has run.
+    unfinished: mpsc::Sender<()>,
 }
 
 thread_local! {
-    static QUEUES: RefCell<Option<[Option<Queue>; 4]>> = const { RefCell::new(None) };
+    static QUEUES: RefCell<Option<Queues>> = const { RefCell::new(None) };
     static SERVES_A_QUEUE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Makes the current thread an engine's. Dropping it waits for the queued work.
 #[derive(Debug)]
-pub struct EngineThread(());
+pub struct EngineThread {
+    finished: mpsc::Receiver<()>,
+}
 
 impl EngineThread {
     /// From now on, this thread's slow calls go to the queues.
     pub fn enter() -> Self {
-        QUEUES.set(Some(Default::default()));
-        Self(())
+        let (unfinished, finished) = mpsc::channel();
+        let by_work = ["connect", "close", "free", "release", "log"].map(Queue::new);
+        QUEUES.set(Some(Queues { by_work, unfinished }));
+        Self { finished }
     }
 }
 
 impl Drop for EngineThread {
     /// The process may exit next, and UCX's destructors must not run beside a call into it.
     fn drop(&mut self) {
-        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
-        for queue in QUEUES.take().into_iter().flatten().flatten() {
-            let (done, emptied) = mpsc::channel::<()>();
-            queue.push(Box::new(|| drop(done)));
-            let _ = emptied.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-        }
+        QUEUES.take();
+        let _ = self.finished.recv_timeout(SHUTDOWN_TIMEOUT);
     }
 }
 
@@ -81,19 +92,16 @@ pub fn serves_a_queue() -> bool {
 
 /// Queues `job`. It runs in place off an engine's thread, and if the system has no thread to give.
 pub fn defer(work: Work, job: impl FnOnce() + Send + 'static) {
-    let mut job = Some(job);
-    let mut dropped = None;
+    let mut job = Some(Box::new(job) as Job);
     let _ = QUEUES.try_with(|queues| {
-        let mut queues = queues.borrow_mut();
-        let slot = &mut queues.as_mut()?[work as usize];
-        if slot.is_none() {
-            *slot = Queue::start(work);
+        let queues = queues.borrow();
+        let queue = &queues.as_ref()?.by_work[work as usize];
+        if work != Work::Log || queue.has_room_for_an_event() {
+            job = queue.push(job.take()?).err();
+        } else {
+            job = None;
         }
-        let queue = slot.as_ref()?;
-        if work == Work::Log && queue.len.load(Relaxed) >= MAX_QUEUED_EVENTS {
-            dropped = job.take();
-        }
-        job.take().map(|job| queue.push(Box::new(job)))
+        Some(())
     });
     job.into_iter().for_each(|job| job());
 }
@@ -104,13 +112,21 @@ pub fn run<T: Send + 'static>(
     work: Work,
     call: impl FnOnce() -> T + Send + 'static,
 ) -> impl Future<Output = Option<T>> {
+    let (job, result) = with_result(call);
+    defer(work, job);
+    result
+}
+
+fn with_result<T: Send + 'static>(
+    call: impl FnOnce() -> T + Send + 'static,
+) -> (Job, impl Future<Output = Option<T>>) {
     let (reply, result) = oneshot::channel();
-    defer(work, move || {
+    let job = move || {
         if !reply.is_closed() {
             let _ = reply.send(call());
         }
-    });
-    async { result.await.ok() }
+    };
+    (Box::new(job), async { result.await.ok() })
 }
 
 /// Logs from the engine's thread. `event` is a call of one of `tracing`'s macros.
@@ -118,25 +134,57 @@ pub fn log(event: impl FnOnce() + Send + 'static) {
     defer(Work::Log, event);
 }
 
+/// Logs from any thread, which may hold a lock that an engine needs.
+pub(crate) fn log_without_waiting(event: impl FnOnce() + Send + 'static) {
+    static EVENTS: Queue = Queue::new("log");
+    if EVENTS.has_room_for_an_event() {
+        drop(EVENTS.push(Box::new(event)));
+    }
+}
+
 impl Queue {
-    fn start(work: Work) -> Option<Self> {
-        let ((jobs, queued), len) = (mpsc::channel::<Job>(), Arc::<AtomicUsize>::default());
-        let left = Arc::clone(&len);
-        let serve = move || {
-            SERVES_A_QUEUE.set(true);
-            for job in queued {
-                let _ = catch_unwind(AssertUnwindSafe(job));
-                left.fetch_sub(1, Relaxed);
-            }
-        };
-        let name = format!("kvferry-{work:?}").to_lowercase();
-        thread::Builder::new().name(name).spawn(serve).ok().map(|_| Self { jobs, len })
+    /// `name` is its thread's, after `kvferry-`.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, jobs: OnceLock::new(), len: OnceLock::new() }
     }
 
-    fn push(&self, job: Job) {
-        self.len.fetch_add(1, Relaxed);
+    /// As the function [`run`], for calls that may wait for one peer and must hold up no other.
+    pub fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = Option<T>> {
+        let (job, result) = with_result(call);
+        self.push(job).unwrap_or_else(|job| job());
+        result
+    }
+
+    fn has_room_for_an_event(&self) -> bool {
+        self.len.get().is_none_or(|len| len.load(Relaxed) < MAX_QUEUED_EVENTS)
+    }
+
+    /// Gives the job back if the system has no thread to give.
+    fn push(&self, job: Job) -> Result<(), Job> {
+        let Some(jobs) = self.jobs.get().or_else(|| self.start()) else { return Err(job) };
+        let len = Arc::clone(self.len.get_or_init(Arc::default));
+        let unfinished = QUEUES.try_with(|all| Some(all.borrow().as_ref()?.unfinished.clone()));
+        len.fetch_add(1, Relaxed);
         // The thread ends only once this sender is gone, so the send cannot fail.
-        let _ = self.jobs.send(job);
+        let _ = jobs.send(Box::new(move || {
+            let _ = catch_unwind(AssertUnwindSafe(job));
+            len.fetch_sub(1, Relaxed);
+            drop(unfinished);
+        }));
+        Ok(())
+    }
+
+    fn start(&self) -> Option<&mpsc::Sender<Job>> {
+        let (jobs, queued) = mpsc::channel::<Job>();
+        let serve = move || {
+            SERVES_A_QUEUE.set(true);
+            queued.into_iter().for_each(|job| job());
+        };
+        thread::Builder::new().name(format!("kvferry-{}", self.name)).spawn(serve).ok()?;
+        Some(self.jobs.get_or_init(|| jobs))
     }
 }
 
@@ -182,14 +230,23 @@ mod tests {
         let (first, second) = (report.clone(), report.clone());
         defer(Work::Free, move || _ = hung.recv());
         defer(Work::Free, move || first.send(Work::Free).unwrap());
-        defer(Work::Map, || panic!("this fails one job"));
-        defer(Work::Map, move || second.send(Work::Map).unwrap());
-        assert_eq!(ran.recv(), Ok(Work::Map));
+        defer(Work::Connect, || panic!("this fails one job"));
+        defer(Work::Connect, move || second.send(Work::Connect).unwrap());
+        assert_eq!(ran.recv(), Ok(Work::Connect));
         drop((release, engine));
         assert_eq!(ran.try_recv(), Ok(Work::Free));
 
         defer(Work::Log, move || report.send(Work::Log).unwrap());
         assert_eq!(ran.try_recv(), Ok(Work::Log));
+    }
+
+    #[tokio::test]
+    async fn a_call_that_waits_for_one_peer_holds_up_no_other() {
+        let ((release, hung), [stuck, healthy]) = (mpsc::channel(), ["peer"; 2].map(Queue::new));
+        let late = stuck.run(move || hung.recv());
+        assert_eq!(healthy.run(|| 1).await, Some(1));
+        release.send(2).unwrap();
+        assert_eq!(late.await, Some(Ok(2)));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::background::{self, Work};
+use crate::background::Queue;
 
 /// Names one process among all that have ever run, on any host.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ impl ProcessIdentity {
     }
 
     /// Watches `peer`, if its PID provably names that same process here.
-    pub async fn watch(&self, peer: &Self) -> Option<ExitWatch> {
+    pub async fn watch(&self, peer: &Self, queue: &Queue) -> Option<ExitWatch> {
         let (pid, started) = (self.pid_of(peer)?, peer.start_ticks);
         // Reading another process's state waits for a lock that it holds as it exits or executes.
         let open = move || {
@@ -53,7 +53,7 @@ impl ProcessIdentity {
             // Read after opening: had the PID been reused before, the start time would differ.
             (start_ticks(pid)? == started).then_some(pidfd)
         };
-        let pidfd = background::run(Work::Connect, open).await??;
+        let pidfd = queue.run(open).await??;
         // SAFETY: the `AsyncFd` owns the descriptor, so it stays open for as long.
         unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok().map(ExitWatch)
     }
@@ -97,14 +97,17 @@ mod tests {
         let pid = child.id() as i32;
         let peer = ProcessIdentity { pid, start_ticks: start_ticks(pid).unwrap(), ..own.clone() };
 
-        assert!(own.watch(&ProcessIdentity { pid_namespace: 1, ..peer.clone() }).await.is_none());
-        assert!(
-            own.watch(&ProcessIdentity { boot_id: "other".into(), ..peer.clone() }).await.is_none()
-        );
-        assert!(own.watch(&ProcessIdentity { start_ticks: 1, ..peer.clone() }).await.is_none());
-        assert!(own.watch(&ProcessIdentity { pid: -1, ..peer.clone() }).await.is_none());
+        let queue = Queue::new("peer");
+        for other in [
+            ProcessIdentity { pid_namespace: 1, ..peer.clone() },
+            ProcessIdentity { boot_id: "other".into(), ..peer.clone() },
+            ProcessIdentity { start_ticks: 1, ..peer.clone() },
+            ProcessIdentity { pid: -1, ..peer.clone() },
+        ] {
+            assert!(own.watch(&other, &queue).await.is_none(), "{other:?}");
+        }
 
-        let watch = own.watch(&peer).await.unwrap();
+        let watch = own.watch(&peer, &queue).await.unwrap();
         drop(child.stdin.take());
         watch.exited().await;
         assert!(child.try_wait().unwrap().is_some());

@@ -1,7 +1,10 @@
 //! What this machine and this process's limits allow, and what to say when that is too little.
 
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::{fmt, fs};
 
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
 
 /// UCX takes about 5 MiB at each end of a link within a host, so 8 ranks that each deal with 8
@@ -33,6 +36,9 @@ pub enum Shortage {
     /// The limit on locked memory.
     #[error("RDMA locks every pool, and this process may lock only {0}; {RAISE_LOCKED_MEMORY}")]
     LockedMemory(Size),
+    /// The ports that UCX may listen on.
+    #[error("no port of UCX_TCP_PORT_RANGE={0}-{1} is free; widen it, since each peer takes one")]
+    Ports(u16, u16),
 }
 
 /// A number of bytes, shown in its largest whole binary unit.
@@ -137,6 +143,18 @@ pub(crate) fn too_few_descriptors_for(wanted: u64) -> Option<Shortage> {
         Err(Err(_)) => return None,
     };
     (open + wanted > limit).then_some(Shortage::Descriptors(limit))
+}
+
+/// Whether every TCP port from `first` to `last` is taken, on some interface or other.
+pub(crate) fn no_free_port(first: u16, last: u16) -> Option<Shortage> {
+    // As in UCX, the address is not reused, so a port that has just been closed may count as taken.
+    let bind = |port| {
+        let socket =
+            net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        net::bind(socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))
+    };
+    let is_taken = |port| bind(port) == Err(Errno::ADDRINUSE);
+    (first <= last && (first..=last).all(is_taken)).then_some(Shortage::Ports(first, last))
 }
 
 fn number(path: &str, label: &str) -> Option<u64> {

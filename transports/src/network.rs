@@ -58,16 +58,17 @@ pub struct Network {
     /// When every worker was last polled.
     all_polled: Cell<Instant>,
     activity: Rc<Activity>,
-    has_sockets: Cell<bool>,
+    /// Links over the built-in TCP, of which some may have closed.
+    on_sockets: RefCell<Vec<Weak<Link>>>,
 }
 
 impl Network {
     /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
         context.clone().map(Worker::check).transpose()?;
-        let (workers, shared, being_destroyed, activity, has_sockets) = Default::default();
+        let (workers, shared, being_destroyed, activity, on_sockets) = Default::default();
         let all_polled = Cell::new(Instant::now());
-        Ok(Self { context, workers, shared, being_destroyed, all_polled, activity, has_sockets })
+        Ok(Self { context, workers, shared, being_destroyed, all_polled, activity, on_sockets })
     }
 
     /// The flag that keeps [`sleep`](Self::sleep) from missing work.
@@ -121,10 +122,14 @@ impl Network {
     /// show that the peer lives, or else over the socket itself.
     pub fn open(&self, socket: TcpStream, ucx: Option<PendingLink>) -> Rc<Link> {
         let link = Link::new(Rc::clone(&self.activity));
-        self.has_sockets.update(|has| has || ucx.is_none());
         match ucx {
             Some(pending) => pending.open(&link, socket),
-            None => tcp::open(&link, socket),
+            None => {
+                tcp::open(&link, socket);
+                let mut on_sockets = self.on_sockets.borrow_mut();
+                on_sockets.retain(is_open);
+                on_sockets.push(Rc::downgrade(&link));
+            }
         }
         link
     }
@@ -139,7 +144,7 @@ impl Network {
 
     /// Whether a link's bytes arrive through the runtime's own sockets.
     pub fn needs_the_reactor(&self) -> bool {
-        self.has_sockets.get()
+        self.on_sockets.borrow().iter().rev().any(is_open)
     }
 
     /// Polls UCX once. True if it or anything else has been active since the last call.
@@ -205,6 +210,10 @@ impl Network {
         }
         self.activity.sleeping.set(false);
     }
+}
+
+fn is_open(link: &Weak<Link>) -> bool {
+    link.upgrade().is_some_and(|link| link.is_open())
 }
 
 fn set_options(socket: &TcpStream) -> rustix::io::Result<()> {

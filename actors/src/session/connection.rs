@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use kvferry_transports::background::Queue;
 use kvferry_transports::memory::Region;
 use kvferry_transports::{ExitWatch, Link, TransportError};
 use tokio::sync::watch;
@@ -40,6 +41,8 @@ pub(super) struct PeerInfo {
     pub(super) pid: Option<i32>,
     /// Present if the peer is provably a process on this host.
     pub(super) exit: Option<Rc<ExitWatch>>,
+    /// For calls that may wait for the peer's process or its GPU.
+    pub(super) queue: Rc<Queue>,
 }
 
 pub(super) struct Connection {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use kvferry_transports::{Invitation, Network, PendingLink, TransportError};
+use kvferry_transports::{Doorway, Invitation, Network, PendingLink, TransportError};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -21,10 +21,14 @@ const ROUND: Duration = Duration::from_millis(100);
 const ROUNDS: usize = 30;
 /// A healthy path has passed long before this round.
 const SUSPICIOUS_ROUND: usize = 3;
+/// Many workers may be ahead in the queue, but one that takes this long is stuck.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A peer's reason goes into logs and outcomes, so it is cut to this.
 const MAX_REASON_BYTES: usize = 2048;
 
 const NO_FRAME: &str = "nothing that UCX sent has arrived";
+const NO_WORKER: &str = "UCX has not made a worker in 30 seconds; check its devices, and that \
+                         UCX_TCP_PORT_RANGE has a free port";
 const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share their IPC and PID \
                                   namespaces, and let them reach each other's UCX ports";
 const REMEDY_BETWEEN_HOSTS: &str = "open UCX's ports in both directions, with no NAT between the \
@@ -92,12 +96,12 @@ enum Tested {
 impl LinkSetup<'_> {
     pub(super) async fn version_1(self, duplicate: bool) -> Result<Settled, Cause> {
         let doorway = match self.wants_ucx && !duplicate {
-            true => Some(self.network.doorway(false).await),
+            true => Some(self.doorway(false).await),
             false => None,
         };
         let doorway = match doorway.transpose() {
             Ok(doorway) => doorway,
-            Err(error) => return Ok(Settled::Failed(self.explain(error.into()))),
+            Err(obstacle) => return Ok(Settled::Failed(self.explain(obstacle))),
         };
         let ucx = doorway.as_ref().map(|doorway| doorway.invitation());
         let Some(theirs) = attach(self.socket, Attach { duplicate, ucx }).await? else {
@@ -138,7 +142,7 @@ impl LinkSetup<'_> {
     }
 
     async fn try_ucx(&mut self, shared: bool) -> Result<Tested, Cause> {
-        let doorway = self.network.doorway(shared).await.map_err(Obstacle::from);
+        let doorway = self.doorway(shared).await;
         let ours: Result<Invitation, _> =
             doorway.as_ref().map(|doorway| doorway.invitation()).map_err(Clone::clone);
         let pending = match (doorway, swap(self.socket, &ours).await?) {
@@ -180,6 +184,11 @@ impl LinkSetup<'_> {
             }
         }
         Ok(Tested::Fails(no_frame()))
+    }
+
+    async fn doorway(&self, shared: bool) -> Result<Doorway, Obstacle> {
+        let made = timeout(WORKER_TIMEOUT, self.network.doorway(shared)).await;
+        Ok(made.map_err(|_| Obstacle { reason: NO_WORKER.into(), has_remedy: true })??)
     }
 
     /// Where both sides failed, both give one reason, so that a group's logs say it once.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_transports::background::Queue;
 use kvferry_transports::{Network, network_namespace};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -104,7 +105,11 @@ pub(super) async fn meet(
         Settled::FellBack(why) => (None, Some(why)),
     };
 
-    let processes = processes.filter(|_| ucx.is_some());
+    let (processes, queue) = (processes.filter(|_| ucx.is_some()), Rc::new(Queue::new("peer")));
+    let watching = async {
+        let Some((own, peer)) = processes else { return Ok(None) };
+        Ok(own.watch(peer, &queue).await.map(Rc::new))
+    };
     let peer = PeerInfo {
         incarnation: theirs.incarnation,
         address,
@@ -112,10 +117,8 @@ pub(super) async fn meet(
         checksums: ours.checksums || theirs.checksums,
         on_this_host: on_this_host == Some(true),
         pid: processes.and_then(|(own, peer)| own.pid_of(peer)),
-        exit: match processes {
-            Some((own, peer)) => own.watch(peer).await.map(Rc::new),
-            None => None,
-        },
+        exit: within(SETUP_TIMEOUT, remote, watching).await?,
+        queue,
         shard: theirs.shard,
     };
     fallback.inspect(|why| core.warnings.warn_once(&peer, Fallback::Transport, why));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use kvferry_transports::background::{self, Work};
+use kvferry_transports::background::{self, Queue};
 use kvferry_transports::memory::cuda::{Device, IpcExport};
 use kvferry_transports::memory::{Region, RegionPermit};
 use kvferry_transports::ucx::{Export, RemoteRegion};
@@ -71,6 +71,7 @@ pub(super) struct DeviceMemory {
     mapped: RefCell<BTreeMap<u32, Rc<OnceCell<Mapping>>>>,
     permit: RegionPermit,
     witnesses: watch::Sender<()>,
+    queue: Rc<Queue>,
 }
 
 impl DeviceMemory {
@@ -84,17 +85,17 @@ impl DeviceMemory {
         let mapping = Rc::clone(self.mapped.borrow_mut().entry(device.ordinal()).or_default());
         let (exports, witness) = (Arc::clone(&self.exports), self.witnesses.subscribe());
         let permit = self.permit;
-        let map =
-            || map_in_background(move || device.map(&exports, witness, permit), DEVICE_REMEDY);
-        mapping.get_or_init(map).await.clone()
+        let map = move || device.map(&exports, witness, permit);
+        mapping.get_or_init(|| map_in_background(&self.queue, map, DEVICE_REMEDY)).await.clone()
     }
 }
 
 async fn map_in_background(
+    queue: &Queue,
     map: impl FnOnce() -> Result<Region, TransportError> + Send + 'static,
     remedy: &str,
 ) -> Mapping {
-    match background::run(Work::Map, map).await {
+    match queue.run(map).await {
         Some(Ok(region)) => Ok(Arc::new(region)),
         Some(Err(error)) if error.has_remedy() => Err(error.to_string()),
         Some(Err(error)) => Err(format!("{error}; {remedy}")),
@@ -175,7 +176,9 @@ impl Means<'_> {
     /// `None` if the pool was not made to be mapped from here.
     async fn map_host(&self, exports: &[Export]) -> Option<Mapping> {
         let (export, pid, permit) = (self.shared(exports)?.clone(), self.peer.pid?, self.permit);
-        Some(map_in_background(move || export.map(pid, permit), HOST_REMEDY).await)
+        Some(
+            map_in_background(&self.peer.queue, move || export.map(pid, permit), HOST_REMEDY).await,
+        )
     }
 
     /// Every device maps the pool now, so that its first transfer need not. One is enough.
@@ -186,6 +189,7 @@ impl Means<'_> {
             mapped: RefCell::default(),
             permit: self.permit,
             witnesses: self.witnesses.clone(),
+            queue: Rc::clone(&self.peer.queue),
         });
         let mut best = None;
         for &device in &self.devices {

@@ -32,6 +32,7 @@ unsafe impl Sync for Span {}
 /// The engine's thread leaves the freeing to another, which keeps the order of the fields.
 pub struct Region {
     spans: Vec<Span>,
+    queue: Work,
     /// One for each span, or none. They go before the owner does.
     registrations: DeferredDrop<Vec<(Registration, Export)>>,
     device: Option<&'static Device>,
@@ -47,13 +48,26 @@ impl Region {
     /// The spans must be valid for reads and writes, from any thread, until `owner` is dropped
     /// (M1), and their other users must respect the engine's leases (M3).
     pub unsafe fn new(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
+        Self::freed_by(Work::Free, spans, owner)
+    }
+
+    /// Wraps a caller's memory. Dropping its owner may block, so no other memory waits for that.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new).
+    pub unsafe fn of_caller(spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
+        Self::freed_by(Work::Release, spans, owner)
+    }
+
+    fn freed_by(queue: Work, spans: Vec<Span>, owner: impl Any + Send + Sync) -> Self {
         Self {
             spans,
-            registrations: DeferredDrop::new(Work::Free, Vec::new()),
+            queue,
+            registrations: DeferredDrop::new(queue, Vec::new()),
             device: None,
             ipc: Vec::new(),
-            pinned: DeferredDrop::new(Work::Free, OnceLock::new()),
-            _owner: DeferredDrop::new(Work::Free, Box::new(owner)),
+            pinned: DeferredDrop::new(queue, OnceLock::new()),
+            _owner: DeferredDrop::new(queue, Box::new(owner)),
         }
     }
 
@@ -81,7 +95,7 @@ impl Region {
     }
 
     pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
-        Self { registrations: DeferredDrop::new(Work::Free, registrations), ..self }
+        Self { registrations: DeferredDrop::new(self.queue, registrations), ..self }
     }
 
     pub(super) fn on_device(self, device: &'static Device) -> Self {

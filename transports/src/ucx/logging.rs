@@ -64,10 +64,10 @@ unsafe extern "C" fn forward(
     let text = CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy();
     let event = text.to_string();
     if level > LEVEL_WARN {
-        background::log(move || tracing::debug!(target: "kvferry::ucx", "{event}"));
+        background::log_without_waiting(move || tracing::debug!(target: "kvferry::ucx", "{event}"));
         return STOP;
     }
-    background::log(move || tracing::warn!(target: "kvferry::ucx", "{event}"));
+    background::log_without_waiting(move || tracing::warn!(target: "kvferry::ucx", "{event}"));
     let _ = COMPLAINTS.try_with(|kept| {
         let mut kept = kept.borrow_mut();
         if kept.len() < MAX_KEPT_BYTES {

@@ -128,3 +128,24 @@ fn prefault(span: Span, alive: &Arc<()>) {
     // Without the thread, pages fault in as they are written.
     let _ = thread::Builder::new().name("kvferry-fault".into()).spawn(prefault);
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+    use crate::ucx::Context;
+
+    #[test]
+    fn a_pool_maps_only_while_its_owner_has_it_and_is_the_process_named() {
+        // SAFETY: nothing reads or writes the regions (M3).
+        let (permit, pid) = (unsafe { RegionPermit::new() }, std::process::id() as i32);
+        let context = Context::new(Ipv4Addr::LOCALHOST.into(), None).unwrap();
+        let pool = context.allocate(1 << 16, permit).unwrap();
+        let export = pool.exports().remove(0);
+        assert_eq!(export.map(pid, permit).unwrap().spans()[0].len, 1 << 16);
+        assert!(export.map(1, permit).is_err());
+        drop(pool);
+        assert!(export.map(pid, permit).is_err());
+    }
+}

@@ -108,8 +108,8 @@ unsafe extern "C" fn on_completed<T: Operation>(
     // SAFETY: UCX calls this once, on the engine thread (U2), when it is done with the entry (U4)
     // and with the request (U3).
     unsafe {
-        let library = (&(*entry.cast::<Entry<T>>()).requests).library;
-        library.api.ucp_request_free(request);
+        let requests = &(*entry.cast::<Entry<T>>()).requests;
+        requests.library.api.ucp_request_free(request);
         finish::<T>(entry, status);
     }
 }

@@ -3,6 +3,8 @@
 //! It keeps a queue in each kind of shared memory for each peer. Version 1.22 allocates that only
 //! once the peer connects, and crashes if there is no room.
 
+use std::env;
+
 use super::Context;
 use crate::machine::{self, SharedMemory, Shortage};
 
@@ -35,7 +37,18 @@ pub(super) fn check_descriptors() -> Result<(), Shortage> {
 pub(super) fn check_for_a_worker(context: &Context) -> Result<(), Shortage> {
     let uses_posix = context.inventory().has(&["posix"]);
     check_descriptors()?;
+    if context.inventory().has(&["tcp"]) {
+        check_ports()?;
+    }
     uses_posix.then_some(SHARED_BYTES).and_then(SharedMemory::too_little_for).map_or(Ok(()), Err)
+}
+
+/// With every port of its range taken, UCX would try them at random for ever.
+fn check_ports() -> Result<(), Shortage> {
+    let range = env::var("UCX_TCP_PORT_RANGE").or(env::var("UCX_PORT_RANGE")).unwrap_or_default();
+    let (first, last) = range.split_once('-').unwrap_or((&range, &range));
+    let ports = first.trim().parse().ok().zip(last.trim().parse().ok());
+    ports.and_then(|(first, last)| machine::no_free_port(first, last)).map_or(Ok(()), Err)
 }
 
 fn without_posix(allowed: &str) -> String {

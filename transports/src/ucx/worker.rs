@@ -80,7 +80,10 @@ impl Worker {
     ) -> Result<Rc<Self>, TransportError> {
         let create = || {
             let handle = WorkerHandle::create(context)?;
-            Ok::<_, TransportError>((handle.address()?, DeferredDrop::new(Work::Connect, handle)))
+            Ok::<_, TransportError>((
+                handle.address()?,
+                DeferredDrop::new(Work::Disconnect, handle),
+            ))
         };
         let panicked = TransportError::Ucx { action: "create a worker", reason: "a panic".into() };
         let (address, owner) = background::run(Work::Connect, create).await.ok_or(panicked)??;

@@ -33,7 +33,7 @@ impl Event {
         handle: *mut c_void,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self, CudaError> {
-        let _owner = Arc::new(DeferredDrop::new(Work::Free, Box::new(owner) as _));
+        let _owner = Arc::new(DeferredDrop::new(Work::Release, Box::new(owner) as _));
         let event = Self { device, handle: handle.cast(), _owner };
         event.has_happened().map(|_| event)
     }
