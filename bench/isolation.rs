@@ -61,18 +61,24 @@ enum Third {
     /// A firewall drops every connection to it, except to the port that it listens on.
     Unreachable,
     Stopped,
-    Dying,
+    /// It lives for up to 100 ms, and restarts after this many.
+    Dying(u64),
+    /// The same, but it meets nobody. This shows what merely sharing cores with it costs.
+    DyingAlone(u64),
 }
 
 /// Each has a name, the third engine's state, and its host. The healthy pair is on host 0.
-const CONDITIONS: [(&str, Third, usize); 7] = [
+const CONDITIONS: [(&str, Third, usize); 10] = [
     ("quiet", Third::Absent, 1),
     ("healthy, other host", Third::Healthy, 1),
     ("unreachable, other host", Third::Unreachable, 1),
     ("stopped, other host", Third::Stopped, 1),
     ("stopped, same host", Third::Stopped, 0),
-    ("dying, other host", Third::Dying, 1),
-    ("dying, same host", Third::Dying, 0),
+    ("dying 1/s, other host", Third::Dying(940), 1),
+    ("dying 1/s, same host", Third::Dying(940), 0),
+    ("dying 6/s, other host", Third::Dying(100), 1),
+    ("dying 6/s, same host", Third::Dying(100), 0),
+    ("dying 6/s, never met", Third::DyingAlone(100), 1),
 ];
 
 /// The first message to a rank is its address. Each later one is answered with `Samples`.
@@ -154,7 +160,7 @@ fn measure(third: Third, host: usize, deliveries: u32) -> Result<Samples> {
     let mut peer = matches!(third, Third::Healthy | Third::Unreachable | Third::Stopped)
         .then(start_third)
         .transpose()?;
-    if third != Third::Absent {
+    if !matches!(third, Third::Absent | Third::DyingAlone(_)) {
         ask(&mut target, &Order::KeepAsking(third_address))?;
     }
     if let Some(peer) = &mut peer {
@@ -166,12 +172,16 @@ fn measure(third: Third, host: usize, deliveries: u32) -> Result<Samples> {
     }
     let measured = AtomicBool::new(false);
     let keep_dying = || -> Result<()> {
-        while third == Third::Dying && !measured.load(Ordering::Relaxed) {
+        while let Third::Dying(pause) | Third::DyingAlone(pause) = third
+            && !measured.load(Ordering::Relaxed)
+        {
             let mut peer = start_third()?;
-            ask(&mut peer, &Order::KeepAsking(source_address))?;
+            if matches!(third, Third::Dying(_)) {
+                ask(&mut peer, &Order::KeepAsking(source_address))?;
+            }
             sleep(Duration::from_micros(fastrand::u64(..100_000)));
             peer.kill()?;
-            sleep(Duration::from_millis(100));
+            sleep(Duration::from_millis(pause));
         }
         Ok(())
     };
