@@ -108,11 +108,14 @@ impl LinkSetup<'_> {
             return Ok(Settled::Duplicate);
         };
         let connected = doorway.zip(theirs.ucx).map(|(own, peer)| self.network.connect(own, peer));
-        Ok(match connected {
-            None => Settled::Socket,
-            Some(Ok(pending)) => Settled::Ucx(pending.into()),
-            Some(Err(error)) => Settled::Failed(self.explain(error.into())),
-        })
+        let pending = match connected {
+            None => return Ok(Settled::Socket),
+            Some(Ok(pending)) => pending,
+            Some(Err(error)) => return Ok(Settled::Failed(self.explain(error.into()))),
+        };
+        // The peer cannot fall back, so a slow path is kept, and a failed one closes the link.
+        let _ = timeout(ROUND * ROUNDS as u32, pending.ready()).await;
+        Ok(Settled::Ucx(pending.into()))
     }
 
     pub(super) async fn version_2(mut self, ours: Terms) -> Result<Settled, Cause> {
@@ -151,13 +154,10 @@ impl LinkSetup<'_> {
             (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
         };
         let is_rdma_or_own = |pending: &PendingLink| !shared || !pending.is_over_tcp();
-        let pending = pending.and_then(|pending| {
-            let pending = Some(pending).filter(is_rdma_or_own);
-            pending.map(|pending| pending.test_path().map(|()| pending)).transpose()
-        });
+        let pending = pending.map(|pending| Some(pending).filter(is_rdma_or_own));
         for round in 0..ROUNDS {
             let ours = match &pending {
-                Ok(Some(pending)) => match timeout(ROUND, pending.path_tested()).await {
+                Ok(Some(pending)) => match timeout(ROUND, pending.test_path()).await {
                     Ok(Ok(())) => PathState::Heard,
                     Ok(Err(error)) => PathState::Failed(error.into()),
                     Err(_) => PathState::Waiting,

@@ -1,11 +1,14 @@
 //! A UCX link that is being set up: its worker, then its endpoint, a test of the path, and the link.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::rc::Rc;
 
+use kvferry_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 
 use super::endpoint::Endpoint;
 use super::inbox::Inbox;
@@ -38,6 +41,8 @@ pub struct PendingLink {
     endpoint: Endpoint,
     doorway: Doorway,
     peer: Invitation,
+    readiness: watch::Receiver<sys::ucs_status_t>,
+    has_sent_test: Cell<bool>,
     wakes_by_socket: bool,
 }
 
@@ -64,7 +69,9 @@ impl Doorway {
     pub(crate) fn connect(self, peer: Invitation) -> Result<PendingLink, TransportError> {
         let endpoint = Endpoint::connect(&self.worker, &peer.address)?;
         self.inbox.endpoint.set(endpoint.handle);
-        Ok(PendingLink { endpoint, doorway: self, peer, wakes_by_socket: false })
+        let (readiness, (has_sent_test, wakes_by_socket)) =
+            (endpoint.readiness(), Default::default());
+        Ok(PendingLink { endpoint, doorway: self, peer, readiness, has_sent_test, wakes_by_socket })
     }
 }
 
@@ -80,13 +87,21 @@ impl PendingLink {
         self.endpoint.route.is_over_tcp()
     }
 
-    /// Sends the peer a frame for its [`path_tested`](Self::path_tested).
-    pub fn test_path(&self) -> Result<(), TransportError> {
-        send_path_test(&self.endpoint, self.peer.token)
+    /// Resolves once it is safe to send or the endpoint has failed, if ever.
+    pub async fn ready(&self) -> Result<(), TransportError> {
+        let mut readiness = self.readiness.clone();
+        let status = readiness.wait_for(|&status| status != sys::UCS_INPROGRESS).await;
+        let status = *status.map_err(|_| TransportError::Closed)?;
+        self.endpoint.worker.library().check("reach the peer", status)
     }
 
-    /// Resolves once the peer's test frame has arrived or the endpoint has failed, if ever.
-    pub async fn path_tested(&self) -> Result<(), TransportError> {
+    /// Sends the peer a test frame, once however often it is called. Resolves once the peer's has
+    /// arrived or the endpoint has failed, if ever.
+    pub async fn test_path(&self) -> Result<(), TransportError> {
+        self.ready().await?;
+        if !self.has_sent_test.replace(true) {
+            send_path_test(&self.endpoint, self.peer.token)?;
+        }
         let mut path = self.doorway.inbox.path.subscribe();
         let tested = path.wait_for(Option::is_some).await.ok().and_then(|path| path.clone());
         tested.unwrap_or(Err(TransportError::Closed))
@@ -101,7 +116,7 @@ impl PendingLink {
     }
 
     pub(crate) fn open(self, link: &Rc<Link>, socket: TcpStream) {
-        let Self { endpoint, doorway, peer, wakes_by_socket } = self;
+        let Self { endpoint, doorway, peer, wakes_by_socket, .. } = self;
         let (route, socket) = (endpoint.route.clone(), Rc::new(socket));
         // A chunk must fit one segment at both ends, or UCX reassembles it with an extra copy.
         let chunk = |side: &Invitation| match route.is_over_tcp() {

@@ -5,8 +5,10 @@ use std::ptr;
 use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
+use tokio::sync::watch;
 
 use super::library::printed;
+use super::requests::Operation;
 use super::worker::on_endpoint_failure;
 use super::{Sealed, Worker};
 use crate::TransportError;
@@ -64,6 +66,33 @@ impl Endpoint {
         worker.has_rdma.update(|has| has || route.puts_take_rdma);
         let puts_in_background = Cell::new(route.puts_take_rdma);
         Ok(Self { worker: Rc::clone(worker), handle, route, puts_in_background })
+    }
+
+    /// Returns a channel that tells when the first message may be sent, or why none can be.
+    ///
+    /// A message sent while UCX's TCP socket is still connecting queues UCX's own handshake, and
+    /// UCX 1.13 aborts if sending that from the queue fails. A flush ends once the socket is open.
+    pub(super) fn readiness(&self) -> watch::Receiver<sys::ucs_status_t> {
+        if !self.route.is_over_tcp() {
+            return watch::channel(sys::UCS_OK).1;
+        }
+        let (status, readiness) = watch::channel(sys::UCS_INPROGRESS);
+        let api = &self.worker.library().api;
+        // SAFETY: the endpoint is live (U3), and a flush reads no memory of ours (U4).
+        let finished = unsafe {
+            let flush = |_, params| api.ucp_ep_flush_nbx(self.handle, &params);
+            self.worker.requests.post(FirstFlush(status), flush)
+        };
+        finished.into_iter().for_each(|(flush, status)| flush.complete(status));
+        readiness
+    }
+}
+
+struct FirstFlush(watch::Sender<sys::ucs_status_t>);
+
+impl Operation for FirstFlush {
+    fn complete(self, status: sys::ucs_status_t) {
+        self.0.send_replace(status);
     }
 }
 
