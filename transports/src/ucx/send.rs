@@ -88,7 +88,10 @@ impl Sender {
     ) -> Self {
         let next_label = Cell::new(Label { token, sequence: 0 });
         let unread = Rc::new(Unread { room, ..Unread::default() });
-        let (ungathered, puts, introduce) = Default::default();
+        // An introduction starts UCX's own handshake, as the first frame that had to wait would.
+        // It would then wait too, and UCX 1.13 aborts if the peer has died when its turn comes.
+        let introduce = Cell::new(endpoint.route.is_over_tcp());
+        let (ungathered, puts) = Default::default();
         Self {
             endpoint,
             inbox,
@@ -265,7 +268,7 @@ impl OneSided {
             }
             _ => PutPath::Imitated,
         };
-        self.0.introduce.set(self.has_rdma());
+        self.0.introduce.update(|pending| pending || self.has_rdma());
         RemoteRegion::attach(&self.0.endpoint, exports, path)
     }
 
