@@ -100,6 +100,17 @@ pub(crate) fn kill_in_mid_transfer(cluster: &mut Cluster) -> Result<u64> {
         cluster.counts.add("faults: stops", 1);
         sleep(spread(&mut cluster.rng, 2.0, 20.0));
     }
+    // A source that is stopped meanwhile finds a drained socket, which takes one more write.
+    let stops_source = cluster.faults.contains(&Fault::Stop) && cluster.rng.bool();
+    if stops_source {
+        cluster.process(LASTING_SOURCE).signal(Signal::STOP)?;
+        cluster.process(MORTAL_TARGET).signal(Signal::CONT)?;
+        cluster.counts.add("faults: stops", 1);
+        sleep(spread(&mut cluster.rng, 0.1, 5.0));
+    }
     cluster.kill(MORTAL_TARGET)?;
+    if stops_source {
+        cluster.process(LASTING_SOURCE).signal(Signal::CONT)?;
+    }
     Ok(is_moving.into())
 }

@@ -154,7 +154,7 @@ impl Options {
     }
 }
 
-const CHURN_WAYS: [Way; 3] = [Way::Auto, Way::PackedLo, Way::PackedTcp];
+const CHURN_WAYS: [Way; 4] = [Way::Auto, Way::PackedLo, Way::PutLo, Way::PackedTcp];
 
 /// The name that a way or a fault has on the command line.
 pub(crate) fn name(value: impl Serialize) -> String {
