@@ -107,10 +107,7 @@ pub enum Error {
     #[error("{0}")]
     Ucx(String),
     /// The engine cannot listen on its address.
-    #[error(
-        "cannot listen on {address}: {source}; {}",
-        remedy(source, "choose another address or port")
-    )]
+    #[error("cannot listen on {address}: {source}; {}", errors::listen_remedy(source))]
     #[non_exhaustive]
     Listen {
         /// The address asked for.
@@ -174,6 +171,11 @@ pub mod errors {
     /// Refuses a `count` over its `limit`.
     pub fn check_limit(what: &'static str, count: usize, limit: usize) -> Result<(), Error> {
         if count > limit { Err(Error::Limit { what, limit }) } else { Ok(()) }
+    }
+
+    /// What to do about a failure to listen.
+    pub fn listen_remedy(error: &io::Error) -> &'static str {
+        super::remedy(error, "choose another address or port")
     }
 
     /// For a copy to or from a device that failed.

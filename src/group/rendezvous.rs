@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use kvferry_actors::{Admission, Prover, Trial};
+use kvferry_actors::{Admission, Prover, Trial, errors};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, Type};
@@ -97,7 +97,7 @@ impl Door {
             io::Result::Ok(Self { listener, venue })
         };
         listen().map_err(|error| {
-            failed(format!("cannot listen on {venue}: {error}; choose another address or port"))
+            failed(format!("cannot listen on {venue}: {error}; {}", errors::listen_remedy(&error)))
         })
     }
 

@@ -79,6 +79,22 @@ fn the_two_sides_run_on_two_hosts() {
 }
 
 #[test]
+fn two_hosts_need_only_the_documented_ports() {
+    let hosts = Hosts::new();
+    hosts.firewall(0, "29400, 29500-29501, 30000-30015");
+    hosts.firewall(1, "30000-30015");
+    let sides = [0, 1].map(|host| {
+        let mut side = side(&hosts, host, &format!("{RUN} --engine-port 29500"), SECRET);
+        side.env("UCX_TCP_PORT_RANGE", "30000-30015");
+        side
+    });
+    for finished in together(sides) {
+        assert_eq!(assert_verified(&finished)["route"], "tcp/wire");
+    }
+    finish(&mut wrapped(&["env"], "run --engine-port 65535")).assert_error(2, "no port for rank 1");
+}
+
+#[test]
 fn two_hosts_need_one_secret_and_the_same_flags() {
     let hosts = Hosts::new();
     finish(&mut side(&hosts, 0, RUN, "")).assert_error(2, "KVFERRY_SECRET");

@@ -57,6 +57,15 @@ impl Hosts {
         enter(&self.0[host]).into_iter().chain(rest.map(Into::into)).collect()
     }
 
+    /// Drops the connections that come to `host`, but for those to the `open` ports.
+    pub(crate) fn firewall(&self, host: usize, open: &str) {
+        let rules = format!(
+            "add table ip t; add chain ip t in {{ type filter hook input priority 0; }}; add rule \
+             ip t in iif {DEVICE} tcp dport != {{ {open} }} tcp flags & (syn | ack) == syn drop"
+        );
+        self.shell(host, &format!("nft '{rules}'"));
+    }
+
     pub(crate) fn shell(&self, host: usize, script: &str) {
         let mut command = Command::new("timeout");
         let status =

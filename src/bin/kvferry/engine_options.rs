@@ -12,7 +12,7 @@ use crate::{Failure, notes};
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct EngineOptions {
-    /// What carries the bytes. `auto` takes UCX if it loads, and else the built-in TCP
+    /// What carries the bytes. `auto` takes UCX where it reaches the peer, and else the built-in TCP
     #[arg(long, value_enum, default_value = "auto")]
     transport: TransportChoice,
     /// How the bytes travel. `auto` takes the fastest lane that both ends can use

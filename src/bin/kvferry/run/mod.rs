@@ -55,6 +55,10 @@ pub(crate) struct Args {
     /// Run only the decode side, and find the prefill side here
     #[arg(long, value_name = "HOST:PORT")]
     connect: Option<String>,
+    /// Let the engines listen on this port and the next ones, one a rank with prefill's first, so
+    /// that a firewall can admit them [default: any free ports]
+    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..))]
+    engine_port: Option<u16>,
     /// Print only JSON
     #[arg(long)]
     json: bool,
@@ -73,10 +77,22 @@ enum Fault {
     Cancel,
 }
 
+impl Args {
+    /// The port of a rank's engine, or 0 for any.
+    fn engine_port(&self, rank: u32) -> Result<u16, Failure> {
+        let Some(first) = self.engine_port else { return Ok(0) };
+        u16::try_from(u32::from(first) + rank).map_err(|_| {
+            let why = format!("--engine-port {first} leaves no port for rank {rank}; lower it");
+            Failure::Input(why)
+        })
+    }
+}
+
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     args.engine.check()?;
     let job = Job::new(args)?;
     let (sources, size) = (job.prefill.ranks(), job.prefill.ranks() + job.decode.ranks());
+    args.engine_port(size - 1)?;
     if is_a_rank(size)? {
         return take_part(&job);
     }
@@ -108,6 +124,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     fail_together(&mut world, agreed, speaks)?;
 
     let config = args.engine.config(&job.model, job.shard(side, rank)?, &world);
+    let config = config.listen((world.host(), args.engine_port(world.rank())?).into());
     let setup = (config.timeout(job.timeout()), &job.pool_spec(side, rank));
     let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, speaks)?;
     let dp_group = job.dp_group(side, rank);
