@@ -68,22 +68,13 @@ fn assert_unreached(ended: &Ended, remedy: &str) {
     assert!(matches!(&ended.cause, Some(Cause::PeerLost(why)) if names_cause(why)), "{ended:?}");
 }
 
-/// Drops the connections that come to `host`, but for those to the `open` ports.
-fn firewall(hosts: &Hosts, host: usize, open: &str) {
-    let rules = format!(
-        "add table ip t; add chain ip t in {{ type filter hook input priority 0; }}; \
-         add rule ip t in iif wire tcp dport != {{ {open} }} tcp flags & (syn | ack) == syn drop"
-    );
-    hosts.shell(host, &format!("nft '{rules}'"));
-}
-
 #[test]
 fn with_only_the_listen_port_open_both_take_the_socket_and_say_why_once() {
     let hosts = Hosts::new();
     let [mut source, mut target] =
         [0, 1].map(|host| start(on_host(&hosts, host, &[]), ADDRESSES[host], (None, None)));
-    firewall(&hosts, 0, &source.address.port().to_string());
-    firewall(&hosts, 1, "1");
+    hosts.firewall(0, &source.address.port().to_string());
+    hosts.firewall(1, "1");
     assert_eq!(transfer_twice(&mut source, &mut target), (Lane::Packed, "socket".into()));
     for rank in [&mut source, &mut target] {
         assert_warned_once(rank, NO_UCX, "UCX_TCP_PORT_RANGE");
@@ -91,12 +82,45 @@ fn with_only_the_listen_port_open_both_take_the_socket_and_say_why_once() {
 }
 
 #[test]
+fn between_containers_on_one_host_a_firewall_is_not_blamed_on_users() {
+    let hosts = Hosts::new();
+    let [mut source, mut target] = [0, 1].map(|host| {
+        let wrapper = hosts.wrapper_on_one_kernel(host);
+        let wrapper: Vec<_> = wrapper.iter().map(String::as_str).collect();
+        start(Process::spawn(&wrapper, &[("UCX_TLS", "tcp")]), ADDRESSES[host], (None, None))
+    });
+    hosts.firewall(0, &source.address.port().to_string());
+    hosts.firewall(1, "1");
+    assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
+    assert_warned_once(&mut target, NO_UCX, "NAT");
+}
+
+#[test]
+fn a_path_that_is_blocked_later_is_given_up_for_the_socket() {
+    let hosts = Hosts::new();
+    let [mut source, mut target] =
+        [0, 1].map(|host| start(on_host(&hosts, host, &[]), ADDRESSES[host], (None, None)));
+    assert_eq!(transfer_twice(&mut source, &mut target).1, "tcp/wire");
+    let rules = format!(
+        "add table ip t; add chain ip t in {{ type filter hook input priority 0; }}; \
+         add rule ip t in iif wire tcp dport != {} drop",
+        source.address.port()
+    );
+    hosts.shell(0, &format!("nft '{rules}'"));
+    let ended = target.fetch("blocked", &[source.address], 0..4);
+    let names_cause = |why: &str| why.contains("UCX has carried nothing");
+    assert!(matches!(&ended.cause, Some(Cause::PeerLost(why)) if names_cause(why)), "{ended:?}");
+    assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
+    assert_warned_once(&mut target, NO_UCX, "UCX_TCP_PORT_RANGE");
+}
+
+#[test]
 fn with_its_port_range_open_in_both_directions_ucx_is_used() {
     let (hosts, range) = (Hosts::new(), [("UCX_TCP_PORT_RANGE", "7100-7109")]);
     let [mut source, mut target] =
         [0, 1].map(|host| start(on_host(&hosts, host, &range), ADDRESSES[host], (None, None)));
-    firewall(&hosts, 0, &format!("{}, 7100-7109", source.address.port()));
-    firewall(&hosts, 1, "7100-7109");
+    hosts.firewall(0, &format!("{}, 7100-7109", source.address.port()));
+    hosts.firewall(1, "7100-7109");
     assert_eq!(transfer_twice(&mut source, &mut target), (Lane::Packed, "tcp/wire".into()));
     assert_eq!(warnings_of(&mut target, NO_UCX), [""; 0]);
 }
@@ -116,8 +140,8 @@ fn a_forced_transport_or_lane_fails_with_the_cause_and_healthy_peers_go_on() {
     let hosts = Hosts::new();
     let mut source = start(on_host(&hosts, 0, &[]), ADDRESSES[0], (None, None));
     let mut healthy = start(on_host(&hosts, 0, &[]), ADDRESSES[0], (None, None));
-    firewall(&hosts, 0, &source.address.port().to_string());
-    firewall(&hosts, 1, "1");
+    hosts.firewall(0, &source.address.port().to_string());
+    hosts.firewall(1, "1");
     let mut targets = [(Some(Transport::Ucx), None), (None, Some(Lane::Put))]
         .map(|forced| start(on_host(&hosts, 1, &[]), ADDRESSES[1], forced));
     for target in &mut targets {
@@ -227,5 +251,6 @@ fn a_peer_for_which_no_worker_fits_gets_the_socket() {
     let (mut source, mut target) = (on_loopback(&[]), on_loopback(&[]));
     source.run(|_| leave_descriptors(4));
     assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
-    assert_warned_once(&mut target, NO_UCX, "ulimit -n");
+    assert_warned_once(&mut target, NO_UCX, "the peer reports: this process may open only");
+    assert_warned_once(&mut source, NO_UCX, "ulimit -n");
 }

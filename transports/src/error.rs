@@ -58,6 +58,12 @@ pub enum TransportError {
     /// The peer has stopped taking messages.
     #[error("the peer has left more than 256 MiB of messages unread")]
     Backlog,
+    /// The peer answers on the socket, but nothing reaches it over UCX any more.
+    #[error(
+        "UCX has carried nothing for ten seconds, though the peer answers on its own port; check \
+         that no firewall or NAT drops UCX's connections"
+    )]
+    Stalled,
     /// A copy reaches outside its region (M2).
     #[error("a copy reaches outside its memory region")]
     OutOfBounds,
@@ -84,6 +90,7 @@ impl TransportError {
                 | Self::Short(_)
                 | Self::Devices(_)
                 | Self::MallocHooks
+                | Self::Stalled
                 | Self::Cuda(_)
         )
     }

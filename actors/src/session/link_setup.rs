@@ -81,7 +81,7 @@ pub(super) struct LinkSetup<'a> {
     pub(super) socket: &'a mut TcpStream,
     pub(super) dialed: bool,
     pub(super) wants_ucx: bool,
-    /// Whether the peer is, or may be, on this host.
+    /// Whether the peer is, or may be, on this host, until UCX picks a network to reach it.
     pub(super) is_neighbour: bool,
     /// Is told what is wrong so far, for requests whose deadlines pass before the verdict.
     pub(super) report_delay: &'a dyn Fn(String),
@@ -151,8 +151,13 @@ impl LinkSetup<'_> {
         let pending = match (doorway, swap(self.socket, &ours).await?) {
             (Ok(doorway), Ok(peer)) => self.network.connect(doorway, peer),
             (Err(ours), Err(theirs)) => return Ok(Tested::Fails(self.dialers(ours, theirs))),
-            (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
+            (Err(ours), _) => return Ok(Tested::Fails(ours)),
+            (_, Err(theirs)) => {
+                let reason = format!("the peer reports: {}", theirs.reason);
+                return Ok(Tested::Fails(Obstacle { reason, ..theirs }));
+            }
         };
+        self.is_neighbour &= pending.as_ref().map_or(true, PendingLink::is_shared_memory);
         let is_rdma_or_own = |pending: &PendingLink| !shared || !pending.is_over_tcp();
         let pending = pending.map(|pending| Some(pending).filter(is_rdma_or_own));
         for round in 0..ROUNDS {

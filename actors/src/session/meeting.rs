@@ -74,7 +74,8 @@ pub(super) async fn meet(
     let address = SocketAddr::new(remote.ip(), theirs.port);
     let processes = ours.process.as_ref().zip(theirs.process.as_ref());
     let on_this_host = processes.map(|(own, peer)| own.shares_host_with(peer));
-    let unreached = |why| Cause::PeerLost(format!("UCX does not reach {address}: {why}"));
+    let unreached =
+        |why| Cause::PeerLost(format!("UCX does not reach the engine at {address}: {why}"));
     let setup = LinkSetup {
         network: &core.network,
         socket: &mut socket,

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use super::endpoint::Endpoint;
 use super::inbox::Inbox;
+use super::path_monitor::{SentFrames, monitor_path};
 use super::send::{Sender, send_path_test};
 use super::{Sealed, Worker};
 use crate::link::Carrier;
@@ -87,6 +88,11 @@ impl PendingLink {
         self.endpoint.route.is_over_tcp()
     }
 
+    /// Whether its messages would take shared memory.
+    pub fn is_shared_memory(&self) -> bool {
+        self.endpoint.route.is_shared_memory()
+    }
+
     /// Resolves once it is safe to send or the endpoint has failed, if ever.
     pub async fn ready(&self) -> Result<(), TransportError> {
         let mut readiness = self.readiness.clone();
@@ -116,8 +122,12 @@ impl PendingLink {
     }
 
     pub(crate) fn open(self, link: &Rc<Link>, socket: TcpStream) {
-        let Self { endpoint, doorway, peer, wakes_by_socket, .. } = self;
-        let (route, socket) = (endpoint.route.clone(), Rc::new(socket));
+        let Self { endpoint, doorway, peer, has_sent_test, wakes_by_socket, .. } = self;
+        let (route, mut socket) = (endpoint.route.clone(), Rc::new(socket));
+        // Peers of wire version 1 test no path, and take no bytes on the socket.
+        let is_monitored = has_sent_test.get() && !route.is_shared_memory();
+        let sent = Rc::<SentFrames>::default();
+        let labels = (peer.token, Rc::clone(&sent));
         // A chunk must fit one segment at both ends, or UCX reassembles it with an extra copy.
         let chunk = |side: &Invitation| match route.is_over_tcp() {
             true => side.tcp_chunk as usize,
@@ -133,11 +143,15 @@ impl PendingLink {
                 doorway.worker.note_activity();
                 activity.note();
             });
-            let Err(reason) = watch_socket(&socket, wake).await;
+            // Only shared memory has a doorbell, so a monitored socket has no other owner.
+            let Err(reason) = match Rc::get_mut(&mut socket).filter(|_| is_monitored) {
+                Some(socket) => monitor_path(socket, &sent, &doorway.inbox).await,
+                None => watch_socket(&socket, wake).await,
+            };
             doorway.worker.drain();
             doorway.inbox.fail(reason);
         });
-        let sender = Sender::new(endpoint, inbox, peer.token, link.room(), doorbell, watching);
+        let sender = Sender::new(endpoint, inbox, labels, link.room(), doorbell, watching);
         let carrier: Rc<dyn Carrier> = Rc::new(sender);
         link.attach(carrier, route.name.clone(), chunk_bytes, route.is_over_tcp());
     }

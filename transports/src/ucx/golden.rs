@@ -1,6 +1,7 @@
 //! What UCX adds to a frame in each wire version.
 
 use super::inbox::Label;
+use super::path_monitor::{ASK, STALLED};
 use super::worker::FRAME_ID;
 use crate::hex::Golden;
 
@@ -16,8 +17,10 @@ fn active_messages_keep_their_bytes() {
 }
 
 #[test]
-fn the_path_test_keeps_its_bytes() {
+fn tests_of_the_path_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("golden-2.hex"));
     golden.compare("path_test", &Label { token: 1, sequence: Label::PATH_TEST }.to_bytes());
+    golden.compare("ask", &ASK.to_le_bytes());
+    golden.compare("stalled", &STALLED.to_le_bytes());
     golden.finish();
 }

@@ -100,6 +100,10 @@ impl Inbox {
         }
     }
 
+    pub(super) fn frames_received(&self) -> u64 {
+        self.next.get()
+    }
+
     pub(super) fn is_paired(&self) -> bool {
         self.counterpart.get() == self.endpoint.get()
     }

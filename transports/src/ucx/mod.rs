@@ -23,6 +23,7 @@ mod library;
 mod logging;
 mod mapping;
 mod packed_key;
+mod path_monitor;
 mod put;
 mod registration;
 mod requests;

@@ -18,6 +18,7 @@ use super::endpoint::Endpoint;
 use super::inbox::{Inbox, Label};
 use super::library::Library;
 use super::packed_key::Segment;
+use super::path_monitor::SentFrames;
 use super::put::{PutPath, Puts, Run};
 use super::requests::Operation;
 use super::worker::FRAME_ID;
@@ -41,7 +42,8 @@ type Buffer = (sys::ucp_datatype_t, Option<*const c_void>, usize);
 pub(super) struct Sender {
     endpoint: Endpoint,
     inbox: Rc<Inbox>,
-    next_label: Cell<Label>,
+    token: u64,
+    sent: Rc<SentFrames>,
     unread: Rc<Unread>,
     /// Chunks that UCX will gather when it has room.
     ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
@@ -81,12 +83,11 @@ impl Sender {
     pub(super) fn new(
         endpoint: Endpoint,
         inbox: Rc<Inbox>,
-        token: u64,
+        (token, sent): (u64, Rc<SentFrames>),
         room: Rc<Notify>,
         doorbell: Option<Rc<TcpStream>>,
         watching: JoinHandle<()>,
     ) -> Self {
-        let next_label = Cell::new(Label { token, sequence: 0 });
         let unread = Rc::new(Unread { room, ..Unread::default() });
         // An introduction starts UCX's own handshake, as the first frame that had to wait would.
         // It would then wait too, and UCX 1.13 aborts if the peer has died when its turn comes.
@@ -95,7 +96,8 @@ impl Sender {
         Self {
             endpoint,
             inbox,
-            next_label,
+            token,
+            sent,
             unread,
             ungathered,
             puts,
@@ -193,8 +195,7 @@ impl Operation for Posted {
 
 impl Carrier for Sender {
     fn send(&self, header: &[u8], mut body: Body<'_>) -> Result<(), TransportError> {
-        let label = self.next_label.get();
-        self.next_label.set(Label { sequence: label.sequence + 1, ..label });
+        let label = Label { token: self.token, sequence: self.sent.next() };
         let mut posted = Posted::new(label, header, Rc::clone(&self.unread));
         let buffer = self.describe(&mut body, &mut posted)?;
         let reply = if self.introduce.take() { sys::UCP_AM_SEND_FLAG_REPLY } else { 0 };
