@@ -251,6 +251,6 @@ fn a_peer_for_which_no_worker_fits_gets_the_socket() {
     let (mut source, mut target) = (on_loopback(&[]), on_loopback(&[]));
     source.run(|_| leave_descriptors(4));
     assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
-    assert_warned_once(&mut target, NO_UCX, "the peer reports: this process may open only");
+    assert_warned_once(&mut target, NO_UCX, "at the source, this process may open only");
     assert_warned_once(&mut source, NO_UCX, "ulimit -n");
 }

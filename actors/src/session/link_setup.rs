@@ -151,11 +151,7 @@ impl LinkSetup<'_> {
         let pending = match (doorway, swap(self.socket, &ours).await?) {
             (Ok(doorway), Ok(peer)) => self.network.connect(doorway, peer),
             (Err(ours), Err(theirs)) => return Ok(Tested::Fails(self.dialers(ours, theirs))),
-            (Err(ours), _) => return Ok(Tested::Fails(ours)),
-            (_, Err(theirs)) => {
-                let reason = format!("the peer reports: {}", theirs.reason);
-                return Ok(Tested::Fails(Obstacle { reason, ..theirs }));
-            }
+            (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
         };
         self.is_neighbour &= pending.as_ref().map_or(true, PendingLink::is_shared_memory);
         let is_rdma_or_own = |pending: &PendingLink| !shared || !pending.is_over_tcp();
@@ -193,7 +189,13 @@ impl LinkSetup<'_> {
 
     async fn doorway(&self, shared: bool) -> Result<Doorway, Obstacle> {
         let made = timeout(WORKER_TIMEOUT, self.network.doorway(shared)).await;
-        Ok(made.map_err(|_| Obstacle { reason: NO_WORKER.into(), has_remedy: true })??)
+        let made = made.map_err(|_| Obstacle { reason: NO_WORKER.into(), has_remedy: true });
+        // Both ends show this reason, so it says which of them has the fault.
+        let end = if self.dialed { "target" } else { "source" };
+        made.and_then(|made| Ok(made?)).map_err(|obstacle| Obstacle {
+            reason: format!("at the {end}, {}", obstacle.reason),
+            ..obstacle
+        })
     }
 
     /// Where both sides failed, both give one reason, so that a group's logs say it once.
