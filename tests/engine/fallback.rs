@@ -159,6 +159,15 @@ fn a_forced_transport_or_lane_fails_with_the_cause_and_healthy_peers_go_on() {
     assert_eq!(warnings_of(&mut source, NO_UCX), [""; 0]);
 }
 
+#[test]
+fn ends_at_which_ucx_picks_different_transports_take_the_socket() {
+    let without_shared_memory = Process::spawn(&[], &[("UCX_MM_ERROR_HANDLING", "n")]);
+    let mut source = start(without_shared_memory, "127.0.0.1", (None, None));
+    let mut target = on_loopback(&[]);
+    assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
+    assert_warned_once(&mut target, NO_UCX, "the same UCX_* settings");
+}
+
 /// Only root can become another user. Anyone else loses the calls that attach a peer's segments.
 fn stranger(forced: Option<Transport>) -> Rank {
     let mut process = Process::spawn(&[], &[]);

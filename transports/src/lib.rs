@@ -21,4 +21,4 @@ pub use error::TransportError;
 pub use host::{ExitWatch, ProcessIdentity, network_namespace};
 pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};
 pub use network::{Activity, Network};
-pub use ucx::{Doorway, Invitation, PendingLink};
+pub use ucx::{Doorway, Invitation, PendingLink, RouteKind};

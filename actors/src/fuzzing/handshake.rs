@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use kvferry_transports::{Invitation, ProcessIdentity};
+use kvferry_transports::{Invitation, ProcessIdentity, RouteKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
@@ -55,7 +55,7 @@ pub fn run(input: &[u8]) -> bool {
         }
         swap(&mut near, &terms()).await.ok()?;
         swap(&mut near, &invitation()).await.ok()?.ok()?;
-        swap(&mut near, &PathState::Heard).await.ok().map(drop)
+        swap(&mut near, &PathState::Heard(RouteKind::Tcp)).await.ok().map(drop)
     };
     let peer = async move {
         if insider {
@@ -88,7 +88,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
             bytes.extend(vec![u8::from(secret); if secret { PROOF_BYTES } else { 33 }]);
         }
         let link = match flags & OLD {
-            0 => [framed(&terms()), framed(&invitation()), framed(&PathState::Heard)].concat(),
+            0 => {
+                [framed(&terms()), framed(&invitation()), framed(&PathState::Heard(RouteKind::Tcp))]
+                    .concat()
+            }
             _ => framed(&attachment(ucx)),
         };
         [bytes, framed(&hello(shard, ucx)), link].concat()

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use kvferry_transports::RouteKind;
 use serde_json::json;
 use tokio::io::join;
 
@@ -52,7 +53,9 @@ fn the_steps_of_version_2_keep_their_bytes() {
     let obstacle = Obstacle { reason: "why".into(), has_remedy: true };
     golden.compare("invitation", &encoded(&attachment().ucx.ok_or(&obstacle)));
     golden.compare("no_invitation", &encoded(&Err::<(), _>(&obstacle)));
-    let states = every_variant!(PathState { Waiting, Heard, Failed(obstacle), NotRdma });
+    check_both_ways(&mut golden, every_variant!(RouteKind { SharedMemory, Tcp, Rdma }));
+    let states =
+        every_variant!(PathState { Waiting, Heard(RouteKind::Tcp), Failed(obstacle), NotRdma });
     check_both_ways(&mut golden, states);
     golden.finish();
 }

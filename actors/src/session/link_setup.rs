@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use kvferry_transports::{Doorway, Invitation, Network, PendingLink, TransportError};
+use kvferry_transports::{Doorway, Invitation, Network, PendingLink, RouteKind, TransportError};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -27,6 +27,8 @@ const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_REASON_BYTES: usize = 2048;
 
 const NO_FRAME: &str = "nothing that UCX sent has arrived";
+const ROUTES_DIFFER: &str =
+    "UCX picks another transport at each end; give both the same UCX_* settings";
 const NO_WORKER: &str = "UCX has not made a worker in 30 seconds; check its devices, and that \
                          UCX_TCP_PORT_RANGE has a free port";
 const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share their IPC and PID \
@@ -48,8 +50,8 @@ pub(crate) struct Terms {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum PathState {
     Waiting,
-    /// The other side's test frame has arrived.
-    Heard,
+    /// The other side's test frame has arrived, and this side's takes this route.
+    Heard(RouteKind),
     Failed(Obstacle),
     /// The shared worker would take TCP, so both start again on workers of their own.
     NotRdma,
@@ -113,8 +115,7 @@ impl LinkSetup<'_> {
             Some(Ok(pending)) => pending,
             Some(Err(error)) => return Ok(Settled::Failed(self.explain(error.into()))),
         };
-        // The peer cannot fall back, so a slow path is kept, and a failed one closes the link.
-        let _ = timeout(ROUND * ROUNDS as u32, pending.ready()).await;
+        pending.ready().await.map_err(|error| Cause::PeerLost(self.explain(error.into())))?;
         Ok(Settled::Ucx(pending.into()))
     }
 
@@ -153,13 +154,14 @@ impl LinkSetup<'_> {
             (Err(ours), Err(theirs)) => return Ok(Tested::Fails(self.dialers(ours, theirs))),
             (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
         };
-        self.is_neighbour &= pending.as_ref().map_or(true, PendingLink::is_shared_memory);
-        let is_rdma_or_own = |pending: &PendingLink| !shared || !pending.is_over_tcp();
+        self.is_neighbour &=
+            pending.as_ref().map_or(true, |link| link.route_kind() == RouteKind::SharedMemory);
+        let is_rdma_or_own = |link: &PendingLink| !shared || link.route_kind() != RouteKind::Tcp;
         let pending = pending.map(|pending| Some(pending).filter(is_rdma_or_own));
         for round in 0..ROUNDS {
             let ours = match &pending {
                 Ok(Some(pending)) => match timeout(ROUND, pending.test_path()).await {
-                    Ok(Ok(())) => PathState::Heard,
+                    Ok(Ok(())) => PathState::Heard(pending.route_kind()),
                     Ok(Err(error)) => PathState::Failed(error.into()),
                     Err(_) => PathState::Waiting,
                 },
@@ -174,7 +176,12 @@ impl LinkSetup<'_> {
                 (PathState::Failed(obstacle), _) | (_, PathState::Failed(obstacle)) => {
                     return Ok(Tested::Fails(obstacle));
                 }
-                (PathState::Heard, PathState::Heard) => {
+                // UCX aborts on the first long frame between such endpoints.
+                (PathState::Heard(theirs), PathState::Heard(ours)) if theirs != ours => {
+                    let reason = ROUTES_DIFFER.into();
+                    return Ok(Tested::Fails(Obstacle { reason, has_remedy: true }));
+                }
+                (PathState::Heard(_), PathState::Heard(_)) => {
                     return Ok(pending
                         .ok()
                         .flatten()

@@ -26,6 +26,8 @@ pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: sys::ucp_context_h,
     pub(super) settings: Settings,
+    /// The bytes that UCX needs for a request in memory of ours.
+    pub(super) request_size: usize,
     inventory: Inventory,
     absent_devices: Option<AbsentDevices>,
 }
@@ -97,7 +99,16 @@ impl Context {
         // SAFETY: the context is live (U3), and the stream is open during the call.
         let report = printed(|stream| unsafe { api.ucp_context_print_info(handle, stream) });
         let inventory = Inventory::read(&report);
-        Ok(Self { library, handle, settings, inventory, absent_devices: None })
+        let mut attributes = sys::ucp_context_attr_t {
+            field_mask: sys::UCP_ATTR_FIELD_REQUEST_SIZE.into(),
+            ..Default::default()
+        };
+        // SAFETY: the context is live (U3), and `attributes` follows U1.
+        let status = unsafe { api.ucp_context_query(handle, &raw mut attributes) };
+        let request_size = attributes.request_size;
+        let context =
+            Self { library, handle, settings, request_size, inventory, absent_devices: None };
+        library.check("give the size of a request", status).map(|()| context)
     }
 
     /// The transports and devices that it may use.

@@ -29,6 +29,17 @@ pub struct Invitation {
     shared_chunk: u32,
 }
 
+/// The kind of transport that UCX has picked for an endpoint's messages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RouteKind {
+    /// System V or POSIX shared memory.
+    SharedMemory,
+    /// UCX's own TCP.
+    Tcp,
+    /// Any network adapter's own transport.
+    Rdma,
+}
+
 /// Our half of a UCX link, before the peer's is known. It holds a place in the worker's table of
 /// inboxes until the link closes, and keeps frames that arrive early.
 pub struct Doorway {
@@ -83,14 +94,13 @@ impl Drop for Doorway {
 }
 
 impl PendingLink {
-    /// Whether its messages would take UCX's TCP transport.
-    pub fn is_over_tcp(&self) -> bool {
-        self.endpoint.route.is_over_tcp()
-    }
-
-    /// Whether its messages would take shared memory.
-    pub fn is_shared_memory(&self) -> bool {
-        self.endpoint.route.is_shared_memory()
+    /// What its messages would take.
+    pub fn route_kind(&self) -> RouteKind {
+        match &self.endpoint.route {
+            route if route.is_shared_memory() => RouteKind::SharedMemory,
+            route if route.is_over_tcp() => RouteKind::Tcp,
+            _ => RouteKind::Rdma,
+        }
     }
 
     /// Resolves once it is safe to send or the endpoint has failed, if ever.

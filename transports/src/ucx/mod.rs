@@ -36,7 +36,7 @@ mod worker_handle;
 
 pub use context::Context;
 pub use devices::{AbsentDevices, rdma_ports};
-pub use doorway::{Doorway, Invitation, PendingLink};
+pub use doorway::{Doorway, Invitation, PendingLink, RouteKind};
 pub use inventory::Inventory;
 pub use put::RemoteRegion;
 pub use registration::Export;

@@ -72,6 +72,7 @@ struct Posted {
     vector: Vec<sys::ucp_dt_iov_t>,
     chunk: Option<Rc<RefCell<Chunk>>>,
     unread: Rc<Unread>,
+    is_over_tcp: bool,
 }
 
 struct Chunk {
@@ -157,18 +158,19 @@ impl Posted {
         labelled[Label::BYTES..header_len].copy_from_slice(header);
         unread.bytes.update(|unread| unread + POSTED_OVERHEAD);
         let (bytes, vector, chunk) = Default::default();
-        Self { header: labelled, header_len, bytes, vector, chunk, unread }
+        Self { header: labelled, header_len, bytes, vector, chunk, unread, is_over_tcp: false }
     }
 
     /// Gives itself back if UCX is done with it at once.
     fn send(
-        self,
+        mut self,
         endpoint: &Endpoint,
         (datatype, buffer, count): Buffer,
         flags: u32,
     ) -> Result<Option<Self>, TransportError> {
         let (worker, header_len) = (&endpoint.worker, self.header_len);
         let library = worker.library();
+        self.is_over_tcp = endpoint.route.is_over_tcp();
         worker.note_activity();
         // SAFETY: the operation owns the header and the buffer (U4), and the endpoint is live (U3).
         let finished = unsafe {
@@ -191,6 +193,10 @@ impl Posted {
 impl Operation for Posted {
     /// A failed send also reaches the endpoint's error handler, which closes the link.
     fn complete(self, _: sys::ucs_status_t) {}
+
+    fn may_fail_twice(&self) -> bool {
+        self.is_over_tcp
+    }
 }
 
 impl Carrier for Sender {

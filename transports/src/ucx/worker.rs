@@ -91,7 +91,7 @@ impl Worker {
             context: Arc::clone(&owner.context),
             handle: owner.handle,
             address,
-            requests: Requests::new(owner.context.library),
+            requests: Requests::new(owner.context.library, owner.context.request_size),
             handlers: Rc::default(),
             is_shared,
             has_rdma: Cell::new(false),
@@ -205,7 +205,11 @@ impl Worker {
         }
         self.close_unwanted();
         // SAFETY: we are the engine thread (U2), and no handler calls this.
-        let events = unsafe { self.library().api.ucp_worker_progress(self.handle) };
+        let events = unsafe {
+            let events = self.library().api.ucp_worker_progress(self.handle);
+            self.requests.free_completed();
+            events
+        };
         for (endpoint, status) in self.handlers.failed.take() {
             let inboxes: Vec<_> =
                 self.handlers.inboxes.borrow().values().filter_map(Weak::upgrade).collect();
