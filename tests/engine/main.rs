@@ -17,6 +17,7 @@ mod delays;
 mod dialing;
 mod embedding;
 mod endings;
+mod exit;
 mod fallback;
 mod gpu;
 mod group;

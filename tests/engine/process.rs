@@ -4,10 +4,11 @@
 //! the program is all that has to be sent.
 
 use std::io::{BufRead, BufReader, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -120,6 +121,13 @@ impl Process {
 
     pub(crate) fn thaw(&self) {
         kill_process(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+
+    /// Has the process drop its engine and exit, whatever its other threads are doing.
+    pub(crate) fn exit(mut self) -> ExitStatus {
+        self.socket.get_ref().shutdown(Shutdown::Write).unwrap();
+        self.socket.read_line(&mut String::new()).expect("the rank hangs");
+        self.child.wait().unwrap()
     }
 
     pub(crate) fn kill(&mut self) {

@@ -60,7 +60,7 @@ impl Context {
     }
 
     fn start(library: &'static Library, mut settings: Settings) -> Result<Self, TransportError> {
-        let api = &library.api;
+        let api = library.api();
         let params = sys::ucp_params_t {
             field_mask: u64::from(
                 sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -206,6 +206,6 @@ impl fmt::Debug for Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: workers and allocations hold an `Arc` of this, so they are gone (U3).
-        unsafe { self.library.api.ucp_cleanup(self.handle) };
+        unsafe { self.library.api().ucp_cleanup(self.handle) };
     }
 }

@@ -58,10 +58,11 @@ impl Endpoint {
         };
         let (library, mut handle) = (worker.library(), ptr::null_mut());
         // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
-        let status = unsafe { library.api.ucp_ep_create(worker.handle, &params, &raw mut handle) };
+        let status =
+            unsafe { library.api().ucp_ep_create(worker.handle, &params, &raw mut handle) };
         library.check("connect to the peer", status)?;
         // SAFETY: the endpoint is live (U3), and the stream is open during the call.
-        let report = printed(|stream| unsafe { library.api.ucp_ep_print_info(handle, stream) });
+        let report = printed(|stream| unsafe { library.api().ucp_ep_print_info(handle, stream) });
         let route = read_report(&report);
         worker.has_rdma.update(|has| has || route.puts_take_rdma);
         let puts_in_background = Cell::new(route.puts_take_rdma);
@@ -77,7 +78,7 @@ impl Endpoint {
             return watch::channel(sys::UCS_OK).1;
         }
         let (status, readiness) = watch::channel(sys::UCS_INPROGRESS);
-        let api = &self.worker.library().api;
+        let api = self.worker.library().api();
         // SAFETY: the endpoint is live (U3), and a flush reads no memory of ours (U4).
         let finished = unsafe {
             let flush = |_, params| api.ucp_ep_flush_nbx(self.handle, &params);

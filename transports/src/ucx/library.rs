@@ -2,12 +2,14 @@
 
 use std::ffi::{CStr, OsString};
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::sync::OnceLock;
 use std::{env, ptr, thread};
 
 use kvferry_ucx_sys::libloading::os::unix::{Library as Handle, RTLD_NOW};
 use kvferry_ucx_sys::{FILE, UCS_OK, Ucp, ucs_status_t};
 
+use super::exit::{self, CallGuard};
 use super::logging;
 use crate::TransportError;
 
@@ -22,8 +24,22 @@ const CLAIMED_SIGNALS: [(&str, &[libc::c_int]); 2] = [
 ];
 
 pub(super) struct Library {
-    pub(super) api: Ucp,
+    api: Ucp,
     pub(super) version: (u32, u32, u32),
+}
+
+/// libucp's functions. The process's exit waits for whoever holds this, so hold it only for a call.
+pub(super) struct Api<'a> {
+    functions: &'a Ucp,
+    _guard: CallGuard,
+}
+
+impl Deref for Api<'_> {
+    type Target = Ucp;
+
+    fn deref(&self) -> &Ucp {
+        self.functions
+    }
 }
 
 impl Library {
@@ -66,7 +82,12 @@ impl Library {
         if (major, minor) < OLDEST_VERSION {
             return Err(format!("it is UCX {major}.{minor}, and kvferry needs 1.13 or later"));
         }
+        exit::install_handler();
         Ok(Self { api, version: (major, minor, patch) })
+    }
+
+    pub(super) fn api(&self) -> Api<'_> {
+        Api { functions: &self.api, _guard: CallGuard::enter() }
     }
 
     pub(super) fn check(

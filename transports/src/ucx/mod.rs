@@ -15,6 +15,7 @@ mod context;
 mod devices;
 mod doorway;
 mod endpoint;
+mod exit;
 #[cfg(test)]
 mod golden;
 mod inbox;

@@ -162,7 +162,14 @@ impl Puts {
                     params.memh = registration.handle;
                 }
                 let local = from.spans()[spans[0]].start.add(offsets[0]).as_ptr().cast();
-                library.api.ucp_put_nbx(endpoint.handle, local, len, to.address(run), key, &params)
+                library.api().ucp_put_nbx(
+                    endpoint.handle,
+                    local,
+                    len,
+                    to.address(run),
+                    key,
+                    &params,
+                )
             })
         };
         let Some((posted, status)) = finished else {
@@ -182,7 +189,7 @@ impl Puts {
         worker.note_activity();
         // SAFETY: the endpoint is live (U3).
         let finished = unsafe {
-            let api = &worker.library().api;
+            let api = worker.library().api();
             worker.requests.post(flush, |_, params| api.ucp_ep_flush_nbx(endpoint.handle, &params))
         };
         finished.into_iter().for_each(|(flush, status)| flush.complete(status));

@@ -61,7 +61,7 @@ impl Registration {
         };
         let (library, mut handle) = (context.library, ptr::null_mut());
         // SAFETY: the context is live (U3), `params` follows U1, and a given span is valid (M1).
-        let status = unsafe { library.api.ucp_mem_map(context.handle, &params, &raw mut handle) };
+        let status = unsafe { library.api().ucp_mem_map(context.handle, &params, &raw mut handle) };
         library.check("register the memory", status).map_err(|error| blame_memlock(error, len))?;
         let registration = Self { context: Arc::clone(context), handle };
         let span = Span { start: start.map_or_else(|| registration.address(), Ok)?, len };
@@ -83,7 +83,7 @@ impl Registration {
         let mut attributes = sys::ucp_mem_attr_t { field_mask: field.into(), ..Default::default() };
         let library = self.context.library;
         // SAFETY: the handle is live (U3), and `attributes` follows U1.
-        let status = unsafe { library.api.ucp_mem_query(self.handle, &raw mut attributes) };
+        let status = unsafe { library.api().ucp_mem_query(self.handle, &raw mut attributes) };
         library.check("describe its memory", status).map(|()| attributes)
     }
 
@@ -93,10 +93,10 @@ impl Registration {
         // SAFETY: the handles are live, and the buffer is copied before its one release (U3).
         unsafe {
             let status =
-                library.api.ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
+                library.api().ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
             library.check("pack a memory key", status)?;
             let sealed = Sealed::new(slice::from_raw_parts(key.cast(), len));
-            library.api.ucp_rkey_buffer_release(key);
+            library.api().ucp_rkey_buffer_release(key);
             Ok(sealed)
         }
     }
@@ -105,7 +105,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: the region that used the memory is being dropped (M1, U3).
-        unsafe { self.context.library.api.ucp_mem_unmap(self.context.handle, self.handle) };
+        unsafe { self.context.library.api().ucp_mem_unmap(self.context.handle, self.handle) };
     }
 }
 
@@ -155,7 +155,7 @@ impl RemoteKey {
         let (library, mut handle) = (endpoint.worker.library(), ptr::null_mut());
         // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
         let status = unsafe {
-            library.api.ucp_ep_rkey_unpack(endpoint.handle, key.as_ptr().cast(), &raw mut handle)
+            library.api().ucp_ep_rkey_unpack(endpoint.handle, key.as_ptr().cast(), &raw mut handle)
         };
         library.check("unpack the peer's memory key", status)?;
         Ok(Self { worker: Rc::clone(&endpoint.worker), handle, _mapped: mapped })
@@ -165,6 +165,6 @@ impl RemoteKey {
 impl Drop for RemoteKey {
     fn drop(&mut self) {
         // SAFETY: every put that used the key held it, and so is over (U3, U4).
-        unsafe { self.worker.library().api.ucp_rkey_destroy(self.handle) };
+        unsafe { self.worker.library().api().ucp_rkey_destroy(self.handle) };
     }
 }

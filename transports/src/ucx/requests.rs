@@ -143,7 +143,7 @@ unsafe extern "C" fn on_completed<T: Operation>(
     unsafe {
         let Entry { requests, memory, .. } = &mut *entry.cast::<Entry<T>>();
         match memory.take() {
-            None => requests.library.api.ucp_request_free(request),
+            None => requests.library.api().ucp_request_free(request),
             Some(mut memory) => {
                 if status != sys::UCS_OK {
                     memory.fill(LARGE_COUNTS);

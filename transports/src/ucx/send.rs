@@ -182,7 +182,7 @@ impl Posted {
                     ((&raw const (*posted).header).cast(), buffer.unwrap_or(posted.cast()));
                 let to = endpoint.handle;
                 library
-                    .api
+                    .api()
                     .ucp_am_send_nbx(to, FRAME_ID, header, header_len, buffer, count, &params)
             })
         };
@@ -370,7 +370,7 @@ fn create_strided_datatype(library: &Library) -> Result<sys::ucp_datatype_t, Tra
     let mut datatype = 0;
     // SAFETY: UCX copies the table. The datatype is only sent, so nothing unpacks it.
     let status = unsafe {
-        library.api.ucp_dt_create_generic(&operations, ptr::null_mut(), &raw mut datatype)
+        library.api().ucp_dt_create_generic(&operations, ptr::null_mut(), &raw mut datatype)
     };
     library.check("create a datatype", status).map(|()| datatype)
 }

@@ -122,9 +122,9 @@ impl Worker {
         let mut descriptor = -1;
         // SAFETY: the worker is live (U3). Handlers run only inside `progress`, so `arg` is too.
         unsafe {
-            let status = library.api.ucp_worker_set_am_recv_handler(self.handle, &handler);
+            let status = library.api().ucp_worker_set_am_recv_handler(self.handle, &handler);
             library.check("take a message handler", status)?;
-            let status = library.api.ucp_worker_get_efd(self.handle, &raw mut descriptor);
+            let status = library.api().ucp_worker_get_efd(self.handle, &raw mut descriptor);
             library.check("give its event descriptor", status)?;
         }
         // SAFETY: the descriptor is open until the worker is destroyed, which `drop` does last (U3).
@@ -181,7 +181,7 @@ impl Worker {
                 self.requests.post(Close(self.closing.clone()), |_, mut params| {
                     params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
                     params.flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
-                    self.library().api.ucp_ep_close_nbx(endpoint, &params)
+                    self.library().api().ucp_ep_close_nbx(endpoint, &params)
                 })
             };
             closed.into_iter().for_each(|(close, status)| close.complete(status));
@@ -206,7 +206,7 @@ impl Worker {
         self.close_unwanted();
         // SAFETY: we are the engine thread (U2), and no handler calls this.
         let events = unsafe {
-            let events = self.library().api.ucp_worker_progress(self.handle);
+            let events = self.library().api().ucp_worker_progress(self.handle);
             self.requests.free_completed();
             events
         };
@@ -237,7 +237,7 @@ impl Worker {
             .try_io(Interest::READABLE, |_| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
         for _ in 0..ARM_ATTEMPTS {
             // SAFETY: we are the engine thread (U2).
-            if unsafe { self.library().api.ucp_worker_arm(self.handle) } == sys::UCS_OK {
+            if unsafe { self.library().api().ucp_worker_arm(self.handle) } == sys::UCS_OK {
                 break;
             }
             if self.progress() || self.is_stopped() {

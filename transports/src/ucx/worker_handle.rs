@@ -40,7 +40,7 @@ impl WorkerHandle {
         let (library, mut handle) = (context.library, ptr::null_mut());
         // SAFETY: the context is live (U3), and `params` follows U1.
         let status =
-            unsafe { library.api.ucp_worker_create(context.handle, &params, &raw mut handle) };
+            unsafe { library.api().ucp_worker_create(context.handle, &params, &raw mut handle) };
         library
             .check("create a worker", status)
             .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
@@ -52,10 +52,10 @@ impl WorkerHandle {
         // SAFETY: the worker is live, and the address is copied before its one release (U3).
         unsafe {
             let status =
-                library.api.ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
+                library.api().ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
             library.check("give its address", status)?;
             let sealed = Sealed::new(slice::from_raw_parts(address.cast(), len));
-            library.api.ucp_worker_release_address(self.handle, address);
+            library.api().ucp_worker_release_address(self.handle, address);
             Ok(sealed)
         }
     }
@@ -65,6 +65,6 @@ impl Drop for WorkerHandle {
     fn drop(&mut self) {
         // SAFETY: the handle is released once (U3). `Worker` lets another thread get here only
         // with no request open, so no callback runs off the engine thread (U2).
-        unsafe { self.context.library.api.ucp_worker_destroy(self.handle) };
+        unsafe { self.context.library.api().ucp_worker_destroy(self.handle) };
     }
 }
