@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{process, thread};
 
 /// How long an exit waits for the calls that have begun, since one may hang in a driver.
-const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long later calls wait for the process to end. They then go on, since one of the host's own
 /// exit handlers may be waiting for an engine.
 const PAUSE: Duration = Duration::from_secs(2);
@@ -19,8 +19,6 @@ const EXITING: usize = 1 << (usize::BITS - 1);
 /// The number of threads inside UCX, plus `EXITING`.
 static STATE: AtomicUsize = AtomicUsize::new(0);
 static PAUSE_END: OnceLock<Instant> = OnceLock::new();
-/// The process that loaded UCX. A forked child inherits the count, but not the threads.
-static LOADER: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
     /// Calls nest when UCX calls back, and only the outermost is counted or paused.
@@ -50,19 +48,26 @@ impl Drop for CallGuard {
     }
 }
 
-/// Call this once UCX has loaded. `exit` runs its handlers before any library's destructors.
-pub(super) fn install_handler() {
-    LOADER.store(process::id(), Relaxed);
-    // SAFETY: the handler touches only statics, and cannot unwind.
-    unsafe { libc::atexit(wait_for_calls) };
+/// Call this once, before UCX loads. `exit` runs its handlers before any library's destructors.
+pub(super) fn install_handlers() {
+    // SAFETY: both handlers touch only statics and cannot unwind. The second takes no lock, so a
+    // forked child may run it.
+    unsafe {
+        libc::atexit(wait_for_calls);
+        libc::pthread_atfork(None, None, Some(forget_other_threads));
+    }
 }
 
 extern "C" fn wait_for_calls() {
     let (own, start) = (DEPTH.get().min(1), Instant::now());
     STATE.fetch_or(EXITING, AcqRel);
-    let has_threads = LOADER.load(Relaxed) == process::id();
-    while has_threads && STATE.load(Acquire) & !EXITING > own && start.elapsed() < CALL_TIMEOUT {
+    while STATE.load(Acquire) & !EXITING > own && start.elapsed() < CALL_TIMEOUT {
         thread::sleep(POLL_INTERVAL);
     }
     PAUSE_END.get_or_init(|| Instant::now() + PAUSE);
+}
+
+/// A forked child inherits the count, but only the thread that forked.
+extern "C" fn forget_other_threads() {
+    STATE.store(DEPTH.get().min(1), Release);
 }

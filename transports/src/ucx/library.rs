@@ -64,6 +64,8 @@ impl Library {
     }
 
     fn load(name: &OsString) -> Result<Self, String> {
+        exit::install_handlers();
+        let _guard = CallGuard::enter();
         // SAFETY: `RTLD_NOLOAD` runs no code; it only finds a library that is loaded already.
         let shared = unsafe { Handle::open(Some(name), RTLD_NOW | libc::RTLD_NOLOAD) }.is_ok();
         let handle = keeping_signal_handlers(|| {
@@ -82,7 +84,6 @@ impl Library {
         if (major, minor) < OLDEST_VERSION {
             return Err(format!("it is UCX {major}.{minor}, and kvferry needs 1.13 or later"));
         }
-        exit::install_handler();
         Ok(Self { api, version: (major, minor, patch) })
     }
 
