@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use criterion::{Criterion, Throughput};
 use kvferry_transports::memory::{
-    AXES, Crew, Place, Region, RegionPermit, Stores, Strided, gather, scatter,
+    AXES, CopyPool, Place, Region, RegionPermit, Stores, Strided, gather, scatter,
 };
 
 const BYTES: usize = 64 << 20;
@@ -33,9 +33,9 @@ fn main() {
         for (stores, threads) in
             [(Stores::Cached, 1), (Stores::Streaming, 1), (Stores::Streaming, 2)]
         {
-            let mut crew = Crew::new(threads);
+            let mut copy_pool = CopyPool::new(threads);
             group.bench_function(format!("copy, {stores:?}, {threads} threads"), |bencher| {
-                bencher.iter(|| crew.copy([&spread, &whole], &pairs, stores).unwrap());
+                bencher.iter(|| copy_pool.copy([&spread, &whole], &pairs, stores).unwrap());
             });
         }
         let boxes: Vec<_> = from.iter().map(|&place| Strided::new(run, counts, [place])).collect();

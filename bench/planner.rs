@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use criterion::Criterion;
 use kvferry::{Layout, Model, Parallelism, Plan, PlanSide};
-use kvferry_actors::formatter::{BlockTable, Group, Rehearsal};
+use kvferry_actors::formatter::{BlockTable, Group, PlanBench};
 
 const TOKENS: u32 = 128 << 10;
 const BLOCK: u32 = 16;
@@ -34,7 +34,7 @@ fn main() {
         let splits = splits.map(|(tp, pp)| Parallelism::new(tp, pp));
         let group = |split| Group::new(&model, split, (BLOCK, Layout::Nhd), TOKENS).unwrap();
         let groups = splits.each_ref().map(group);
-        let rehearsal = Rehearsal {
+        let rehearsal = PlanBench {
             model: &model,
             groups: groups.each_ref(),
             offer: &offer,

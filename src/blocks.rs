@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvferry_actors::engine::{Handle, RequestOptions};
 use kvferry_actors::errors::check_limit;
 use kvferry_actors::formatter::{BlockTable, Keys};
 use kvferry_actors::limits;
 use kvferry_actors::pool::Lease;
-use kvferry_actors::session::{Handle, Label};
 use kvferry_transports::memory::cuda::Event;
 
 use crate::{CudaEvent, Error, Pool, Request, Retention};
@@ -99,8 +99,8 @@ impl Blocks {
     }
 
     /// What the engine needs to know besides the table.
-    pub(crate) fn label(&mut self, Request(label): Request) -> Label {
-        Label { after: self.after.take(), ..label }
+    pub(crate) fn options(&mut self, Request(options): Request) -> RequestOptions {
+        RequestOptions { after: self.after.take(), ..options }
     }
 
     /// Pins the slots that `earlier` has not pinned already.

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_actors::Admission;
-use kvferry_actors::session::Settings;
+use kvferry_actors::Authentication;
+use kvferry_actors::engine::Settings;
 use kvferry_transports::memory::RegionPermit;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::MeterProvider;
@@ -26,7 +26,7 @@ pub struct Config {
     model: Model,
     shard: Option<Shard>,
     listen: SocketAddr,
-    admission: Option<Admission>,
+    authentication: Option<Authentication>,
     transport: Option<Transport>,
     lane: Option<Lane>,
     checksums: bool,
@@ -46,7 +46,7 @@ impl Config {
             model,
             shard: None,
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
-            admission: None,
+            authentication: None,
             transport: None,
             lane: None,
             checksums: false,
@@ -78,13 +78,13 @@ impl Config {
     ///
     /// This guards the handshake alone. UCX's own ports trust the network, and nothing is encrypted.
     pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
-        Self { admission: Some(Admission::Secret(secret.into())), ..self }
+        Self { authentication: Some(Authentication::Secret(secret.into())), ..self }
     }
 
     /// Admits whoever can reach the address, to read and write the cache. `KVFERRY_INSECURE=1`
     /// does the same.
     pub fn insecure(self) -> Self {
-        Self { admission: Some(Admission::Anyone), ..self }
+        Self { authentication: Some(Authentication::Anyone), ..self }
     }
 
     /// Insists on one transport. By default the engine takes UCX if it starts, and otherwise the
@@ -193,8 +193,8 @@ impl Config {
                 "the built-in TCP transport has only the packed lane".into(),
             ));
         }
-        let admission = self.admission.unwrap_or_else(Admission::from_environment);
-        admission.check(listen.ip())?;
+        let authentication = self.authentication.unwrap_or_else(Authentication::from_environment);
+        authentication.check(listen.ip())?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
         let cores = || {
             NonZero::new(self.cpus.len())
@@ -215,7 +215,7 @@ impl Config {
             model,
             shard,
             listen,
-            admission,
+            authentication,
             transport,
             lane,
             checksums,

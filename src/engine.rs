@@ -8,9 +8,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use kvferry_actors::engine::{Handle, Hint, RequestOptions};
 use kvferry_actors::errors::check_limit;
 use kvferry_actors::limits;
-use kvferry_actors::session::{Handle, Hint, Label};
 use kvferry_transports::background::serves_a_queue;
 
 use crate::provider::Provider;
@@ -87,10 +87,10 @@ impl Engine {
     /// Starts the root span of a request's trace, for a stack with no tracer of its own. Call it on
     /// one rank, and give its `traceparent` to all the target ranks. `None` if tracing is off.
     pub fn trace_request(&self, request: impl Into<Request>) -> Option<RequestSpan> {
-        let Request(label) = request.into();
+        let Request(options) = request.into();
         let id =
-            &label.request_id[..label.request_id.floor_char_boundary(limits::REQUEST_ID_BYTES)];
-        self.telemetry.as_ref()?.begin_request(id, label.trace)
+            &options.request_id[..options.request_id.floor_char_boundary(limits::REQUEST_ID_BYTES)];
+        self.telemetry.as_ref()?.begin_request(id, options.trace)
     }
 
     /// Allocates a zeroed pool, on the host or the spec's device. Sources on the same host copy
@@ -135,9 +135,9 @@ impl Engine {
         request: impl Into<Request>,
         mut blocks: Blocks,
     ) -> Result<Transfer, Error> {
-        let label = blocks.label(request.into());
+        let options = blocks.options(request.into());
         let (pinned, payload) = blocks.pin(None)?;
-        self.handle.offer(label, None, pinned, Some(payload)).map(Transfer::new)
+        self.handle.offer(options, None, pinned, Some(payload)).map(Transfer::new)
     }
 
     /// Offers blocks that prefill has yet to write, so that sending overlaps computing.
@@ -197,10 +197,10 @@ impl Engine {
         request: impl Into<Request>,
         mut blocks: Blocks,
     ) -> Result<Transfer, Error> {
-        let label = blocks.label(request.into());
+        let options = blocks.options(request.into());
         let (pool, table) = blocks.wanted()?;
-        let deliver = |label, hint| self.handle.deliver(label, hint, pool.core(), table);
-        self.using_hint(label, deliver).map(Transfer::new)
+        let deliver = |options, hint| self.handle.deliver(options, hint, pool.core(), table);
+        self.using_hint(options, deliver).map(Transfer::new)
     }
 
     /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
@@ -212,9 +212,9 @@ impl Engine {
         request: impl Into<Request>,
         mut blocks: Blocks,
     ) -> Result<Transfer, Error> {
-        let label = blocks.label(request.into());
+        let options = blocks.options(request.into());
         let (pool, table) = blocks.into_table()?;
-        self.handle.deposit(label, pool.core(), table).map(Transfer::new)
+        self.handle.deposit(options, pool.core(), table).map(Transfer::new)
     }
 
     /// The fastest tier that holds each key now. This claims nothing, and does not count as a use.
@@ -236,18 +236,18 @@ impl Engine {
         tokens: Range<u32>,
     ) -> Result<(Transfer, Claim), Error> {
         let fetch =
-            |label, hint| self.handle.fetch(label, hint, (keys.into_iter().collect(), tokens));
+            |options, hint| self.handle.fetch(options, hint, (keys.into_iter().collect(), tokens));
         let (submitted, claim) = self.using_hint(request.into().0, fetch)?;
         Ok((Transfer::new(submitted), claim))
     }
 
     fn using_hint<T>(
         &self,
-        label: Label,
-        submit: impl FnOnce(Label, Option<Arc<Hint>>) -> Result<T, Error>,
+        options: RequestOptions,
+        submit: impl FnOnce(RequestOptions, Option<Arc<Hint>>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let hinted = self.hints.remove(&label.request_id);
-        let submitted = submit(label, hinted.as_ref().map(|(_, hint)| Arc::clone(hint)));
+        let hinted = self.hints.remove(&options.request_id);
+        let submitted = submit(options, hinted.as_ref().map(|(_, hint)| Arc::clone(hint)));
         // A refused call changes nothing.
         if let Some((request_id, hint)) = hinted.filter(|_| submitted.is_err()) {
             self.hints.entry(request_id).or_insert(hint);

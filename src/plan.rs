@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvferry_actors::formatter::{Flow, Group, survey};
+use kvferry_actors::formatter::{Flow, Group, plan_groups};
 
 use crate::{Error, Layout, Model, Parallelism};
 
@@ -105,7 +105,7 @@ impl Plan {
         tokens: u32,
     ) -> Result<Self, Error> {
         let groups = [sources.group(model, tokens)?, targets.group(model, tokens)?];
-        let flows = survey(model, groups.each_ref(), tokens)?;
+        let flows = plan_groups(model, groups.each_ref(), tokens)?;
         let total_bytes = flows.iter().try_fold(0_u64, |sum, flow| sum.checked_add(flow.bytes));
         let too_large = || Error::Blocks("they come to over 2^64 bytes; use fewer tokens".into());
         let total_bytes = total_bytes.ok_or_else(too_large)?;

@@ -5,9 +5,9 @@ use std::num::NonZero;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use kvferry_actors::engine::Handle;
 use kvferry_actors::formatter::layout::{Arrangement, arrange, device_of, planes};
 use kvferry_actors::pool::{Access, PoolCore};
-use kvferry_actors::session::Handle;
 use kvferry_transports::memory::cuda::refuse_device_memory;
 use kvferry_transports::memory::{Region, Span};
 

@@ -10,8 +10,8 @@ use std::task::{Wake, Waker};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
+use kvferry_actors::engine::{Handle, PinAnswer, PinQuery};
 use kvferry_actors::formatter::BlockTable;
-use kvferry_actors::session::{Handle, PinAnswer, PinQuery};
 
 use crate::{Blocks, Error, Outcome, Request};
 
@@ -51,16 +51,16 @@ impl PinRequest {
         mut blocks: Blocks,
         released: impl FnOnce(Outcome) + Send + 'static,
     ) -> Result<(), Error> {
-        let label = blocks.label(Request::new(self.request_id()));
+        let options = blocks.options(Request::new(self.request_id()));
         let offered = blocks.pin(None).and_then(|(pinned, payload)| {
-            self.engine.offer(label, Some(self.query.id), pinned, Some(payload))
+            self.engine.offer(options, Some(self.query.id), pinned, Some(payload))
         });
         let outcome =
             offered.inspect_err(|error| self.answer(PinAnswer::Refuse(error.to_string())))?.outcome;
         self.answered = true;
         let ended = Arc::clone(&outcome);
         let release = Job::Run(Box::new(move || ended.take().map_or((), released)));
-        outcome.wake_when_kept(Waker::from(Arc::new(Release(Mutex::new(Some((
+        outcome.wake_when_set(Waker::from(Arc::new(Release(Mutex::new(Some((
             self.jobs.clone(),
             release,
         )))))));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_actors::session::Label;
+use kvferry_actors::engine::RequestOptions;
 
 /// The id by which an offer and a delivery find each other, with options. A string converts to one.
 ///
@@ -10,35 +10,35 @@ use kvferry_actors::session::Label;
 /// nothing from an earlier attempt can touch a later one.
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Request(pub(crate) Label);
+pub struct Request(pub(crate) RequestOptions);
 
 impl Request {
     /// A request with the engine's default timeout and priority 0.
     pub fn new(id: impl Into<String>) -> Self {
-        Self(Label { request_id: id.into(), ..Label::default() })
+        Self(RequestOptions { request_id: id.into(), ..RequestOptions::default() })
     }
 
     /// How long this end may take, from the call that submits it.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self(Label { timeout: Some(timeout), ..self.0 })
+        Self(RequestOptions { timeout: Some(timeout), ..self.0 })
     }
 
     /// A source sends higher priorities first, and shares its time evenly among equal ones. The
     /// priorities of the offer and the delivery add up.
     pub fn priority(self, priority: i8) -> Self {
-        Self(Label { priority, ..self.0 })
+        Self(RequestOptions { priority, ..self.0 })
     }
 
     /// Asks the hinted sources for what they hold now, in their stores or through their pin
     /// providers, instead of waiting for an offer. An offer that is already there still serves it.
     pub fn stored(self) -> Self {
-        Self(Label { stored: true, ..self.0 })
+        Self(RequestOptions { stored: true, ..self.0 })
     }
 
     /// Makes a delivery, and its sources' sessions, a part of the caller's trace. Give every target
     /// rank the same W3C `traceparent`. One that is not valid is ignored, as the standard says.
     pub fn traceparent(self, header: &str) -> Self {
-        Self(Label { trace: crate::telemetry::parse_traceparent(header), ..self.0 })
+        Self(RequestOptions { trace: crate::telemetry::parse_traceparent(header), ..self.0 })
     }
 }
 

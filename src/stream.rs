@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use kvferry_actors::engine::{Handle, OfferUpdate};
 use kvferry_actors::formatter::BlockTable;
 use kvferry_actors::pool::{Access, Lease};
-use kvferry_actors::session::{Growth, Handle};
 
 use crate::{Blocks, CudaEvent, Error, Pool, Request, Retention, SlotMut, SlotRef, Transfer};
 
@@ -32,10 +32,10 @@ impl OfferStream {
         request: Request,
         mut blocks: Blocks,
     ) -> Result<Self, Error> {
-        let (label, pool) = (blocks.label(request), blocks.pool.clone());
+        let (options, pool) = (blocks.options(request), blocks.pool.clone());
         let (pinned, payload) = blocks.pin(None)?;
         let (table, pins) = (Arc::clone(&pinned.0), vec![Arc::downgrade(&pinned.1)]);
-        let transfer = Transfer::new(engine.offer(label, None, pinned, None)?);
+        let transfer = Transfer::new(engine.offer(options, None, pinned, None)?);
         let ready = vec![0; pool.core().model().layers() as usize];
         Ok(Self { transfer, pool, table, pins, ready, payload })
     }
@@ -53,7 +53,7 @@ impl OfferStream {
         if !payload.is_empty() {
             self.payload = payload;
         }
-        Handle::grow(self.transfer.submitted(), Growth::Blocks(table, pins));
+        Handle::grow(self.transfer.submitted(), OfferUpdate::Blocks(table, pins));
         event.into_iter().for_each(|event| self.after(CudaEvent(event)));
         Ok(())
     }
@@ -61,7 +61,7 @@ impl OfferStream {
     /// Makes every later [`ready`](Self::ready), and [`finish`](Self::finish), take effect only once
     /// `event` has happened. Record one after each layer's kernels, and call this before `ready`.
     pub fn after(&mut self, event: CudaEvent) {
-        Handle::grow(self.transfer.submitted(), Growth::After(event.0));
+        Handle::grow(self.transfer.submitted(), OfferUpdate::After(event.0));
     }
 
     /// Says that `layers`, counted over the whole model, are written for every token before
@@ -76,7 +76,7 @@ impl OfferStream {
             )));
         };
         marks.iter_mut().for_each(|mark| *mark = tokens.max(*mark));
-        Handle::grow(self.transfer.submitted(), Growth::Ready(layers, tokens));
+        Handle::grow(self.transfer.submitted(), OfferUpdate::Ready(layers, tokens));
         Ok(())
     }
 
@@ -115,7 +115,7 @@ impl OfferStream {
 
     /// Says that everything is written, and that no more blocks will come.
     pub fn finish(self) -> Transfer {
-        Handle::grow(self.transfer.submitted(), Growth::Finished(self.payload));
+        Handle::grow(self.transfer.submitted(), OfferUpdate::Finished(self.payload));
         self.transfer
     }
 }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use kvferry_actors::session::Submitted;
+use kvferry_actors::engine::Submitted;
 
 use crate::Outcome;
 
@@ -70,14 +70,14 @@ impl Future for Transfer {
     type Output = Outcome;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
-        std::task::ready!(self.submitted.outcome.poll_kept(context));
+        std::task::ready!(self.submitted.outcome.poll_set(context));
         self.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        if self.cancel_on_drop && !self.submitted.outcome.is_kept() {
+        if self.cancel_on_drop && !self.submitted.outcome.is_set() {
             self.cancel();
         }
     }

@@ -59,7 +59,7 @@ impl<T> TransferSet<T> {
     pub fn insert(&mut self, tag: T, transfer: Transfer) {
         self.next_key += 1;
         let bell = Waker::from(Arc::new(Bell(Arc::clone(&self.ended), self.next_key)));
-        transfer.submitted().outcome.wake_when_kept(bell);
+        transfer.submitted().outcome.wake_when_set(bell);
         self.running.insert(self.next_key, (tag, transfer));
     }
 

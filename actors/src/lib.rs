@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
+pub mod engine;
 mod error;
 pub mod formatter;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -12,11 +13,14 @@ pub mod formatter;
 pub mod fuzzing;
 #[cfg(test)]
 mod golden;
+mod lanes;
 mod ledger;
 pub mod limits;
+mod peers;
 pub mod pool;
+mod promise;
 mod protocol;
-pub mod session;
+mod sessions;
 mod store;
 
 pub use error::{Error, errors};
@@ -25,12 +29,12 @@ pub use formatter::{
     Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
 };
 pub use kvferry_transports::memory::cuda::CudaError;
-pub use ledger::trail as trace;
+pub use ledger::trace_record as trace;
 pub use ledger::{
     Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, StoreStats, Tally, Tier,
     TierStats, Traffic, Transmission,
 };
-pub use protocol::{Admission, Cause, Lane, Prover, Status, Transport, Trial, decode};
+pub use protocol::{Authentication, Cause, Lane, Prover, Status, Transport, Trial, decode};
 pub use store::{Claim, DiskError, StoreConfig};
 
 #[cfg(test)]

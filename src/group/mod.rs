@@ -10,7 +10,7 @@ mod rendezvous;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use kvferry_actors::Admission;
+use kvferry_actors::Authentication;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -167,10 +167,11 @@ impl Group {
 
     fn meet(&mut self, door: Option<Door>, venue: &Venue, job: &str) -> Result<(), GroupError> {
         let guest = rendezvous::Guest { job: job.into(), rank: self.rank, size: self.size };
-        let (admission, deadline) = (Admission::from_environment(), Instant::now() + self.timeout);
+        let (authentication, deadline) =
+            (Authentication::from_environment(), Instant::now() + self.timeout);
         self.channels = Ok(match door {
-            Some(door) => door.admit_all(&guest, &admission, deadline)?,
-            None => vec![rendezvous::visit(venue, &guest, &admission, deadline)?],
+            Some(door) => door.admit_all(&guest, &authentication, deadline)?,
+            None => vec![rendezvous::visit(venue, &guest, &authentication, deadline)?],
         });
         Ok(())
     }

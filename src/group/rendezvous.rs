@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use kvferry_actors::{Admission, Prover, Trial, errors};
+use kvferry_actors::{Authentication, Prover, Trial, errors};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, Type};
@@ -82,7 +82,7 @@ impl Door {
                 let (v4, v6) = (Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into());
                 resolved.set_ip(if resolved.is_ipv4() { v4 } else { v6 });
             }
-            let allowed = Admission::from_environment().check(resolved.ip());
+            let allowed = Authentication::from_environment().check(resolved.ip());
             allowed.map_err(|error| GroupError::Environment(error.to_string()))?;
             address = resolved.into();
         }
@@ -108,7 +108,7 @@ impl Door {
     pub(super) fn admit_all(
         self,
         host: &Guest,
-        admission: &Admission,
+        authentication: &Authentication,
         deadline: Instant,
     ) -> Result<Vec<Channel>, GroupError> {
         let mut seats: Vec<Option<Channel>> = (1..host.size).map(|_| None).collect();
@@ -121,7 +121,7 @@ impl Door {
             }
             match self.listener.accept().and_then(|(socket, _)| Channel::new(socket)) {
                 Ok(channel) => {
-                    if let Err(error) = seat(channel, host, admission, &mut seats) {
+                    if let Err(error) = seat(channel, host, authentication, &mut seats) {
                         tracing::warn!(%error, "a process was not admitted to the group");
                     }
                 }
@@ -139,11 +139,11 @@ impl Door {
 fn seat(
     mut channel: Channel,
     host: &Guest,
-    admission: &Admission,
+    authentication: &Authentication,
     seats: &mut [Option<Channel>],
 ) -> Result<(), GroupError> {
     let by = Instant::now() + GREETING_TIMEOUT;
-    greet(&mut channel, admission, Prover::Listener, by)?;
+    greet(&mut channel, authentication, Prover::Listener, by)?;
     let Guest { job, rank, size } = channel.receive(by)?;
     let reason = match seats.get_mut((rank as usize).wrapping_sub(1)) {
         _ if job != host.job => "its address belongs to another job; choose another".into(),
@@ -166,7 +166,7 @@ fn seat(
 pub(super) fn visit(
     venue: &Venue,
     guest: &Guest,
-    admission: &Admission,
+    authentication: &Authentication,
     deadline: Instant,
 ) -> Result<Channel, GroupError> {
     let connect = |address: &SockAddr| {
@@ -195,19 +195,19 @@ pub(super) fn visit(
         }
         pause = BACKOFF.1.min(pause + pause / 2);
     };
-    greet(&mut channel, admission, Prover::Dialer, deadline)?;
+    greet(&mut channel, authentication, Prover::Dialer, deadline)?;
     channel.send(guest, deadline)?;
     channel.receive::<Result<(), GroupError>>(deadline + GREETING_TIMEOUT)?.map(|()| channel)
 }
 
 fn greet(
     channel: &mut Channel,
-    admission: &Admission,
+    authentication: &Authentication,
     own: Prover,
     by: Instant,
 ) -> Result<(), GroupError> {
     let refused = |reason: &str| GroupError::Refused(reason.into());
-    let ours = admission.challenge().map_err(|error| failed(error.to_string()))?;
+    let ours = authentication.challenge().map_err(|error| failed(error.to_string()))?;
     channel.write(&[&MAGIC[..], &[VERSION], &ours].concat(), by)?;
     if channel.is_another_users() || channel.read_array(by)? != MAGIC {
         return Err(refused("the other end is not a rank of this job; check the address"));
@@ -215,8 +215,8 @@ fn greet(
     let [_their_version] = channel.read_array(by)?;
     let theirs = channel.read_array(by)?;
     let trial = match own {
-        Prover::Dialer => admission.trial(&ours, &theirs),
-        Prover::Listener => admission.trial(&theirs, &ours),
+        Prover::Dialer => authentication.trial(&ours, &theirs),
+        Prover::Listener => authentication.trial(&theirs, &ours),
     };
     let Some(trial) = trial.map_err(refused)? else { return Ok(()) };
     let accepted = match own {

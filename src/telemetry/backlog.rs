@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
-use kvferry_actors::trace::{Sequel, TraceContext, Trail};
+use kvferry_actors::trace::{Sequel, TraceContext, TraceRecord};
 use opentelemetry::global::BoxedSpan;
 
 use crate::Outcome;
@@ -17,7 +17,7 @@ const MAX_ENTRIES: usize = 32_768;
 const FULL_BATCH: usize = 2048;
 
 pub(super) enum Entry {
-    Session(Box<Outcome>, Option<Box<Trail>>),
+    Session(Box<Outcome>, Option<Box<TraceRecord>>),
     Sequel(TraceContext, Sequel, Range<Instant>),
     Request(BoxedSpan, SystemTime),
 }

@@ -3,10 +3,10 @@
 //! The engine only queues a record. One thread makes spans of it and writes the capture, and
 //! another talks to the collector, so that neither a slow disk nor a slow collector is waited for.
 
+mod background_thread;
 mod backlog;
 mod capture;
 mod context;
-mod errand;
 mod metrics;
 mod options;
 mod otlp;
@@ -22,8 +22,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use kvferry_actors::session::Handle;
-use kvferry_actors::trace::{Observer, Sequel, TraceContext, Trail};
+use kvferry_actors::engine::Handle;
+use kvferry_actors::trace::{Observer, Sequel, TraceContext, TraceRecord};
 
 use crate::{Error, Outcome};
 use backlog::{Backlog, Entry};
@@ -109,11 +109,11 @@ impl Observer for Telemetry {
             .map_or((parent, None), |pipeline| pipeline.spans.begin_delivery(role, parent, at))
     }
 
-    fn session_ended(&self, outcome: &Outcome, trail: Option<Box<Trail>>) {
+    fn session_ended(&self, outcome: &Outcome, trace_record: Option<Box<TraceRecord>>) {
         let is_transfer = outcome.role != crate::Role::Deposit;
         self.timing.iter().filter(|_| is_transfer).for_each(|timing| timing.add(outcome));
         if let Some(pipeline) = self.pipeline.get() {
-            pipeline.backlog.push(Entry::Session(Box::new(outcome.clone()), trail));
+            pipeline.backlog.push(Entry::Session(Box::new(outcome.clone()), trace_record));
         }
     }
 

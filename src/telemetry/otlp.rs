@@ -64,7 +64,7 @@ impl Collector {
         let (resource, counted, left) =
             (resource.clone(), Arc::clone(&losses), Arc::clone(&unsent));
         let serve = move || {
-            super::errand::give_way();
+            super::background_thread::give_way();
             let (courier, exporter, meters) =
                 match start_exporters([traces, metrics], resource, &counted) {
                     Ok(started) => started,

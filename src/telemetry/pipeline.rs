@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use std::time::{Duration, Instant, SystemTime};
 
-use kvferry_actors::session::Handle;
+use kvferry_actors::engine::Handle;
 use kvferry_actors::trace::TraceContext;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::trace::noop::NoopTracer;
@@ -15,9 +15,9 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData, SpanProcessor};
 
 use super::RequestSpan;
+use super::background_thread::BackgroundThread;
 use super::backlog::{Backlog, Entry};
 use super::capture::{Capture, FORMAT_VERSION};
-use super::errand::Errand;
 use super::metrics::{Ledger, Metrics};
 use super::options::{Plan, number, variable};
 use super::otlp::Collector;
@@ -27,7 +27,7 @@ use crate::{Clock, Error};
 pub(super) struct Pipeline {
     pub(super) backlog: Arc<Backlog>,
     pub(super) spans: Arc<Spans>,
-    thread: Errand,
+    thread: BackgroundThread,
 }
 
 struct Worker {
@@ -106,7 +106,11 @@ impl Pipeline {
             ledger,
             captured: 0,
         };
-        Ok(Self { backlog, spans, thread: Errand::start("kvferry-trace", || worker.run())? })
+        Ok(Self {
+            backlog,
+            spans,
+            thread: BackgroundThread::start("kvferry-trace", || worker.run())?,
+        })
     }
 
     pub(super) fn begin_request(
@@ -168,10 +172,10 @@ impl Worker {
 
     fn record(&self, entry: Entry) {
         match entry {
-            Entry::Session(outcome, trail) => {
+            Entry::Session(outcome, trace_record) => {
                 self.metrics.iter().for_each(|metrics| metrics.record(&outcome));
-                if let Some(trail) = trail {
-                    self.spans.session(&outcome, *trail);
+                if let Some(trace_record) = trace_record {
+                    self.spans.session(&outcome, *trace_record);
                 }
             }
             Entry::Sequel(delivery, sequel, during) => self.spans.sequel(delivery, &sequel, during),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kvferry_actors::trace::{Event, Sequel, TraceContext, Trail};
+use kvferry_actors::trace::{Event, Sequel, TraceContext, TraceRecord};
 use opentelemetry::global::{BoxedSpan, BoxedTracer};
 use opentelemetry::trace::{Link, Span, SpanBuilder, SpanKind, Status as SpanStatus, Tracer};
 use opentelemetry::{Context, KeyValue, Value};
@@ -60,29 +60,31 @@ impl Spans {
         (own, span.is_recording().then(|| Box::new(span) as _))
     }
 
-    pub(super) fn session(&self, outcome: &Outcome, mut trail: Trail) {
+    pub(super) fn session(&self, outcome: &Outcome, mut trace_record: TraceRecord) {
         if outcome.role != Role::Source {
-            let span = trail.span.take().and_then(|span| span.downcast::<BoxedSpan>().ok());
-            return span.map_or((), |span| self.fill(*span, outcome, &trail, |_| true));
+            let span = trace_record.span.take().and_then(|span| span.downcast::<BoxedSpan>().ok());
+            return span.map_or((), |span| self.fill(*span, outcome, &trace_record, |_| true));
         }
         // Targets with no common `traceparent` have a trace each, and each gets this session.
-        let mut parents: Vec<_> = trail.counterparts.iter().map(|peer| peer.context).collect();
+        let mut parents: Vec<_> =
+            trace_record.counterparts.iter().map(|peer| peer.context).collect();
         let trace_of = |context: &Option<TraceContext>| context.map(|context| context.trace_id);
         parents.sort_by_key(trace_of);
         if parents.is_empty() {
-            parents.push(trail.bystander);
+            parents.push(trace_record.bystander);
         }
         for alike in parents.chunk_by(|a, b| trace_of(a) == trace_of(b)) {
             let mut related =
-                alike.iter().chain([&trail.parent]).flatten().map(|it| from_wire(*it, true));
+                alike.iter().chain([&trace_record.parent]).flatten().map(|it| from_wire(*it, true));
             let parent = under(related.next());
             let span = self.builder("kvferry.serve", SpanKind::Server, outcome.started);
             let span = span.with_links(related.map(Link::with_context).collect());
             let span = self.tracer.build_with_context(span, &parent);
-            let in_trace =
-                |peer: usize| trace_of(&trail.counterparts[peer].context) == trace_of(&alike[0]);
+            let in_trace = |peer: usize| {
+                trace_of(&trace_record.counterparts[peer].context) == trace_of(&alike[0])
+            };
             if span.is_recording() {
-                self.fill(span, outcome, &trail, in_trace);
+                self.fill(span, outcome, &trace_record, in_trace);
             }
         }
     }
@@ -105,7 +107,7 @@ impl Spans {
         &self,
         mut span: BoxedSpan,
         outcome: &Outcome,
-        trail: &Trail,
+        trace_record: &TraceRecord,
         in_trace: impl Fn(usize) -> bool,
     ) {
         let (session, whole) =
@@ -120,7 +122,8 @@ impl Spans {
             at += length;
             child.end_with_timestamp(self.clock.at(at));
         }
-        if let Some(during) = trail.formatter.as_ref().filter(|_| self.level >= TraceLevel::Medium)
+        if let Some(during) =
+            trace_record.formatter.as_ref().filter(|_| self.level >= TraceLevel::Medium)
         {
             let mut formatter =
                 self.start("kvferry.formatter", SpanKind::Internal, during.start, &session);
@@ -128,9 +131,9 @@ impl Spans {
         }
         let (parent, during) = moving.unwrap_or((session.clone(), whole.clone()));
         // A session that panicked has no transmissions.
-        let peers = (0..trail.counterparts.len().min(outcome.transmissions.len()))
+        let peers = (0..trace_record.counterparts.len().min(outcome.transmissions.len()))
             .filter(|&peer| in_trace(peer));
-        peers.for_each(|peer| self.peer(outcome, trail, peer, (&parent, &during)));
+        peers.for_each(|peer| self.peer(outcome, trace_record, peer, (&parent, &during)));
 
         for (tier, used) in outcome.store().into_iter().flat_map(|store| store.tiers()) {
             let mut child = self.start("kvferry.tier", SpanKind::Internal, whole.start, &session);
@@ -139,8 +142,8 @@ impl Spans {
         }
 
         span.set_attributes(identify(&outcome.request_id).into_iter().chain(self.engine.clone()));
-        span.set_attributes(amounts(outcome, trail));
-        for (at, event) in &trail.events {
+        span.set_attributes(amounts(outcome, trace_record));
+        for (at, event) in &trace_record.events {
             match event {
                 Event::HintSubmitted => self.hint(*at..whole.start, &session),
                 Event::PinTaken => self.mark(&mut span, "pin.taken", *at, []),
@@ -177,15 +180,15 @@ impl Spans {
     fn peer(
         &self,
         outcome: &Outcome,
-        trail: &Trail,
+        trace_record: &TraceRecord,
         peer: usize,
         (parent, phase): (&Context, &Range<Instant>),
     ) {
-        let (sent, counterpart) = (&outcome.transmissions[peer], trail.counterparts[peer]);
+        let (sent, counterpart) = (&outcome.transmissions[peer], trace_record.counterparts[peer]);
         let start = phase.start + sent.delay;
         let mut span = self.start("kvferry.peer", SpanKind::Internal, start, parent);
         let mut known = outcome.role == Role::Source;
-        for (at, event) in &trail.events {
+        for (at, event) in &trace_record.events {
             match *event {
                 Event::WriteFinished { peer: own } if own == peer => {
                     self.mark(&mut span, "write.finished", *at, []);
@@ -274,7 +277,7 @@ fn explain(cause: &Cause) -> [KeyValue; 2] {
     ]
 }
 
-fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
+fn amounts(outcome: &Outcome, trace_record: &TraceRecord) -> Vec<KeyValue> {
     let status = KeyValue::new("kvferry.status", outcome.status.to_string());
     let peers = outcome.transmissions.len();
     let mut amounts =
@@ -286,14 +289,14 @@ fn amounts(outcome: &Outcome, trail: &Trail) -> Vec<KeyValue> {
     }
     if let Some(store) = outcome.store() {
         amounts.push(count("kvferry.store.misses", store.misses));
-        amounts.push(count("kvferry.bytes.local", trail.local_bytes));
+        amounts.push(count("kvferry.bytes.local", trace_record.local_bytes));
     }
     if matches!(outcome.role, Role::Target | Role::Fetch) {
         // Without every source's last word, a count of none would be a guess.
         let last =
             |(_, event): &&(_, Event)| matches!(event, Event::WriteDoneReceived { last: true, .. });
         let known =
-            outcome.discarded_bytes > 0 || trail.events.iter().filter(last).count() == peers;
+            outcome.discarded_bytes > 0 || trace_record.events.iter().filter(last).count() == peers;
         amounts.extend(known.then(|| count("kvferry.bytes.discarded", outcome.discarded_bytes)));
         amounts.push(count("kvferry.tokens.usable", outcome.usable_tokens));
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use kvferry_actors::errors::output;
 use rustix::fs::Access;
 
+use super::background_thread::BackgroundThread;
 use super::backlog::Backlog;
-use super::errand::Errand;
 use crate::{Error, Outcome, Role};
 
 const COLUMNS: [&str; 6] =
@@ -23,7 +23,7 @@ pub(super) struct TimingWriter {
     /// Dropping the sender ends the thread.
     rows: RwLock<Option<mpsc::SyncSender<Box<Row>>>>,
     losses: Arc<Backlog>,
-    thread: Errand,
+    thread: BackgroundThread,
 }
 
 #[derive(Debug)]
@@ -55,7 +55,11 @@ impl TimingWriter {
                 }
             }
         };
-        Ok(Self { rows: Some(rows).into(), losses, thread: Errand::start("kvferry-csv", write)? })
+        Ok(Self {
+            rows: Some(rows).into(),
+            losses,
+            thread: BackgroundThread::start("kvferry-csv", write)?,
+        })
     }
 
     pub(super) fn add(&self, outcome: &Outcome) {

@@ -4,12 +4,12 @@
 //! its own.
 
 pub mod background;
+mod emulated_put;
 mod error;
 mod frame;
 #[cfg(test)]
 mod hex;
 mod host;
-mod imitation;
 mod link;
 pub mod machine;
 pub mod memory;
@@ -21,4 +21,4 @@ pub use error::TransportError;
 pub use host::{ExitWatch, ProcessIdentity, network_namespace};
 pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};
 pub use network::{Activity, Network};
-pub use ucx::{Doorway, Invitation, PendingLink, RouteKind};
+pub use ucx::{Invitation, LocalEnd, PendingLink, RouteKind};

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Notify, oneshot};
 
-use crate::imitation::Imitation;
+use crate::emulated_put::EmulatedPuts;
 use crate::memory::{AXES, Place, Region, Strided, gather, total_len};
 use crate::ucx::{OneSided, RemoteRegion};
 use crate::{Activity, TransportError, frame};
@@ -91,7 +91,7 @@ pub struct Link {
     credit_due: Cell<usize>,
     credit_held: Cell<bool>,
     partial_message: RefCell<Vec<u8>>,
-    imitation: Imitation,
+    emulated_puts: EmulatedPuts,
     /// The carrier tells this when its backlog falls below [`CONGESTED_BYTES`].
     room: Rc<Notify>,
 }
@@ -111,7 +111,7 @@ impl Link {
             credit_due: Cell::new(0),
             credit_held: Cell::new(false),
             partial_message: RefCell::default(),
-            imitation: Imitation::default(),
+            emulated_puts: EmulatedPuts::default(),
             room: Rc::default(),
         })
     }
@@ -246,7 +246,7 @@ impl Link {
 
     /// Lets the peer's imitated puts reach `region`. Real ones need only its exports.
     pub fn expose(&self, region: &Arc<Region>) {
-        self.imitation.expose(region);
+        self.emulated_puts.expose(region);
     }
 
     /// Starts to copy each box from its first place to its second. Nothing can recall that.
@@ -258,7 +258,7 @@ impl Link {
             if to.is_direct() {
                 return runs.iter().try_for_each(|run| one_sided.put((from, to), run));
             }
-            self.imitation.used.set(true);
+            self.emulated_puts.used.set(true);
             for run in runs {
                 for done in (0..run.len).step_by(self.chunk_bytes()) {
                     let place = Place {
@@ -286,9 +286,9 @@ impl Link {
             Some(one_sided) => one_sided.flush(done),
             None => done.send(self.is_open()).unwrap_or_default(),
         }
-        let imitated = self.imitation.used.get() && self.is_open();
+        let imitated = self.emulated_puts.used.get() && self.is_open();
         if imitated {
-            self.imitation.flushes.borrow_mut().push_back(echo);
+            self.emulated_puts.flushes.borrow_mut().push_back(echo);
             self.send(&[FLUSH], Body::Bytes(&[]));
         }
         async move { flushed.await == Ok(true) && (!imitated || echoed.await.is_ok()) }
@@ -296,7 +296,7 @@ impl Link {
 
     /// Drops whatever is unsent, and tells the receiver why.
     pub fn close(&self, reason: TransportError) {
-        self.imitation.flushes.take();
+        self.emulated_puts.flushes.take();
         let carrier = self.carrier.take();
         self.room.notify_one();
         if let (Some(_carrier), Some(receiver)) = (carrier, self.receiver.get()) {
@@ -383,11 +383,11 @@ impl Link {
                 self.unacknowledged.update(|bytes| bytes.saturating_sub(credit));
             }
             (Some((&PUT, address)), _) => {
-                self.imitation.land(address, body).unwrap_or_else(|error| self.close(error));
+                self.emulated_puts.land(address, body).unwrap_or_else(|error| self.close(error));
             }
             (Some((&FLUSH, _)), _) => self.send(&[FLUSHED], Body::Bytes(&[])),
             (Some((&FLUSHED, _)), _) => {
-                self.imitation.flushes.borrow_mut().pop_front().map(|done| done.send(true));
+                self.emulated_puts.flushes.borrow_mut().pop_front().map(|done| done.send(true));
             }
             (Some((&MESSAGE, _)), _) if self.partial_message.borrow().is_empty() => {
                 receiver.message(body);

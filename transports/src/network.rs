@@ -11,7 +11,7 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, OnceCell, watch};
 
-use crate::ucx::{Context, Doorway, Invitation, PendingLink, Worker};
+use crate::ucx::{Context, Invitation, LocalEnd, PendingLink, Worker};
 use crate::{Link, TransportError, tcp};
 
 /// Polling a worker can take a system call. With more than this many, those that have been idle for
@@ -86,10 +86,10 @@ impl Network {
     /// Only RDMA is safe to share. All who send to a worker through shared memory write one queue,
     /// which a sender that stops in mid-message blocks. Over TCP, a dead peer's sockets and buffers
     /// are freed safely only with the worker.
-    pub async fn doorway(&self, shared: bool) -> Result<Doorway, TransportError> {
+    pub async fn local_end(&self, shared: bool) -> Result<LocalEnd, TransportError> {
         let context = self.context.as_ref().ok_or(TransportError::OutOfReach)?;
         let create = || Worker::create(Arc::clone(context), shared);
-        Doorway::new(match shared {
+        LocalEnd::new(match shared {
             true => Rc::clone(self.shared.get_or_try_init(create).await?),
             false => create().await?,
         })
@@ -101,11 +101,11 @@ impl Network {
     /// peer's TCP connection would reuse it now, and UCX 1.13 aborts if the peer has died by then.
     pub fn connect(
         &self,
-        doorway: Doorway,
+        local_end: LocalEnd,
         peer: Invitation,
     ) -> Result<PendingLink, TransportError> {
-        let (worker, mut workers) = (Rc::clone(&doorway.worker), self.workers.borrow_mut());
-        let pending = doorway.connect(peer)?;
+        let (worker, mut workers) = (Rc::clone(&local_end.worker), self.workers.borrow_mut());
+        let pending = local_end.connect(peer)?;
         if !workers.iter().any(|known| Rc::ptr_eq(known, &worker)) {
             workers.push(worker);
         }

@@ -6,28 +6,28 @@
 
 mod blocks;
 mod cursor;
+mod group_plan;
+mod kernel_args;
 mod keys;
 pub mod layout;
 mod model;
 #[cfg(test)]
 mod oracle;
 mod plan;
-mod rehearsal;
+mod plan_bench;
 mod route;
 mod shard;
 mod split;
-mod survey;
-mod sweep;
 
 pub use blocks::{BlockTable, SlotTable};
 pub(crate) use blocks::{Extent, Found};
 pub(crate) use cursor::{Cursor, Slice};
+pub use group_plan::{Flow, Group, plan_groups};
 pub use keys::Keys;
 pub(crate) use model::first_difference;
 pub use model::{Component, Dtype, Mismatch, Model, ModelError, Packing, Part, Retention};
 pub(crate) use plan::{Cost, Plan, Side};
-pub use rehearsal::Rehearsal;
+pub use plan_bench::PlanBench;
 pub(crate) use route::{Share, counterparts, covers_exactly, turns};
 pub use shard::{Parallelism, Shard};
 pub(crate) use split::Split;
-pub use survey::{Flow, Group, survey};

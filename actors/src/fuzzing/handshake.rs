@@ -14,12 +14,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use super::{MODEL, shards};
 use crate::formatter::{Share, counterparts, turns};
-use crate::protocol::{decode, encode};
-use crate::session::handshake::{
+use crate::peers::handshake::{
     Attach, Greeting, Hello, attach, framed, greet, preamble, prove_secret, swap,
 };
-use crate::session::link_setup::{Obstacle, PathState, Terms};
-use crate::{Admission, Shard, Transport};
+use crate::peers::link_setup::{Obstacle, PathState, Terms};
+use crate::protocol::{decode, encode};
+use crate::{Authentication, Shard, Transport};
 
 const WE_DIAL: u8 = 1;
 pub(super) const SECRET: u8 = 2;
@@ -36,14 +36,15 @@ const PROOF_BYTES: usize = 33 + 32;
 pub fn run(input: &[u8]) -> bool {
     let Some((&flags, said)) = input.split_first() else { return false };
     let [dialed, secret, insider, ucx] = [WE_DIAL, SECRET, INSIDER, UCX].map(|f| flags & f != 0);
-    let admission = &if secret { Admission::Secret(vec![7; 16]) } else { Admission::Loopback };
+    let authentication =
+        &if secret { Authentication::Secret(vec![7; 16]) } else { Authentication::Loopback };
     let [_, own, ..] = shards();
     let ours = hello(own, ucx);
     let (mut near, mut far) = duplex(said.len() + 4096);
     let engine = async move {
         let address = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
         let Greeting { version, theirs, transport } =
-            greet(&mut near, address, admission, &ours, dialed).await.ok()?;
+            greet(&mut near, address, authentication, &ours, dialed).await.ok()?;
         assert!(ours.transports.contains(&transport) && theirs.transports.contains(&transport));
         assert_eq!(theirs.model.bytes_per_token(), MODEL.bytes_per_token());
         route(&ours.shard, &theirs.shard);
@@ -61,7 +62,9 @@ pub fn run(input: &[u8]) -> bool {
         if insider {
             far.write_all(&peers_preamble(flags)).await.expect("the engine waits for this");
             far.read_exact(&mut preamble()).await.expect("the engine speaks first");
-            prove_secret(&mut far, admission, !dialed).await.expect("the secrets are the same");
+            prove_secret(&mut far, authentication, !dialed)
+                .await
+                .expect("the secrets are the same");
         }
         // The engine may have hung up already.
         let _ = far.write_all(said).await;

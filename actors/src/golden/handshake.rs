@@ -8,9 +8,9 @@ use tokio::io::join;
 
 use super::hex::{Golden, every_variant};
 use super::{check_both_ways, encoded, from_fields};
-use crate::session::handshake::{Attach, Greeting, Hello, attach, greet, preamble};
-use crate::session::link_setup::{Obstacle, PathState, Terms};
-use crate::{Admission, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
+use crate::peers::handshake::{Attach, Greeting, Hello, attach, greet, preamble};
+use crate::peers::link_setup::{Obstacle, PathState, Terms};
+use crate::{Authentication, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
 
 const GOLDEN: &str = include_str!("handshake-1.hex");
@@ -29,11 +29,11 @@ async fn the_handshake_keeps_its_bytes() {
     }
     assert_eq!(rest, b"");
 
-    let admission = Admission::Secret(b"sixteen bytes or more".into());
-    golden.compare("challenge_with_secret", &admission.challenge().unwrap());
+    let authentication = Authentication::Secret(b"sixteen bytes or more".into());
+    golden.compare("challenge_with_secret", &authentication.challenge().unwrap());
     let challenges =
         [0xd1, 0x11].map(|byte| std::array::from_fn(|at| if at == 0 { 1 } else { byte }));
-    let trial = admission.trial(&challenges[0], &challenges[1]).unwrap().unwrap();
+    let trial = authentication.trial(&challenges[0], &challenges[1]).unwrap().unwrap();
     golden.compare("dialers_response", &trial.response(Prover::Dialer));
     golden.compare("listeners_response", &trial.response(Prover::Listener));
     golden.finish();
@@ -77,7 +77,7 @@ async fn meet(preamble: &[u8]) -> Result<Vec<u8>, Cause> {
     let (heard, mut said) = ([preamble, &steps.concat()].concat(), Vec::new());
     let (mut socket, address) = (join(&heard[..], &mut said), ([127, 0, 0, 1], 1).into());
     let Greeting { version, theirs, transport } =
-        greet(&mut socket, address, &Admission::Loopback, &hello(), true).await?;
+        greet(&mut socket, address, &Authentication::Loopback, &hello(), true).await?;
     assert_eq!(version, u16::from(preamble[11]).min(2));
     assert_eq!((encoded(&theirs), transport), (encoded(&hello()), Transport::Ucx));
     let theirs = attach(&mut socket, attachment()).await?.unwrap();

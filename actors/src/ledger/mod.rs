@@ -4,7 +4,7 @@ mod outcome;
 mod quarantine;
 mod record;
 mod tiers;
-pub mod trail;
+pub mod trace_record;
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::session::Promise;
+use crate::promise::Promise;
 
 /// Slots of an ended delivery that a source may still write to.
 ///
@@ -26,7 +26,7 @@ impl Quarantine {
 
     /// Whether the slots may be reused.
     pub fn is_lifted(&self) -> bool {
-        self.lifted.is_kept()
+        self.lifted.is_set()
     }
 
     /// Blocks until the slots may be reused, or `timeout` passes. Returns whether they may.
@@ -36,7 +36,7 @@ impl Quarantine {
 
     /// Resolves, on any runtime, once the slots may be reused.
     pub async fn lifted(&self) {
-        poll_fn(|context| self.lifted.poll_kept(context)).await;
+        poll_fn(|context| self.lifted.poll_set(context)).await;
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -15,7 +15,7 @@ pub use message::decode;
 pub(crate) use message::{
     ChunkHeader, Ending, Message, RequestInfo, SessionId, WIRE_VERSIONS, WriteDone, encode,
 };
-pub use secret::{Admission, Prover, Trial};
+pub use secret::{Authentication, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};
 pub(crate) use target::{TargetAction, TargetMachine, Verdict};
 pub use vocabulary::{Cause, Lane, Status, Transport};

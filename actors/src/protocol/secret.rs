@@ -21,7 +21,7 @@ type Response = [u8; 32];
 
 /// Whom a listener admits.
 #[derive(Clone)]
-pub enum Admission {
+pub enum Authentication {
     /// Whoever reaches it, which must then be on loopback.
     Loopback,
     /// Whoever reaches it, on any address.
@@ -42,7 +42,7 @@ pub enum Prover {
 /// The two challenges of one connection, under the secret.
 pub struct Trial(Hmac<Sha256>);
 
-impl Admission {
+impl Authentication {
     /// What `KVFERRY_SECRET` and `KVFERRY_INSECURE` ask for.
     pub fn from_environment() -> Self {
         match env::var_os("KVFERRY_SECRET").filter(|secret| !secret.is_empty()) {
@@ -93,7 +93,7 @@ impl Admission {
     }
 }
 
-impl fmt::Debug for Admission {
+impl fmt::Debug for Authentication {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Loopback => "Loopback",
@@ -126,8 +126,8 @@ impl Trial {
 mod tests {
     use super::*;
 
-    fn secret(byte: u8) -> Admission {
-        Admission::Secret(vec![byte; 16])
+    fn secret(byte: u8) -> Authentication {
+        Authentication::Secret(vec![byte; 16])
     }
 
     #[test]
@@ -143,18 +143,26 @@ mod tests {
 
     #[test]
     fn a_peer_cannot_talk_the_secret_away() {
-        let [with, without] = [secret(1), Admission::Anyone].map(|side| side.challenge().unwrap());
+        let [with, without] =
+            [secret(1), Authentication::Anyone].map(|side| side.challenge().unwrap());
         assert!(secret(1).trial(&without, &with).is_err());
         assert!(secret(1).trial(&without, &without).is_err());
-        assert!(Admission::Anyone.trial(&with, &without).is_err());
+        assert!(Authentication::Anyone.trial(&with, &without).is_err());
     }
 
     #[test]
     fn only_loopback_is_open_by_default() {
-        let allows = |admission: Admission, ip: &str| admission.check(ip.parse().unwrap()).is_ok();
-        assert!(allows(Admission::Loopback, "127.0.0.2") && allows(Admission::Loopback, "::1"));
-        assert!(!allows(Admission::Loopback, "0.0.0.0") && !allows(Admission::Loopback, "::"));
-        assert!(allows(Admission::Anyone, "0.0.0.0") && allows(secret(1), "0.0.0.0"));
-        assert!(!allows(Admission::Secret(b"short".to_vec()), "127.0.0.1"));
+        let allows = |authentication: Authentication, ip: &str| {
+            authentication.check(ip.parse().unwrap()).is_ok()
+        };
+        assert!(
+            allows(Authentication::Loopback, "127.0.0.2")
+                && allows(Authentication::Loopback, "::1")
+        );
+        assert!(
+            !allows(Authentication::Loopback, "0.0.0.0") && !allows(Authentication::Loopback, "::")
+        );
+        assert!(allows(Authentication::Anyone, "0.0.0.0") && allows(secret(1), "0.0.0.0"));
+        assert!(!allows(Authentication::Secret(b"short".to_vec()), "127.0.0.1"));
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Leased {
 }
 
 #[derive(Debug)]
-pub(crate) enum Errand {
+pub(crate) enum Operation {
     Deposit(Leased),
     Deliver(Leased),
     /// Brings blocks into memory, and finds host slots for those that a peer will send.
@@ -58,7 +58,7 @@ pub(crate) enum Done {
 
 #[derive(Debug)]
 pub(super) struct Job {
-    pub(super) errand: Arc<Errand>,
+    pub(super) operation: Arc<Operation>,
     pub(super) blocks: Vec<Block>,
     pub(super) hold: Hold,
     /// The first block that has no task yet.
@@ -134,19 +134,19 @@ impl Job {
             self.blocks.get(self.next).filter(|_| self.has_more())?;
         let entry = Some(planner.index.entry(&digest)).filter(|entry| !entry.busy)?;
         let mut task = Task::new(self.next, key, Tag { digest, tokens, stamp: entry.stamp });
-        let planned = match (&*self.errand, entry.home_of(tokens)) {
-            (Errand::Deposit(_), Some(_)) => Ok(()),
-            (Errand::Deposit(_), None) => planner.deposit(&mut task, &entry),
-            (Errand::Fetch { from_peers: true }, None) => planner.vacancy(&mut task, &entry),
+        let planned = match (&*self.operation, entry.home_of(tokens)) {
+            (Operation::Deposit(_), Some(_)) => Ok(()),
+            (Operation::Deposit(_), None) => planner.deposit(&mut task, &entry),
+            (Operation::Fetch { from_peers: true }, None) => planner.vacancy(&mut task, &entry),
             (_, None) => {
                 planner.stats.misses += (self.blocks.len() - self.next) as u64;
                 Err(Obstacle::Failed(Cause::NotFound))
             }
-            (errand, Some(home)) => {
+            (operation, Some(home)) => {
                 task.tag.tokens = entry.tokens;
-                let planned = match errand {
-                    Errand::Fetch { .. } => planner.fetch(&mut task, home),
-                    Errand::Serve => planner.serve(&mut task, &entry, home),
+                let planned = match operation {
+                    Operation::Fetch { .. } => planner.fetch(&mut task, home),
+                    Operation::Serve => planner.serve(&mut task, &entry, home),
                     _ => planner.deliver(&mut task, home),
                 };
                 planned.inspect(|()| planner.stats.tiers[home.tier as usize].hits += 1)

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_transports::memory::{AXES, Crew, Place, Region, Stores, Strided, cuda};
+use kvferry_transports::memory::{AXES, CopyPool, Place, Region, Stores, Strided, cuda};
 
 use super::disk::Disk;
 use super::index::{Move, Spot, Tag};
@@ -29,7 +29,7 @@ pub(super) struct Media {
 pub(super) struct Hands {
     /// A host slot of its own, for blocks that go between the disk and anything but the host tier.
     pub(super) bounce: Spot,
-    crew: Crew,
+    copy_pool: CopyPool,
     boxes: Vec<Strided<2>>,
 }
 
@@ -41,7 +41,11 @@ pub(super) enum Direction {
 
 impl Hands {
     pub(super) fn new(slot: u32) -> Self {
-        Self { bounce: Spot { tier: Tier::Host, slot }, crew: Crew::new(1), boxes: Vec::new() }
+        Self {
+            bounce: Spot { tier: Tier::Host, slot },
+            copy_pool: CopyPool::new(1),
+            boxes: Vec::new(),
+        }
     }
 }
 
@@ -64,7 +68,7 @@ impl Media {
                 let whole =
                     Strided::new(self.block.slot_bytes as usize, [1; AXES], [from, to].map(place));
                 let regions = [self.region(from.tier), self.region(to.tier)];
-                copy(&mut hands.crew, regions, &[whole], Stores::Streaming)
+                copy(&mut hands.copy_pool, regions, &[whole], Stores::Streaming)
             }
         }
     }
@@ -96,7 +100,7 @@ impl Media {
         let plan = &self.plans(pool)[direction as usize];
         loop {
             let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut hands.boxes);
-            copy(&mut hands.crew, regions, &hands.boxes, stores)?;
+            copy(&mut hands.copy_pool, regions, &hands.boxes, stores)?;
             if over {
                 return Ok(());
             }
@@ -153,15 +157,15 @@ impl Media {
 }
 
 fn copy(
-    crew: &mut Crew,
+    copy_pool: &mut CopyPool,
     regions: [&Region; 2],
     boxes: &[Strided<2>],
     stores: Stores,
 ) -> Result<(), Cause> {
     match regions.iter().any(|region| region.device().is_some()) {
         true => cuda::copy(regions, boxes).map_err(|error| Cause::Device(error.to_string())),
-        false => {
-            crew.copy(regions, boxes, stores).map_err(|error| Cause::Storage(error.to_string()))
-        }
+        false => copy_pool
+            .copy(regions, boxes, stores)
+            .map_err(|error| Cause::Storage(error.to_string())),
     }
 }

@@ -27,10 +27,10 @@ use kvferry_transports::memory::Region;
 use kvferry_transports::memory::cuda::Device;
 use tokio::sync::oneshot;
 
+use crate::engine::Settings;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::pool::PoolCore;
-use crate::session::Settings;
 use crate::{Cause, Error, Tier};
 pub use config::StoreConfig;
 pub(crate) use control::Blocking;
@@ -41,7 +41,7 @@ pub use hold::Claim;
 pub(crate) use hold::{Block, Entered, Hold};
 use index::Index;
 use job::Job;
-pub(crate) use job::{Done, Errand, Leased, Report};
+pub(crate) use job::{Done, Leased, Operation, Report};
 use media::{Hands, Media};
 use state::{State, Update};
 use worker::Worker;
@@ -228,14 +228,14 @@ impl Store {
         (Hold { store: Arc::clone(self), blocks, slots: Vec::new() }, held)
     }
 
-    /// Starts `errand` on `blocks`, which `hold` has claimed.
+    /// Starts `operation` on `blocks`, which `hold` has claimed.
     pub(crate) fn start(
         hold: Hold,
         blocks: Vec<Block>,
-        errand: Errand,
+        operation: Operation,
         priority: i8,
     ) -> (Running, Pending) {
-        let (job, pending) = Self::prepare(hold, blocks, errand, priority);
+        let (job, pending) = Self::prepare(hold, blocks, operation, priority);
         job.proceed();
         (job, pending)
     }
@@ -244,14 +244,14 @@ impl Store {
     pub(crate) fn prepare(
         hold: Hold,
         blocks: Vec<Block>,
-        errand: Errand,
+        operation: Operation,
         priority: i8,
     ) -> (Running, Pending) {
         let (store, (reply, report)) = (Arc::clone(&hold.store), oneshot::channel());
-        let has_pool = matches!(errand, Errand::Deposit(_) | Errand::Deliver(_));
+        let has_pool = matches!(operation, Operation::Deposit(_) | Operation::Deliver(_));
         let ended = Arc::default();
         let job = Job {
-            errand: Arc::new(errand),
+            operation: Arc::new(operation),
             done: vec![None; blocks.len()],
             blocks,
             hold,

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::Block;
 use super::index::{Index, Move, Spot};
-use super::job::{Done, Errand, Job, Planner, Report, Task};
+use super::job::{Done, Job, Operation, Planner, Report, Task};
 use super::media::Media;
 use crate::Tier;
 use crate::ledger::{Path, StoreStats, Traffic};
@@ -50,7 +50,7 @@ pub(super) enum Update {
 
 pub(super) struct Batch {
     pub(super) job: u64,
-    pub(super) errand: Arc<Errand>,
+    pub(super) operation: Arc<Operation>,
     /// The whole job's.
     pub(super) blocks: usize,
     pub(super) tasks: Vec<Task>,
@@ -105,13 +105,13 @@ impl State {
                 continue;
             }
             job.batches_out += 1;
-            let (errand, blocks, has_more) =
-                (Arc::clone(&job.errand), job.blocks.len(), job.has_more());
+            let (operation, blocks, has_more) =
+                (Arc::clone(&job.operation), job.blocks.len(), job.has_more());
             self.queue.remove(turn);
             if has_more {
                 self.enqueue(priority, id);
             }
-            return Some(Batch { job: id, errand, blocks, tasks, stats });
+            return Some(Batch { job: id, operation, blocks, tasks, stats });
         }
         None
     }
@@ -120,7 +120,7 @@ impl State {
     pub(super) fn finish(
         &mut self,
         media: &Media,
-        Batch { job: id, errand, tasks, mut stats, .. }: Batch,
+        Batch { job: id, operation, tasks, mut stats, .. }: Batch,
     ) -> Farewell {
         for task in &tasks {
             for (demotion, took) in &task.demotions {
@@ -133,9 +133,9 @@ impl State {
             if let Some((promotion, took)) = &task.promotion {
                 self.finish_move(promotion, took.map(|time| media.whole_block(time)), &mut stats);
             }
-            self.finish_exchange(media, &errand, task, &mut stats);
-            match (&*errand, &task.result) {
-                (Errand::Fetch { .. }, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
+            self.finish_exchange(media, &operation, task, &mut stats);
+            match (&*operation, &task.result) {
+                (Operation::Fetch { .. }, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
                 // It was planned as a hit, and reading it has shown it to be damaged.
                 (_, Err(crate::Cause::NotFound)) => {
                     let on_disk = &mut stats.tiers[Tier::Disk as usize];
@@ -186,19 +186,19 @@ impl State {
     fn finish_exchange(
         &mut self,
         media: &Media,
-        errand: &Errand,
+        operation: &Operation,
         task: &Task,
         stats: &mut StoreStats,
     ) {
         let Some((Spot { tier, .. }, took)) = task.exchange else { return };
-        match (errand, took, &task.result) {
-            (Errand::Deposit(leased), Some(time), _) => {
+        match (operation, took, &task.result) {
+            (Operation::Deposit(leased), Some(time), _) => {
                 stats.record(Path::Deposit(tier), media.part_of_block(leased, task.key, time));
             }
-            (Errand::Deliver(leased), Some(time), _) => {
+            (Operation::Deliver(leased), Some(time), _) => {
                 stats.record(Path::Delivery(tier), media.part_of_block(leased, task.key, time));
             }
-            (Errand::Deposit(_), None, result) => {
+            (Operation::Deposit(_), None, result) => {
                 self.index.forget(&task.tag.digest);
                 stats.tiers[tier as usize].lost +=
                     u64::from(matches!(result, Err(crate::Cause::Storage(_))));
@@ -254,7 +254,7 @@ impl Farewell {
     /// Claims that are no longer needed go first, so that the caller's next call sees them gone.
     pub(super) fn say(self) {
         let hands_over = |job: &Job| {
-            !job.cancelled && matches!(*job.errand, Errand::Fetch { .. } | Errand::Serve)
+            !job.cancelled && matches!(*job.operation, Operation::Fetch { .. } | Operation::Serve)
         };
         let hold = self.job.filter(hands_over).map(|job| job.hold);
         drop(self.kept);

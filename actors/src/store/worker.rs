@@ -8,7 +8,7 @@ use kvferry_transports::memory::Stores;
 
 use super::Store;
 use super::index::{Move, Spot};
-use super::job::{Errand, Task};
+use super::job::{Operation, Task};
 use super::media::{Direction, Hands, Media};
 use super::state::Batch;
 use crate::{Cause, Tier};
@@ -50,14 +50,14 @@ impl Worker {
     }
 
     /// Demotions are carried out even for a cancelled job, since the index already shows them.
-    fn perform(&mut self, Batch { job, errand, blocks, tasks, .. }: &mut Batch) {
+    fn perform(&mut self, Batch { job, operation, blocks, tasks, .. }: &mut Batch) {
         let stores = Stores::for_transfer(*blocks as u64 * self.media.block.bytes);
         for task in tasks {
             for (demotion, took) in &mut task.demotions {
                 *took = timed(|| self.media.shift(*demotion, &mut self.hands)).ok();
             }
             if let Err(cause) =
-                self.promote(task).and_then(|()| self.exchange(*job, errand, task, stores))
+                self.promote(task).and_then(|()| self.exchange(*job, operation, task, stores))
             {
                 task.result = Err(cause);
             }
@@ -73,13 +73,15 @@ impl Worker {
     fn exchange(
         &mut self,
         job: u64,
-        errand: &Errand,
+        operation: &Operation,
         task: &mut Task,
         stores: Stores,
     ) -> Result<(), Cause> {
-        let (leased, direction, (spot, took)) = match (errand, &mut task.exchange) {
-            (Errand::Deposit(leased), Some(exchange)) => (leased, Direction::IntoStore, exchange),
-            (Errand::Deliver(leased), Some(exchange)) => (leased, Direction::IntoPool, exchange),
+        let (leased, direction, (spot, took)) = match (operation, &mut task.exchange) {
+            (Operation::Deposit(leased), Some(exchange)) => {
+                (leased, Direction::IntoStore, exchange)
+            }
+            (Operation::Deliver(leased), Some(exchange)) => (leased, Direction::IntoPool, exchange),
             _ => return Ok(()),
         };
         let Self { store, media, hands } = self;

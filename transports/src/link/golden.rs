@@ -97,7 +97,7 @@ fn a_link_sends_the_golden_frames() {
     check("credit", &|link| link.return_credit(CREDIT_BYTES));
     check("put", &|link| link.send(&put_header(PUT_ADDRESS), Body::Bytes(b"body")));
     check("flush", &|link| {
-        link.imitation.used.set(true);
+        link.emulated_puts.used.set(true);
         drop(link.flush());
     });
     check("flushed", &|link| feed(link, &Golden::new(GOLDEN).bytes("flush")));
@@ -136,10 +136,10 @@ async fn a_link_acts_on_the_golden_credit_put_and_flush() {
     gather(&region, &[Strided::new(4, [1; AXES], [start])], &mut landed).unwrap();
     assert_eq!(landed, b"body");
 
-    link.imitation.used.set(true);
+    link.emulated_puts.used.set(true);
     let flush = link.flush();
     feed(&link, &golden.bytes("flushed"));
-    assert!(link.imitation.flushes.borrow().is_empty() && flush.await);
+    assert!(link.emulated_puts.flushes.borrow().is_empty() && flush.await);
 }
 
 #[test]

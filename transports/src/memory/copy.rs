@@ -156,7 +156,7 @@ pub(crate) fn total_len<const N: usize>(boxes: &[Strided<N>]) -> usize {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::{AXES, Crew, Place, RegionPermit};
+    use super::super::{AXES, CopyPool, Place, RegionPermit};
     use super::*;
 
     fn whole(len: usize) -> [Strided<1>; 1] {
@@ -213,7 +213,7 @@ mod tests {
             let (source, copied, scattered) = (region_of(&before), region_of(&blank), region_of(&blank));
 
             let pair = Strided { window: window.clone(), ..Strided::new(run, counts, [from, to]) };
-            Crew::new(1).copy([&source, &copied], &[pair], stores).unwrap();
+            CopyPool::new(1).copy([&source, &copied], &[pair], stores).unwrap();
             prop_assert_eq!(&contents(&copied), &expected);
 
             let side = |place| [Strided { window: window.clone(), ..Strided::new(run, counts, [place]) }];
@@ -247,14 +247,14 @@ mod tests {
     #[test]
     fn helpers_share_a_large_copy() {
         let before: Vec<_> = (0..4_usize << 20).map(|at| (at % 251) as u8).collect();
-        let (source, mut crew) = (region_of(&before), Crew::new(3));
+        let (source, mut copy_pool) = (region_of(&before), CopyPool::new(3));
         let pages: Vec<_> = (0..1024)
             .map(|page| Place { offset: page * 4096, ..Place::default() })
             .map(|place| Strided::new(4096, [1; AXES], [place; 2]))
             .collect();
         for _ in 0..20 {
             let target = zeroed(before.len());
-            crew.copy([&source, &target], &pages, Stores::Streaming).unwrap();
+            copy_pool.copy([&source, &target], &pages, Stores::Streaming).unwrap();
             assert!(contents(&target) == before);
         }
     }

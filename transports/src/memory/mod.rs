@@ -7,10 +7,10 @@
 //! - M3. The engine copies only slots that it has leased. A lease excludes guards and other
 //!   leases that would conflict, so no Rust reference covers bytes while a copy changes them.
 //!   This crate cannot check that, so whoever makes a region promises it: see [`RegionPermit`].
-//! - M4. A [`Crew`]'s helpers reach a job only while the call that owns it is waiting for them.
+//! - M4. A [`CopyPool`]'s helpers reach a job only while the call that owns it is waiting for them.
 
 mod copy;
-mod crew;
+mod copy_pool;
 pub mod cuda;
 mod file;
 mod kernel;
@@ -22,7 +22,7 @@ mod x86;
 
 pub use copy::{Stores, gather, scatter};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
-pub use crew::Crew;
+pub use copy_pool::CopyPool;
 pub use file::{read_file, write_file};
 pub use permit::RegionPermit;
 pub(crate) use region::check_room;

@@ -9,7 +9,7 @@ use kvferry_ucx_sys as sys;
 
 use super::library::{Library, printed};
 use super::settings::Settings;
-use super::{AbsentDevices, Inventory, Registration, devices, room};
+use super::{AbsentDevices, Inventory, Registration, devices, resource_check};
 use crate::TransportError;
 use crate::machine::{SharedMemory, Size};
 use crate::memory::cuda::Device;
@@ -42,7 +42,7 @@ impl Context {
     /// that has `listen`.
     pub fn new(listen: IpAddr, devices: Option<String>) -> Result<Arc<Self>, TransportError> {
         // UCX aborts if it runs out of descriptors as it starts.
-        room::check_descriptors()?;
+        resource_check::check_descriptors()?;
         let library = Library::get()?;
         let mut settings =
             Settings::from_environment(library.version, devices::for_address(listen));

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::library::printed;
 use super::requests::Operation;
 use super::worker::on_endpoint_failure;
-use super::{Sealed, Worker};
+use super::{Envelope, Worker};
 use crate::TransportError;
 
 pub(super) struct Endpoint {
@@ -40,7 +40,7 @@ impl Route {
 }
 
 impl Endpoint {
-    pub(super) fn connect(worker: &Rc<Worker>, peer: &Sealed) -> Result<Self, TransportError> {
+    pub(super) fn connect(worker: &Rc<Worker>, peer: &Envelope) -> Result<Self, TransportError> {
         let params = sys::ucp_ep_params_t {
             field_mask: u64::from(
                 sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS

@@ -9,18 +9,19 @@
 //!   open. The context is created for use from any thread.
 //! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
 //! - U4. A posted send or put owns everything that UCX may read, until UCX completes it.
-//! - U5. Bytes from a peer reach UCX only through `Sealed`, since UCX reads them unchecked.
+//! - U5. Bytes from a peer reach UCX only through `Envelope`, since UCX reads them unchecked.
 
 mod context;
 mod devices;
-mod doorway;
 mod endpoint;
+mod envelope;
 mod exit;
 #[cfg(test)]
 mod golden;
 mod inbox;
 mod inventory;
 mod library;
+mod link_setup;
 mod logging;
 mod mapping;
 mod packed_key;
@@ -28,8 +29,7 @@ mod path_monitor;
 mod put;
 mod registration;
 mod requests;
-mod room;
-mod sealed;
+mod resource_check;
 mod send;
 mod settings;
 mod worker;
@@ -37,11 +37,11 @@ mod worker_handle;
 
 pub use context::Context;
 pub use devices::{AbsentDevices, rdma_ports};
-pub use doorway::{Doorway, Invitation, PendingLink, RouteKind};
+use envelope::Envelope;
 pub use inventory::Inventory;
+pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};
 pub use put::RemoteRegion;
 pub use registration::Export;
 pub(crate) use registration::Registration;
-use sealed::Sealed;
 pub use send::OneSided;
 pub(crate) use worker::Worker;

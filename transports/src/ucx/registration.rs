@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::endpoint::Endpoint;
 use super::packed_key::{self, Segment};
-use super::{Context, Sealed, Worker, devices};
+use super::{Context, Envelope, Worker, devices};
 use crate::TransportError;
 use crate::machine;
 use crate::memory::{Region, Span};
@@ -20,7 +20,7 @@ use crate::memory::{Region, Span};
 pub struct Export {
     pub(super) address: u64,
     pub(super) len: u64,
-    key: Sealed,
+    key: Envelope,
 }
 
 impl Export {
@@ -87,7 +87,7 @@ impl Registration {
         library.check("describe its memory", status).map(|()| attributes)
     }
 
-    fn key(&self) -> Result<Sealed, TransportError> {
+    fn key(&self) -> Result<Envelope, TransportError> {
         let Context { library, handle: context, .. } = *self.context;
         let (mut key, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the handles are live, and the buffer is copied before its one release (U3).
@@ -95,7 +95,7 @@ impl Registration {
             let status =
                 library.api().ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
             library.check("pack a memory key", status)?;
-            let sealed = Sealed::new(slice::from_raw_parts(key.cast(), len));
+            let sealed = Envelope::new(slice::from_raw_parts(key.cast(), len));
             library.api().ucp_rkey_buffer_release(key);
             Ok(sealed)
         }

@@ -2,7 +2,7 @@
 
 use std::env;
 
-use super::room;
+use super::resource_check;
 
 /// Room in a segment for UCX's headers and ours.
 const HEADER_ROOM: usize = 512;
@@ -35,7 +35,7 @@ impl Settings {
     /// its defaults, `ucx.conf` and the environment.
     pub(super) fn adapt_to(&mut self, report: &str) {
         let value = |name| report.lines().find_map(|line| line.strip_prefix(name));
-        let transports = value("UCX_TLS=").and_then(room::transports);
+        let transports = value("UCX_TLS=").and_then(resource_check::transports);
         self.overrides.extend(transports.map(|allowed| ("TLS".into(), allowed)));
         // `thp` takes each worker's buffers from `posix_memalign`. glibc does not reuse such blocks
         // once they are freed, so every peer that came and went would cost 2 MiB.

@@ -19,7 +19,7 @@ use super::inbox::{Inbox, Label};
 use super::library::Library;
 use super::requests::{Operation, Requests};
 use super::worker_handle::WorkerHandle;
-use super::{Context, Sealed};
+use super::{Context, Envelope};
 use crate::TransportError;
 use crate::background::{self, DeferredDrop, Work};
 
@@ -33,7 +33,7 @@ const DRAIN_POLLS: usize = 1024;
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
     pub(super) handle: sys::ucp_worker_h,
-    pub(super) address: Sealed,
+    pub(super) address: Envelope,
     pub(super) requests: Rc<Requests>,
     pub(super) handlers: Rc<HandlerState>,
     /// Whether several peers use it.

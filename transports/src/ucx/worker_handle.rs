@@ -7,7 +7,7 @@ use kvferry_ucx_sys as sys;
 use tokio::sync::watch;
 
 use super::registration::{blame_memlock, check_lockable};
-use super::{Context, Sealed, room};
+use super::{Context, Envelope, resource_check};
 use crate::TransportError;
 
 /// Roughly what a worker locks for an RDMA device's queues.
@@ -31,7 +31,7 @@ impl WorkerHandle {
         let _turn = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
         // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
         check_lockable(&context, QUEUE_BYTES)?;
-        room::check_for_a_worker(&context)?;
+        resource_check::check_for_a_worker(&context)?;
         let params = sys::ucp_worker_params_t {
             field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
@@ -47,14 +47,14 @@ impl WorkerHandle {
         Ok(Self { context, handle, alive: watch::Sender::new(()) })
     }
 
-    pub(super) fn address(&self) -> Result<Sealed, TransportError> {
+    pub(super) fn address(&self) -> Result<Envelope, TransportError> {
         let (library, mut address, mut len) = (self.context.library, ptr::null_mut(), 0);
         // SAFETY: the worker is live, and the address is copied before its one release (U3).
         unsafe {
             let status =
                 library.api().ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
             library.check("give its address", status)?;
-            let sealed = Sealed::new(slice::from_raw_parts(address.cast(), len));
+            let sealed = Envelope::new(slice::from_raw_parts(address.cast(), len));
             library.api().ucp_worker_release_address(self.handle, address);
             Ok(sealed)
         }

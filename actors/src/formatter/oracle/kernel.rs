@@ -19,7 +19,7 @@ fn the_kernel_moves_what_a_naive_copy_would() {
     if env::var_os(INSIDE).is_none() {
         return run_again_with_the_stand_in();
     }
-    let ways = [Way::Copy, Way::Pack, Way::Sweep];
+    let ways = [Way::Copy, Way::Pack, Way::Kernel];
     let device = Some(Device::open(0).unwrap());
     check_a_launch_that_outgrows_its_grid(device);
     let check_share = |share| -> Coverage {

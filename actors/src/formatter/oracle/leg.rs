@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use fastrand::Rng;
-use kvferry_transports::memory::{Crew, Region, Stores, Strided, cuda};
+use kvferry_transports::memory::{CopyPool, Region, Stores, Strided, cuda};
 
 use super::Rank;
 use super::draw::pick;
@@ -17,7 +17,7 @@ pub(super) enum Way {
     /// Through dense chunks.
     Pack,
     /// From pool to pool, by boxes that a kernel repeats for each slot.
-    Sweep,
+    Kernel,
 }
 
 pub(super) struct Landed {
@@ -85,7 +85,7 @@ impl Leg<'_> {
             moved += match way {
                 Way::Copy => self.copy(&extent, &found.slots, slice, budget, landed),
                 Way::Pack => self.pack(&extent, &found.slots, slice, budget, landed),
-                Way::Sweep => self.sweep(&extent, &found.slots, &slice, landed),
+                Way::Kernel => self.run_kernel(&extent, &found.slots, &slice, landed),
             };
         }
         assert_eq!(moved, charged);
@@ -109,7 +109,7 @@ impl Leg<'_> {
             let regions = [self.from, &landed.region];
             match self.from.device() {
                 Some(_) => cuda::copy(regions, &boxes).unwrap(),
-                None => Crew::new(1).copy(regions, &boxes, Stores::Cached).unwrap(),
+                None => CopyPool::new(1).copy(regions, &boxes, Stores::Cached).unwrap(),
             }
             landed.note(&boxes);
             moved += len;
@@ -119,7 +119,7 @@ impl Leg<'_> {
         }
     }
 
-    fn sweep(
+    fn run_kernel(
         &self,
         extent: &Extent,
         slots: &SlotTable,
@@ -128,7 +128,7 @@ impl Leg<'_> {
     ) -> usize {
         let plan = Plan::between(self.model, self.share, self.ends.map(Rank::side)).fused();
         let mut moved = 0;
-        for mut repeated in plan.sweep(extent, [slots, &self.ends[1].table.slots], slice) {
+        for mut repeated in plan.kernel_args(extent, [slots, &self.ends[1].table.slots], slice) {
             repeated.boxes.iter_mut().for_each(|(runs, _)| self.flatten(runs));
             cuda::copy_repeated([self.from, &landed.region], &repeated).unwrap();
             for (runs, [from_stride, to_stride]) in &repeated.boxes {

@@ -4,8 +4,8 @@
 //! those do. `KVFERRY_TEST_SEED` is the first seed, and `KVFERRY_TEST_CASES` how many follow. A
 //! seed alone runs just that one, and prints its steps.
 
-mod desk;
 mod faults;
+mod matching;
 mod memory;
 mod network;
 mod rules;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Situation;
-use super::desk::Serving;
+use super::matching::Serving;
 use super::memory::{Cell, Content};
 use super::source::SourceInput;
 use super::target::{Route, TargetInput};

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Situation;
-use super::desk::{Claim, Serving};
+use super::matching::{Claim, Serving};
 use super::memory::{STATE_BYTES, cells};
 use super::network::{Body, Payload, Put, lost};
 use super::world::{MAX_LAYERS, SOURCE, TARGET, World};

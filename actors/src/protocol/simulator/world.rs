@@ -6,7 +6,7 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use super::Situation;
-use super::desk::Claim;
+use super::matching::Claim;
 use super::memory::Slot;
 use super::network::Connection;
 use super::source::Offer;

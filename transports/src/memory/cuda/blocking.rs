@@ -1,6 +1,6 @@
 //! Copies that wait for their own stream, for callers' threads and the store's.
 
-use super::bay::{Bay, Lent};
+use super::staging_buffer::{Lent, StagingBuffer};
 use super::{Repeated, STAGED_BYTES};
 use crate::TransportError;
 use crate::memory::{self, Region, Stores, Strided, total_len};
@@ -12,7 +12,7 @@ pub fn copy(regions: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), Transport
     if regions.iter().any(|region| device.address_of(region, 0).is_none()) {
         return copy_through_host(regions, boxes);
     }
-    let mut bay = Bay::take(device)?;
+    let mut bay = StagingBuffer::take(device)?;
     boxes.chunks(Repeated::LIMITS.0).try_for_each(|boxes| {
         boxes.iter().try_for_each(|runs| bay.table.push_copy(device, regions, runs))?;
         run(&mut bay)
@@ -23,7 +23,7 @@ pub fn copy(regions: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), Transport
 pub fn copy_repeated(regions: [&Region; 2], repeated: &Repeated) -> Result<(), TransportError> {
     let device =
         regions.iter().find_map(|region| region.device()).ok_or(TransportError::OutOfReach)?;
-    let mut bay = Bay::take(device)?;
+    let mut bay = StagingBuffer::take(device)?;
     bay.table.push_repeated(device, regions, repeated)?;
     run(&mut bay)
 }
@@ -35,7 +35,7 @@ pub fn download(
     dense: &mut Vec<u8>,
 ) -> Result<(), TransportError> {
     let Some(device) = region.device() else { return memory::gather(region, boxes, dense) };
-    let mut bay = Bay::take(device)?;
+    let mut bay = StagingBuffer::take(device)?;
     for_each_load(boxes, |load, len| {
         let buffer = bay.on_device(0..len);
         bay.table.push_dense((device, region), load, buffer, false)?;
@@ -53,7 +53,7 @@ pub fn upload(
         return memory::scatter(dense, region, boxes, Stores::Cached);
     };
     (total_len(boxes) == dense.len()).then_some(()).ok_or(TransportError::OutOfBounds)?;
-    let mut bay = Bay::take(device)?;
+    let mut bay = StagingBuffer::take(device)?;
     for_each_load(boxes, |load, len| {
         let buffer = bay.on_device(0..len);
         bay.buffer()[..len].copy_from_slice(dense.split_off(..len).unwrap_or_default());

@@ -8,9 +8,9 @@ use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 
-use super::bay::Bay;
+use super::deferred_free::Reaped;
 use super::driver::{self, CudaError, check};
-use super::reaper::Reaped;
+use super::staging_buffer::StagingBuffer;
 use crate::memory::{Region, RegionPermit, Span};
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
@@ -25,7 +25,7 @@ pub struct Device {
     context: sys::CUcontext,
     pub(super) kernel: sys::CUfunction,
     /// Bays are kept for good, since freeing their memory would wait for the whole device.
-    pub(super) idle: Mutex<Vec<Bay>>,
+    pub(super) idle: Mutex<Vec<StagingBuffer>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread (C2).
@@ -98,7 +98,7 @@ impl Device {
     /// Makes sure that this many threads can copy at once without allocating, which may wait for
     /// the device, or find that the stack has filled it.
     pub fn reserve(&'static self, threads: usize) -> Result<(), CudaError> {
-        (0..threads).map(|_| Bay::take(self)).collect::<Result<Vec<_>, _>>().map(drop)
+        (0..threads).map(|_| StagingBuffer::take(self)).collect::<Result<Vec<_>, _>>().map(drop)
     }
 
     /// Whether an RDMA adapter can reach this device's memory.
@@ -127,7 +127,7 @@ impl Device {
 
     /// Allocates `len` zeroed bytes.
     pub fn allocate(&'static self, len: usize, _: RegionPermit) -> Result<Region, CudaError> {
-        let (bay, mut address) = (Bay::take(self)?, 0);
+        let (bay, mut address) = (StagingBuffer::take(self)?, 0);
         // SAFETY: the call writes one address (C1, C2).
         self.call("allocate device memory", || unsafe {
             sys::cuMemAlloc_v2(&raw mut address, len)

@@ -9,27 +9,27 @@
 //!   whoever launches it keeps those regions until the stream has finished.
 //! - C4. The host touches a bay's pinned memory only while the bay's stream is idle.
 
-mod bay;
 mod blocking;
-mod conveyor;
+mod copy_queue;
+mod deferred_free;
 mod device;
 mod driver;
 mod event;
-mod inflow;
 mod inventory;
 mod ipc;
-mod reaper;
+mod scatter;
+mod staging_buffer;
 mod table;
 
 pub use blocking::{copy, copy_repeated, download, upload};
-pub use conveyor::{Conveyor, Fence, Kit, Mark};
+pub use copy_queue::{CopyBuffers, CopyQueue, Fence, Mark};
 pub(super) use device::Pinned;
 pub use device::{Device, refuse_device_memory};
 pub use driver::{CudaError, has_driver};
 pub use event::Event;
-pub use inflow::Inflow;
 pub use inventory::device_names;
 pub use ipc::IpcExport;
+pub use scatter::ScatterQueue;
 pub use table::Repeated;
 
 /// The most that one gather or scatter moves.

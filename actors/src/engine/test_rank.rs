@@ -1,0 +1,84 @@
+//! An engine with a small pool, for tests that reach inside it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Handle;
+use super::RequestOptions;
+use super::Settings;
+use super::Submitted;
+use crate::formatter::BlockTable;
+use crate::formatter::layout::{arrange, planes};
+use crate::pool::PoolCore;
+use crate::{Authentication, Lane, Model, Outcome, Parallelism, PoolSpec, Transport};
+
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) struct Rank(pub(crate) Handle, pub(crate) Arc<PoolCore>);
+
+impl Rank {
+    pub(crate) fn start(transport: Transport, lane: Lane) -> Self {
+        Self::with_model(Model::load("tiny", None).unwrap(), transport, lane)
+    }
+
+    pub(crate) fn with_model(model: Model, transport: Transport, lane: Lane) -> Self {
+        let model = Arc::new(model);
+        let shard = Parallelism::default().shard(&model, 0).unwrap();
+        let spec = PoolSpec::new(4, 16);
+        let (planes, len) =
+            (planes(&model, &shard, &spec).unwrap(), spec.bytes(&model, &shard).unwrap());
+        let (handle, _thread) = Handle::start(Settings {
+            model: Arc::clone(&model),
+            shard,
+            listen: ([127, 0, 0, 1], 0).into(),
+            authentication: Authentication::Loopback,
+            transport: Some(transport),
+            lane: Some(lane),
+            checksums: false,
+            timeout: PATIENCE,
+            max_sessions: 16,
+            copy_threads: 1,
+            net_devices: None,
+            cpus: Vec::new(),
+            trace_level: crate::trace::TraceLevel::Off,
+            observer: None,
+            permit: crate::test_permit(),
+        })
+        .unwrap();
+        let region = handle.allocate(len, None).unwrap();
+        let base = region.spans()[0].start.addr().get() as u64;
+        let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
+        let arranged = arrange(&model, &spec, &planes, &addresses, Some(base..base + len)).unwrap();
+        let pool = handle.pool(arranged.layout, region);
+        Self(handle, pool)
+    }
+
+    pub(crate) fn offer(&self, id: &str, slot: u32) -> Submitted {
+        self.offer_with(id, slot, Vec::new())
+    }
+
+    pub(crate) fn offer_with(&self, id: &str, slot: u32, payload: Vec<u8>) -> Submitted {
+        let pins = Handle::pin(&self.1, &table(slot), None).unwrap();
+        self.0.offer(options(id), None, (Arc::new(table(slot)), pins), Some(payload)).unwrap()
+    }
+
+    pub(crate) fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
+        self.0
+            .deliver(options(id), Some(self.0.hint(&[source.0.address()])), &self.1, table(slot))
+            .unwrap()
+    }
+}
+
+pub(crate) fn options(id: &str) -> RequestOptions {
+    RequestOptions { request_id: id.into(), ..RequestOptions::default() }
+}
+
+pub(crate) fn table(slot: u32) -> BlockTable {
+    let keys = [slot.to_be_bytes()].into_iter().collect();
+    BlockTable { keys, key_tokens: 16, tokens: 0..16, slots: vec![Some(vec![slot])] }
+}
+
+pub(crate) fn outcome(session: &Submitted) -> Outcome {
+    session.outcome.wait(Some(PATIENCE));
+    session.outcome.take().unwrap()
+}

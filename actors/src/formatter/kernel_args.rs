@@ -1,0 +1,51 @@
+//! A slice as a few boxes and lists of slots, which a GPU multiplies out for itself.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use kvferry_transports::memory::cuda::Repeated;
+
+use super::cursor::piece_len;
+use super::{Extent, Plan, Slice, SlotTable};
+
+impl Plan<2> {
+    /// The same bytes as a [`Cursor`](super::Cursor) gives for `slice`, in another order.
+    pub(crate) fn kernel_args(
+        &self,
+        extent: &Extent,
+        slots: [&SlotTable; 2],
+        slice: &Slice,
+    ) -> VecDeque<Repeated> {
+        let mut args = VecDeque::new();
+        for (index, component) in self.components.iter().enumerate() {
+            let ([Some(from), Some(to)], Some((mut tokens, planes))) =
+                (slots.map(|table| table[index].as_deref()), component.part_in(slice, extent))
+            else {
+                continue;
+            };
+            // Pieces that differ only in their slots, by their rows and length.
+            let mut alike = BTreeMap::<_, Vec<_>>::new();
+            while !tokens.is_empty() {
+                let count = piece_len(extent, component.retention, &tokens);
+                let origins = component.origins(extent, [from, to], tokens.start);
+                alike
+                    .entry((origins.map(|(_, row)| row), count))
+                    .or_default()
+                    .push(origins.map(|(slot, _)| slot));
+                tokens.start += count;
+            }
+            for ((rows, count), slots) in alike {
+                for planes in planes.chunks(Repeated::LIMITS.0) {
+                    let boxes = planes.iter().map(|plane| {
+                        (plane.piece(rows.map(|row| (0, row)), count), plane.slot_strides)
+                    });
+                    let repeated = |slots: &[_]| Repeated {
+                        boxes: boxes.clone().collect(),
+                        slots: slots.to_vec(),
+                    };
+                    args.extend(slots.chunks(Repeated::LIMITS.1).map(repeated));
+                }
+            }
+        }
+        args
+    }
+}

@@ -1,0 +1,229 @@
+//! A target's pool as its source knows it, and how the two agree on a lane for it.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kvferry_transports::background::{self, Queue};
+use kvferry_transports::memory::cuda::{Device, IpcExport};
+use kvferry_transports::memory::{Region, RegionPermit};
+use kvferry_transports::ucx::{Export, RemoteRegion};
+use kvferry_transports::{Link, TransportError};
+use tokio::sync::{OnceCell, watch};
+
+use crate::formatter::Plan;
+use crate::formatter::layout::PoolLayout;
+use crate::peers::connection::{Cache, PeerInfo};
+use crate::{Cause, Lane};
+
+const HOST_REMEDY: &str =
+    "run both as one user, in containers that share their IPC and PID namespaces";
+const DEVICE_REMEDY: &str =
+    "give both processes GPUs that reach each other, and one IPC and PID namespace";
+
+/// What a target says of a pool.
+pub(crate) struct Announced {
+    pub(crate) layout: Arc<PoolLayout>,
+    pub(crate) lanes: Vec<Lane>,
+    pub(crate) exports: Vec<Export>,
+    pub(crate) on_device: Option<Vec<IpcExport>>,
+}
+
+/// What this end brings to the choice of a lane.
+pub(crate) struct Means<'a> {
+    pub(crate) link: &'a Link,
+    pub(crate) peer: &'a PeerInfo,
+    pub(crate) forced: Option<Lane>,
+    pub(crate) devices: Vec<&'static Device>,
+    pub(crate) permit: RegionPermit,
+    /// Each mapping on a device holds a receiver, until it is unmapped.
+    pub(crate) witnesses: watch::Sender<()>,
+}
+
+pub(crate) struct RemotePool {
+    pub(crate) layout: Arc<PoolLayout>,
+    /// Unless a lane is forced, a source's pool that cannot use this still takes the packed one.
+    pub(crate) reach: Reach,
+    /// Why a pool on this host that was made to be mapped is not, and the remedy.
+    pub(crate) unmapped_because: Option<String>,
+    /// By either end.
+    pub(crate) forced: Option<Lane>,
+    pub(crate) on_device: bool,
+    /// By our pool and turn.
+    pub(crate) direct: Cache<(u64, u32), Plan<2>>,
+    pub(crate) packing: Cache<(u64, u32), Plan<1>>,
+}
+
+pub(crate) enum Reach {
+    Mapped(Arc<Region>),
+    Device(Rc<DeviceMemory>),
+    Put(RemoteRegion),
+    Packed,
+}
+
+type Mapping = Result<Arc<Region>, String>;
+
+/// A target's pool on a GPU of this host.
+pub(crate) struct DeviceMemory {
+    exports: Arc<[IpcExport]>,
+    /// By our device.
+    mapped: RefCell<BTreeMap<u32, Rc<OnceCell<Mapping>>>>,
+    permit: RegionPermit,
+    witnesses: watch::Sender<()>,
+    queue: Rc<Queue>,
+}
+
+impl DeviceMemory {
+    /// `None` until [`map_for`](Self::map_for) has finished.
+    pub(crate) fn mapped_by(&self, device: &Device) -> Option<Mapping> {
+        self.mapped.borrow().get(&device.ordinal())?.get().cloned()
+    }
+
+    /// A device may get its first pool long after the target has announced its own.
+    pub(crate) async fn map_for(self: Rc<Self>, device: &'static Device) -> Mapping {
+        let mapping = Rc::clone(self.mapped.borrow_mut().entry(device.ordinal()).or_default());
+        let (exports, witness) = (Arc::clone(&self.exports), self.witnesses.subscribe());
+        let permit = self.permit;
+        let map = move || device.map(&exports, witness, permit);
+        mapping.get_or_init(|| map_in_background(&self.queue, map, DEVICE_REMEDY)).await.clone()
+    }
+}
+
+async fn map_in_background(
+    queue: &Queue,
+    map: impl FnOnce() -> Result<Region, TransportError> + Send + 'static,
+    remedy: &str,
+) -> Mapping {
+    match queue.run(map).await {
+        Some(Ok(region)) => Ok(Arc::new(region)),
+        Some(Err(error)) if error.has_remedy() => Err(error.to_string()),
+        Some(Err(error)) => Err(format!("{error}; {remedy}")),
+        None => Err("mapping the peer's pool panicked; please report it".into()),
+    }
+}
+
+/// The lanes that a target allows, best first.
+pub(crate) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool) -> Vec<Lane> {
+    let lanes = [Lane::Mapped, Lane::Put, Lane::Packed].into_iter();
+    // Without a way to see the source exit, a quarantine might never end (S3).
+    let safe = lanes.filter(|&lane| lane != Lane::Mapped || sees_exit);
+    safe.filter(|&lane| forced.is_none_or(|forced| forced == lane)).collect()
+}
+
+impl RemotePool {
+    /// Takes the first of the target's lanes that works from here.
+    pub(crate) async fn reach(pool: Announced, means: Means<'_>) -> Result<Self, Cause> {
+        let forced = if let [only] = pool.lanes[..] { Some(only) } else { means.forced };
+        let is_allowed =
+            |lane| pool.lanes.contains(&lane) && means.forced.is_none_or(|ours| ours == lane);
+        let (mut reach, mut unmapped_because) = (None, None);
+        if forced.is_none_or(|forced| forced == Lane::Mapped) {
+            let mapped = match &pool.on_device {
+                _ if !is_allowed(Lane::Mapped) => means.unwatched(&pool.exports).map(Err),
+                None => means.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
+                Some(ipc) if ipc.len() == pool.layout.spans.len() => means.map_device(ipc).await,
+                Some(_) => None,
+            };
+            (reach, unmapped_because) = match mapped {
+                Some(Ok(mapped)) => (Some(mapped), None),
+                failed => (None, failed.and_then(Result::err)),
+            };
+        }
+        if reach.is_none() && is_allowed(Lane::Put) {
+            reach = means.attach(&pool, forced == Some(Lane::Put)).await.map(Reach::Put);
+        }
+        let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
+            return Err(unmapped_because.map_or_else(
+                || unavailable(forced),
+                |why| Cause::Refused(format!("the mapped lane was forced, but {why}")),
+            ));
+        };
+        let (on_device, (direct, packing)) = (pool.on_device.is_some(), Default::default());
+        Ok(Self {
+            layout: pool.layout,
+            reach,
+            unmapped_because,
+            forced,
+            on_device,
+            direct,
+            packing,
+        })
+    }
+
+    pub(crate) fn lane(&self) -> Lane {
+        match self.reach {
+            Reach::Mapped(_) | Reach::Device(_) => Lane::Mapped,
+            Reach::Put(_) => Lane::Put,
+            Reach::Packed => Lane::Packed,
+        }
+    }
+}
+
+impl Means<'_> {
+    /// The pool's one span, if it is shared memory on this host and UCX here may use that.
+    fn shared<'a>(&self, exports: &'a [Export]) -> Option<&'a Export> {
+        let is_allowed = self.peer.on_this_host && self.link.one_sided()?.allows_shared_memory();
+        let [export] = exports else { return None };
+        (is_allowed && export.is_shared_memory()).then_some(export)
+    }
+
+    fn unwatched(&self, exports: &[Export]) -> Option<String> {
+        let reason = "the two processes cannot see each other exit";
+        self.shared(exports).map(|_| format!("{reason}; {HOST_REMEDY}, and allow `pidfd_open`"))
+    }
+
+    /// `None` if the pool was not made to be mapped from here.
+    async fn map_host(&self, exports: &[Export]) -> Option<Mapping> {
+        let (export, pid, permit) = (self.shared(exports)?.clone(), self.peer.pid?, self.permit);
+        Some(
+            map_in_background(&self.peer.queue, move || export.map(pid, permit), HOST_REMEDY).await,
+        )
+    }
+
+    /// Every device maps the pool now, so that its first transfer need not. One is enough.
+    async fn map_device(&self, exports: &[IpcExport]) -> Option<Result<Reach, String>> {
+        self.link.one_sided().filter(|link| !link.is_over_tcp())?;
+        let memory = Rc::new(DeviceMemory {
+            exports: exports.into(),
+            mapped: RefCell::default(),
+            permit: self.permit,
+            witnesses: self.witnesses.clone(),
+            queue: Rc::clone(&self.peer.queue),
+        });
+        let mut best = None;
+        for &device in &self.devices {
+            let mapped = Rc::clone(&memory).map_for(device).await;
+            best = best.filter(Result::is_ok).or(Some(mapped));
+        }
+        best.map(|mapped| mapped.map(|_| Reach::Device(memory)))
+    }
+
+    async fn attach(&self, pool: &Announced, is_forced: bool) -> Option<RemoteRegion> {
+        let has_rdma = self.link.one_sided()?.has_rdma();
+        if !(has_rdma || is_forced) || pool.exports.len() != pool.layout.spans.len() {
+            return None;
+        }
+        let mapped = if has_rdma { None } else { self.map_host(&pool.exports).await };
+        let (link, on_device) = (self.link.one_sided()?, pool.on_device.is_some());
+        let attached = link.attach(&pool.exports, mapped.and_then(Result::ok), on_device);
+        let closed = |error| background::log(move || tracing::debug!(%error, "no put lane"));
+        attached.map_err(closed).ok()
+    }
+}
+
+/// `None` is a target that forced the mapped lane and cannot watch its source.
+pub(crate) fn unavailable(forced: Option<Lane>) -> Cause {
+    let lane = forced.unwrap_or(Lane::Mapped);
+    let needs = match lane {
+        Lane::Mapped => {
+            "UCX's shared memory, one host and PID namespace, a target pool that the engine \
+             allocated or else both pools on GPUs, and "
+        }
+        Lane::Put => "UCX, with CUDA support for a pool on a GPU, and ",
+        Lane::Packed => "",
+    };
+    Cause::Refused(format!(
+        "the {lane} lane was forced, but it needs {needs}neither end forcing another"
+    ))
+}

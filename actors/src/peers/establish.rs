@@ -1,0 +1,145 @@
+//! Takes a new socket through the handshake, to a connection with its peer actor.
+
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_transports::background::Queue;
+use kvferry_transports::{Network, network_namespace};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::connection::{Connection, PeerInfo};
+use super::handshake::{Greeting, Hello, greet, lost};
+use super::link_setup::{LinkSetup, Settled, Terms};
+use super::peer::Peer;
+use super::warnings::Fallback;
+use crate::engine::event_loop::Core;
+use crate::{Cause, Lane, Transport};
+
+/// How long anyone may hold a place among the handshakes before being admitted.
+pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// An admitted peer gets longer, since both ends may have many other workers to create first.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Why no connection was made.
+pub(crate) struct Failure {
+    pub(crate) cause: Cause,
+    /// Whether the peer was slow or cut the handshake short, which load alone can explain.
+    pub(crate) is_transient: bool,
+}
+
+impl From<Cause> for Failure {
+    fn from(cause: Cause) -> Self {
+        Self { is_transient: matches!(cause, Cause::PeerLost(_)), cause }
+    }
+}
+
+pub(crate) fn unanswered(address: SocketAddr) -> Cause {
+    Cause::PeerLost(format!(
+        "{address} did not answer in time; check that it is not stopped or overloaded, and that no \
+         firewall drops its port"
+    ))
+}
+
+/// Bounds a part of the handshake, and names the peer if that part is cut short.
+async fn within<T>(
+    limit: Duration,
+    address: SocketAddr,
+    part: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, Cause> {
+    timeout(limit, part).await.map_err(|_| unanswered(address))?.map_err(|cause| match cause {
+        Cause::PeerLost(why) => Cause::PeerLost(format!("{address}: {why}")),
+        other => other,
+    })
+}
+
+/// Returns the peer's incarnation. Its connection is in the connections, or about to be.
+pub(crate) async fn meet(
+    core: &Rc<Core>,
+    mut socket: TcpStream,
+    dialed: bool,
+) -> Result<u64, Failure> {
+    Network::prepare(&socket).map_err(lost)?;
+    let remote = socket.peer_addr().map_err(lost)?;
+    let (ours, settings) = (own_hello(core), core.settings());
+    let greeting = greet(&mut socket, remote, &settings.authentication, &ours, dialed);
+    let Greeting { version, theirs, transport } =
+        within(GREETING_TIMEOUT, remote, greeting).await?;
+
+    let decides = ours.incarnation < theirs.incarnation;
+    let reservation = decides.then(|| core.connections.reserve(theirs.incarnation));
+    let duplicate = matches!(reservation, Some(None));
+    let address = SocketAddr::new(remote.ip(), theirs.port);
+    let processes = ours.process.as_ref().zip(theirs.process.as_ref());
+    let on_this_host = processes.map(|(own, peer)| own.shares_host_with(peer));
+    let unreached =
+        |why| Cause::PeerLost(format!("UCX does not reach the engine at {address}: {why}"));
+    let setup = LinkSetup {
+        network: &core.network,
+        socket: &mut socket,
+        dialed,
+        wants_ucx: transport == Transport::Ucx,
+        is_neighbour: on_this_host.unwrap_or(true),
+        report_delay: &|why| {
+            core.connections.report_delay(if dialed { remote } else { address }, unreached(why));
+        },
+    };
+    let settling = async {
+        let terms = Terms {
+            duplicate,
+            may_fall_back: settings.transport.is_none()
+                && settings.lane.is_none_or(|lane| lane == Lane::Packed),
+            has_rdma: core.network.has_rdma(),
+            network_namespace: network_namespace(),
+        };
+        if version == 1 { setup.version_1(duplicate).await } else { setup.version_2(terms).await }
+    };
+    let (ucx, fallback) = match within(SETUP_TIMEOUT, remote, settling).await? {
+        Settled::Duplicate => return Ok(theirs.incarnation),
+        Settled::Failed(why) => {
+            return Err(Failure { cause: unreached(why), is_transient: false });
+        }
+        Settled::Ucx(pending) => (Some(*pending), None),
+        Settled::Socket => (None, None),
+        Settled::FellBack(why) => (None, Some(why)),
+    };
+
+    let (processes, queue) = (processes.filter(|_| ucx.is_some()), Rc::new(Queue::new("peer")));
+    let watching = async {
+        let Some((own, peer)) = processes else { return Ok(None) };
+        Ok(own.watch(peer, &queue).await.map(Rc::new))
+    };
+    let peer = PeerInfo {
+        incarnation: theirs.incarnation,
+        address,
+        transport: if ucx.is_some() { Transport::Ucx } else { Transport::Tcp },
+        checksums: ours.checksums || theirs.checksums,
+        on_this_host: on_this_host == Some(true),
+        pid: processes.and_then(|(own, peer)| own.pid_of(peer)),
+        exit: within(SETUP_TIMEOUT, remote, watching).await?,
+        queue,
+        shard: theirs.shard,
+    };
+    fallback.inspect(|why| core.warnings.warn_once(&peer, Fallback::Transport, why));
+    let connection = Connection::new(core.network.open(socket, ucx), peer);
+    Peer::launch(core, &connection);
+    core.connections.insert(core, connection, dialed);
+    Ok(theirs.incarnation)
+}
+
+fn own_hello(core: &Core) -> Hello {
+    let settings = core.settings();
+    let ucx = core.has_ucx.then_some(Transport::Ucx);
+    let tcp = (settings.transport != Some(Transport::Ucx)).then_some(Transport::Tcp);
+    Hello {
+        incarnation: core.shared.incarnation,
+        port: core.shared.address.port(),
+        model: Arc::clone(&settings.model),
+        shard: settings.shard.clone(),
+        process: core.process.clone(),
+        checksums: settings.checksums,
+        transports: ucx.into_iter().chain(tcp).collect(),
+    }
+}

@@ -1,0 +1,232 @@
+//! The part of a handshake that makes the link: over UCX if that works, and else over the socket.
+//!
+//! In wire version 1 the two sides swap an [`Attach`], and trust UCX to connect. From version 2
+//! they swap [`Terms`], then invitations, and then test the path before any session relies on it.
+//! Both see the same messages, so both come to the same decision.
+
+use std::time::Duration;
+
+use kvferry_transports::{Invitation, LocalEnd, Network, PendingLink, RouteKind, TransportError};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::handshake::{Attach, attach, swap};
+use crate::Cause;
+
+/// The longest that a side waits for the other's test frame, before they compare notes.
+const ROUND: Duration = Duration::from_millis(100);
+/// A round takes both engines, so one that is busy or stopped delays the verdict and does not
+/// change it. This many outlast the retransmission of a lost SYN.
+const ROUNDS: usize = 30;
+/// A healthy path has passed long before this round.
+const SUSPICIOUS_ROUND: usize = 3;
+/// Many workers may be ahead in the queue, but one that takes this long is stuck.
+const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
+/// A peer's reason goes into logs and outcomes, so it is cut to this.
+const MAX_REASON_BYTES: usize = 2048;
+
+const NO_FRAME: &str = "nothing that UCX sent has arrived";
+const ROUTES_DIFFER: &str =
+    "UCX picks another transport at each end; give both the same UCX_* settings";
+const NO_WORKER: &str = "UCX has not made a worker in 30 seconds; check its devices, and that \
+                         UCX_TCP_PORT_RANGE has a free port";
+const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share their IPC and PID \
+                                  namespaces, and let them reach each other's UCX ports";
+const REMEDY_BETWEEN_HOSTS: &str = "open UCX's ports in both directions, with no NAT between the \
+                                    hosts (UCX_TCP_PORT_RANGE fixes the ports)";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    /// As in [`Attach`]. Neither side then pays for a worker.
+    pub(crate) duplicate: bool,
+    /// Whether this side takes the socket if UCX fails.
+    pub(crate) may_fall_back: bool,
+    pub(crate) has_rdma: bool,
+    pub(crate) network_namespace: Option<u64>,
+}
+
+/// What one side knows of the path in a round.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum PathState {
+    Waiting,
+    /// The other side's test frame has arrived, and this side's takes this route.
+    Heard(RouteKind),
+    Failed(Obstacle),
+    /// The shared worker would take TCP, so both start again on workers of their own.
+    NotRdma,
+}
+
+/// Why UCX cannot link two engines.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Obstacle {
+    pub(crate) reason: String,
+    /// Whether the reason ends with what to do about it.
+    pub(crate) has_remedy: bool,
+}
+
+/// What the two sides have settled on.
+pub(crate) enum Settled {
+    /// Another connection between the two is the one to keep.
+    Duplicate,
+    Ucx(Box<PendingLink>),
+    /// The socket, which one side asked for.
+    Socket,
+    /// The socket, since UCX failed. This is why, and the remedy.
+    FellBack(String),
+    /// UCX failed and one side insists on it. This is why, and the remedy.
+    Failed(String),
+}
+
+pub(crate) struct LinkSetup<'a> {
+    pub(crate) network: &'a Network,
+    pub(crate) socket: &'a mut TcpStream,
+    pub(crate) dialed: bool,
+    pub(crate) wants_ucx: bool,
+    /// Whether the peer is, or may be, on this host, until UCX picks a network to reach it.
+    pub(crate) is_neighbour: bool,
+    /// Is told what is wrong so far, for requests whose deadlines pass before the verdict.
+    pub(crate) report_delay: &'a dyn Fn(String),
+}
+
+enum Tested {
+    Works(Box<PendingLink>),
+    Fails(Obstacle),
+    NotRdma,
+}
+
+impl LinkSetup<'_> {
+    pub(crate) async fn version_1(self, duplicate: bool) -> Result<Settled, Cause> {
+        let local_end = match self.wants_ucx && !duplicate {
+            true => Some(self.local_end(false).await),
+            false => None,
+        };
+        let local_end = match local_end.transpose() {
+            Ok(local_end) => local_end,
+            Err(obstacle) => return Ok(Settled::Failed(self.explain(obstacle))),
+        };
+        let ucx = local_end.as_ref().map(|local_end| local_end.invitation());
+        let Some(theirs) = attach(self.socket, Attach { duplicate, ucx }).await? else {
+            return Ok(Settled::Duplicate);
+        };
+        let connected =
+            local_end.zip(theirs.ucx).map(|(own, peer)| self.network.connect(own, peer));
+        let pending = match connected {
+            None => return Ok(Settled::Socket),
+            Some(Ok(pending)) => pending,
+            Some(Err(error)) => return Ok(Settled::Failed(self.explain(error.into()))),
+        };
+        pending.ready().await.map_err(|error| Cause::PeerLost(self.explain(error.into())))?;
+        Ok(Settled::Ucx(pending.into()))
+    }
+
+    pub(crate) async fn version_2(mut self, ours: Terms) -> Result<Settled, Cause> {
+        let theirs = swap(self.socket, &ours).await?;
+        if ours.duplicate || theirs.duplicate {
+            return Ok(Settled::Duplicate);
+        }
+        if !self.wants_ucx {
+            return Ok(Settled::Socket);
+        }
+        let mut shared = ours.has_rdma && theirs.has_rdma && !self.is_neighbour;
+        let obstacle = loop {
+            match self.try_ucx(shared).await? {
+                Tested::Works(mut pending) => {
+                    if ours.network_namespace != theirs.network_namespace {
+                        pending.cross_network_namespaces();
+                    }
+                    return Ok(Settled::Ucx(pending));
+                }
+                Tested::NotRdma if shared => shared = false,
+                Tested::NotRdma => return Err(super::handshake::malformed()),
+                Tested::Fails(obstacle) => break obstacle,
+            }
+        };
+        let may_fall_back = ours.may_fall_back && theirs.may_fall_back;
+        Ok(if may_fall_back { Settled::FellBack } else { Settled::Failed }(self.explain(obstacle)))
+    }
+
+    async fn try_ucx(&mut self, shared: bool) -> Result<Tested, Cause> {
+        let local_end = self.local_end(shared).await;
+        let ours: Result<Invitation, _> =
+            local_end.as_ref().map(|local_end| local_end.invitation()).map_err(Clone::clone);
+        let pending = match (local_end, swap(self.socket, &ours).await?) {
+            (Ok(local_end), Ok(peer)) => self.network.connect(local_end, peer),
+            (Err(ours), Err(theirs)) => return Ok(Tested::Fails(self.dialers(ours, theirs))),
+            (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
+        };
+        self.is_neighbour &=
+            pending.as_ref().map_or(true, |link| link.route_kind() == RouteKind::SharedMemory);
+        let is_rdma_or_own = |link: &PendingLink| !shared || link.route_kind() != RouteKind::Tcp;
+        let pending = pending.map(|pending| Some(pending).filter(is_rdma_or_own));
+        for round in 0..ROUNDS {
+            let ours = match &pending {
+                Ok(Some(pending)) => match timeout(ROUND, pending.test_path()).await {
+                    Ok(Ok(())) => PathState::Heard(pending.route_kind()),
+                    Ok(Err(error)) => PathState::Failed(error.into()),
+                    Err(_) => PathState::Waiting,
+                },
+                Ok(None) => PathState::NotRdma,
+                Err(error) => PathState::Failed(error.clone().into()),
+            };
+            match (swap(self.socket, &ours).await?, ours) {
+                (PathState::NotRdma, _) | (_, PathState::NotRdma) => return Ok(Tested::NotRdma),
+                (PathState::Failed(theirs), PathState::Failed(ours)) => {
+                    return Ok(Tested::Fails(self.dialers(ours, theirs)));
+                }
+                (PathState::Failed(obstacle), _) | (_, PathState::Failed(obstacle)) => {
+                    return Ok(Tested::Fails(obstacle));
+                }
+                // UCX aborts on the first long frame between such endpoints.
+                (PathState::Heard(theirs), PathState::Heard(ours)) if theirs != ours => {
+                    let reason = ROUTES_DIFFER.into();
+                    return Ok(Tested::Fails(Obstacle { reason, has_remedy: true }));
+                }
+                (PathState::Heard(_), PathState::Heard(_)) => {
+                    return Ok(pending
+                        .ok()
+                        .flatten()
+                        .map_or(Tested::NotRdma, |pending| Tested::Works(pending.into())));
+                }
+                _ if round == SUSPICIOUS_ROUND => (self.report_delay)(self.explain(no_frame())),
+                _ => {}
+            }
+        }
+        Ok(Tested::Fails(no_frame()))
+    }
+
+    async fn local_end(&self, shared: bool) -> Result<LocalEnd, Obstacle> {
+        let made = timeout(WORKER_TIMEOUT, self.network.local_end(shared)).await;
+        let made = made.map_err(|_| Obstacle { reason: NO_WORKER.into(), has_remedy: true });
+        // Both ends show this reason, so it says which of them has the fault.
+        let end = if self.dialed { "target" } else { "source" };
+        made.and_then(|made| Ok(made?)).map_err(|obstacle| Obstacle {
+            reason: format!("at the {end}, {}", obstacle.reason),
+            ..obstacle
+        })
+    }
+
+    /// Where both sides failed, both give one reason, so that a group's logs say it once.
+    fn dialers(&self, ours: Obstacle, theirs: Obstacle) -> Obstacle {
+        if self.dialed { ours } else { theirs }
+    }
+
+    fn explain(&self, Obstacle { mut reason, has_remedy }: Obstacle) -> String {
+        reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
+        match (has_remedy, self.is_neighbour) {
+            (true, _) => reason,
+            (false, true) => format!("{reason}; {REMEDY_ON_ONE_HOST}"),
+            (false, false) => format!("{reason}; {REMEDY_BETWEEN_HOSTS}"),
+        }
+    }
+}
+
+fn no_frame() -> Obstacle {
+    Obstacle { reason: NO_FRAME.into(), has_remedy: false }
+}
+
+impl From<TransportError> for Obstacle {
+    fn from(error: TransportError) -> Self {
+        Self { reason: error.to_string(), has_remedy: error.has_remedy() }
+    }
+}

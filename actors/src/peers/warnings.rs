@@ -1,0 +1,44 @@
+//! Says once for each peer why its transfers take a slower path, and how to get the faster one.
+
+use std::cell::RefCell;
+
+use foldhash::HashSet;
+use kvferry_transports::background;
+
+use super::connection::PeerInfo;
+
+/// With more than this remembered, all are forgotten (S8).
+const REMEMBERED: usize = 4096;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Fallback {
+    /// From UCX to the built-in TCP transport.
+    Transport,
+    /// From the mapped lane to another.
+    Lane,
+}
+
+/// By the peer's incarnation, so that a reconnection says nothing new.
+#[derive(Default)]
+pub(crate) struct PeerWarnings(RefCell<HashSet<(u64, Fallback)>>);
+
+impl PeerWarnings {
+    pub(crate) fn warn_once(&self, peer: &PeerInfo, fallback: Fallback, reason: &str) {
+        let mut said = self.0.borrow_mut();
+        if said.contains(&(peer.incarnation, fallback)) {
+            return;
+        }
+        if said.len() == REMEMBERED {
+            said.clear();
+        }
+        said.insert((peer.incarnation, fallback));
+        let (address, reason) = (peer.address, reason.to_owned());
+        let what = match fallback {
+            Fallback::Transport => {
+                "UCX does not reach a peer, so it gets the built-in TCP transport"
+            }
+            Fallback::Lane => "a peer on this host gets a slower lane than the mapped one",
+        };
+        background::log(move || tracing::warn!(%address, %reason, "{what}"));
+    }
+}

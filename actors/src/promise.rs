@@ -1,0 +1,128 @@
+//! A value that one thread sets once, and others await, wait for or poll.
+
+use std::cell::RefCell;
+use std::panic::catch_unwind;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use crate::store::Blocking;
+
+/// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
+#[derive(Debug)]
+pub struct Promise<T> {
+    state: Mutex<State<T>>,
+    kept: Condvar,
+}
+
+#[derive(Debug)]
+struct State<T> {
+    value: Option<T>,
+    wakers: Vec<Waker>,
+    /// Spares the system call of a notification that nobody waits for.
+    waited_for: bool,
+}
+
+impl<T> Default for Promise<T> {
+    fn default() -> Self {
+        let state = State { value: None, wakers: Vec::new(), waited_for: false };
+        Self { state: Mutex::new(state), kept: Condvar::new() }
+    }
+}
+
+thread_local! {
+    /// Who is yet to be woken, while a [`Wakeups`] lives on this thread.
+    static DUE: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+}
+
+/// Gathers the wake-ups of the promises that this thread keeps. A caller woken for each would take
+/// the core from the engine and find one outcome.
+pub(crate) struct Wakeups(Vec<Waker>);
+
+impl Wakeups {
+    pub(crate) fn gather() -> Self {
+        DUE.set(Some(Vec::new()));
+        Self(Vec::new())
+    }
+
+    /// Returns whether there were any.
+    pub(crate) fn send(&mut self) -> bool {
+        DUE.with_borrow_mut(|due| due.iter_mut().for_each(|due| self.0.append(due)));
+        self.0.drain(..).map(wake).count() > 0
+    }
+}
+
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        DUE.take().into_iter().flatten().for_each(wake);
+    }
+}
+
+/// A waker is the caller's code, and this is the engine's thread.
+fn wake(waker: Waker) {
+    // The waker may call the engine, whose calls take the store's lock.
+    let _allowed = Blocking::allow();
+    drop(catch_unwind(|| waker.wake()));
+}
+
+impl<T> Wake for Promise<T> {
+    fn wake(self: Arc<Self>) {
+        self.kept.notify_all();
+    }
+}
+
+impl<T: Send + 'static> Promise<T> {
+    pub(crate) fn set(self: &Arc<Self>, value: T) {
+        let mut state = self.lock();
+        state.value = Some(value);
+        let blocked = state.waited_for.then(|| Waker::from(Arc::clone(self)));
+        let mut wakers = std::mem::take(&mut state.wakers).into_iter().chain(blocked);
+        drop(state);
+        let _ = DUE.try_with(|due| due.borrow_mut().as_mut().map(|due| due.extend(&mut wakers)));
+        wakers.for_each(wake);
+    }
+}
+
+impl<T> Promise<T> {
+    /// Whether the value is there.
+    pub fn is_set(&self) -> bool {
+        self.lock().value.is_some()
+    }
+
+    /// Takes the value, if it is there.
+    pub fn take(&self) -> Option<T> {
+        self.lock().value.take()
+    }
+
+    /// Blocks until the value is there or `timeout` passes, and returns whether it is.
+    pub fn wait(&self, timeout: Option<Duration>) -> bool {
+        let mut state = self.lock();
+        state.waited_for = true;
+        let timeout = timeout.unwrap_or(Duration::MAX);
+        let waited = self.kept.wait_timeout_while(state, timeout, |state| state.value.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.value.is_some()
+    }
+
+    /// Ready once the value is there.
+    pub fn poll_set(&self, context: &Context<'_>) -> Poll<()> {
+        let mut state = self.lock();
+        if state.value.is_some() {
+            return Poll::Ready(());
+        }
+        if !state.wakers.iter().any(|waker| waker.will_wake(context.waker())) {
+            state.wakers.push(context.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    /// Wakes `waker` once the value is there, which may be now.
+    pub fn wake_when_set(&self, waker: Waker) {
+        if self.poll_set(&Context::from_waker(&waker)).is_ready() {
+            waker.wake();
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,210 @@
+//! From the sources' verdict to an outcome, and to giving the slots back (S1, S2, S3).
+//!
+//! Besides its sources, a delivery may have two writers in this process: the store, and a GPU that
+//! scatters packed chunks. The verdict waits for both. That of a fetch waits for the store to enter
+//! its blocks.
+
+use std::sync::Arc;
+
+use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
+
+use super::{GRACE, TargetInput, TargetSession};
+use crate::pool::Lease;
+use crate::protocol::{Message, Verdict};
+use crate::sessions::join::Joined;
+use crate::store::{Entered, Report};
+use crate::trace::{Event, Sequel};
+use crate::{Cause, Quarantine, Transmission};
+
+impl TargetSession {
+    pub(super) fn abort(&mut self, cause: Cause, context: &mut Context<Self>) {
+        // Where the time went on a source that could not be reached, that is the true cause.
+        let connecting = self.hint.as_ref().filter(|_| cause == Cause::Deadline);
+        let delay = connecting.and_then(|hint| self.core.connections.delay_at(&hint.addresses));
+        let cause = delay.unwrap_or(cause);
+        self.join.iter().for_each(|join| join.cancel(&cause));
+        if self.join.is_some() || self.gpu.is_some() {
+            // By then the sources' own grace is over too.
+            context.notify_later(TargetInput::Overdue(cause.clone()), 2 * GRACE);
+        }
+        self.machine.abort(cause);
+    }
+
+    pub(super) fn postprocess(&mut self, remote: Verdict, context: &mut Context<Self>) {
+        for leg in &self.legs {
+            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
+            deliveries.entry(self.id).and_modify(|route| route.landing = None);
+        }
+        if let Some(gpu) = &self.gpu {
+            let scattered = gpu.scatter_queue.borrow().fence(self.since).passed().into_actor(self);
+            context.spawn(scattered.map(|result, _, context| {
+                context.notify(TargetInput::Scattered(result.err().map(Cause::from)))
+            }));
+        }
+        self.join.iter().for_each(|join| join.stop_if_needless(&remote));
+        let Some(entering) = self.join.as_mut().and_then(|join| join.enter(&remote)) else {
+            self.deferred = Some(remote);
+            return self.settle();
+        };
+        self.entering = true;
+        context.spawn(entering.into_actor(self).map(|entered, _, context| {
+            context.notify(TargetInput::Entered(entered.map(Box::new), remote))
+        }));
+    }
+
+    pub(super) fn entered(&mut self, entered: Option<Entered>, mut remote: Verdict) {
+        if let Some(join) = &mut self.join {
+            join.entered(entered, &mut remote);
+        }
+        (self.entering, self.deferred) = (false, Some(remote));
+        self.settle();
+    }
+
+    pub(super) fn copied(&mut self, report: Report) {
+        if let Some(join) = &mut self.join {
+            join.copied(report);
+            // An offer is taken all the same, or its pins would wait for its deadline.
+            if join.makes_peers_needless() && self.responder.stored && !self.table.keys.is_empty() {
+                self.machine.abort(Cause::Cancelled);
+            }
+        }
+        self.settle();
+    }
+
+    pub(super) fn scattered(&mut self, failure: Option<Cause>) {
+        self.gpu = None;
+        if let Some(verdict) = self.deferred.as_mut().filter(|_| failure.is_some()) {
+            (verdict.blocks, verdict.cause) = (0, failure);
+        }
+        self.settle();
+    }
+
+    /// A GPU that has stalled must not keep a delivery from ending (S8). Nothing is known to be in
+    /// place, and anything may still be written.
+    pub(super) fn give_up(&mut self, cause: Cause) {
+        if self.deferred.take().is_some() {
+            let verdict = Verdict { blocks: 0, cause: Some(cause), quarantine: true };
+            self.conclude(Joined { verdict, remote_blocks: 0 });
+        }
+    }
+
+    /// Takes the next step, if this process has stopped writing to the slots.
+    pub(super) fn settle(&mut self) {
+        let copying = self.join.as_ref().is_some_and(|join| join.is_copying());
+        if self.gpu.is_some() || copying || self.entering {
+            return;
+        }
+        if let Some(remote) = self.deferred.take() {
+            let remote = Verdict { quarantine: self.machine.is_exposed(), ..remote };
+            let joined = match &self.join {
+                Some(join) => join.join(remote),
+                None => Joined { remote_blocks: remote.blocks, verdict: remote },
+            };
+            self.conclude(joined);
+        } else if self.lease.is_some() && !self.machine.is_exposed() {
+            self.lift_quarantine();
+        }
+    }
+
+    fn conclude(&mut self, Joined { verdict, remote_blocks }: Joined) {
+        let Verdict { blocks, cause, quarantine } = verdict;
+        let Some(mut lease) = self.lease.take() else { return };
+        let ready = self.responder.record.end_transmission();
+        self.responder.note(|| Event::JoinComplete);
+        // Left waiting, the request could claim the offer of a later attempt with the same id (S5).
+        if let Some(cause) = self.machine.cause().filter(|cause| !cause.is_shortfall()) {
+            let withdrawal = Message::Probe { session: self.id, cause: cause.clone() };
+            self.silent.iter().for_each(|replica| replica.send(&withdrawal));
+        }
+        let (whole, is_fetch) =
+            (cause.is_none(), self.join.as_ref().is_some_and(|join| join.is_fetch()));
+        let table = self.join.as_ref().map_or(&self.table, |join| &join.table);
+        let usable = !is_fetch && lease.pool().is_usable(table, whole);
+        let tokens = table.extent(self.extent.target_block).tokens_of(0..blocks).len();
+        if quarantine {
+            // A fetch leases only the slots that peers write.
+            lease.quarantine_after(if is_fetch { remote_blocks } else { blocks } as usize);
+            self.report_quarantine(&lease);
+            self.lease = Some(lease);
+        } else {
+            drop(lease);
+        }
+        let received = self.bytes(remote_blocks, whole);
+        let local = self.join.as_mut().map_or(0, |join| {
+            let remote_tokens = self.extent.tokens_of(0..remote_blocks).len();
+            join.commit(
+                &mut self.responder,
+                (blocks, tokens - remote_tokens),
+                (remote_blocks, received),
+            )
+        });
+        self.join.take_if(|_| !quarantine);
+        self.responder.answer(blocks, cause, |outcome| {
+            outcome.transmissions.extend(self.legs.iter().map(|leg| {
+                let (blocks, bytes, last) = leg.reported;
+                let duration = last.zip(ready).map(|(end, start)| end - start).unwrap_or_default();
+                Transmission {
+                    blocks,
+                    bytes,
+                    duration,
+                    ..leg.source.connection.transmission(leg.lane)
+                }
+            }));
+            let written = self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum));
+            (outcome.bytes, outcome.discarded_bytes) =
+                (received + local, written.saturating_sub(received));
+            outcome.usable_tokens = if usable { tokens as u32 } else { 0 };
+            outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
+            // The store's slots are not the caller's to look after.
+            outcome.quarantine.take_if(|_| is_fetch);
+        });
+    }
+
+    pub(super) fn bytes(&self, blocks: u32, with_state: bool) -> u64 {
+        self.legs.iter().map(|leg| leg.cost.bytes(&self.extent, blocks, with_state)).sum()
+    }
+
+    fn report_quarantine(&mut self, lease: &Lease) {
+        let quarantine = Quarantine { slots: lease.named_slots().into(), lifted: Arc::default() };
+        self.core.shared.ledger.stats().quarantined_slots += quarantine.len();
+        self.responder.quarantine = Some(quarantine);
+    }
+
+    fn lift_quarantine(&mut self) {
+        let Some(quarantine) = self.responder.quarantine.clone() else { return };
+        (self.lease, self.join) = (None, None);
+        self.responder.end_quarantine(&self.core.shared, Sequel::Quiesced);
+        self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
+        quarantine.lifted.set(());
+    }
+}
+
+impl Drop for TargetSession {
+    fn drop(&mut self) {
+        self.core.remove_session(self.responder.id);
+        for leg in &self.legs {
+            leg.source.connection.deliveries.borrow_mut().remove(&self.id);
+            if self.lease.is_some() {
+                leg.source
+                    .connection
+                    .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
+            }
+        }
+        let scattering = self.gpu.as_ref().is_some_and(|gpu| gpu.scatter_queue.borrow().is_busy());
+        let job = self.join.as_mut().and_then(|join| join.take_job());
+        let written_here = scattering || job.is_some();
+        let unproven =
+            self.machine.is_exposed() || written_here || self.responder.quarantine.is_some();
+        job.into_iter().for_each(|job| job.cancel_keeping(()));
+        // A shutdown has cut the session short, and no proof can come any more. The
+        // slots, and with them the pool's memory, are kept for ever (S3).
+        if let Some(mut lease) = self.lease.take().filter(|_| unproven) {
+            if self.responder.quarantine.is_none() {
+                lease.quarantine_after(0);
+                self.report_quarantine(&lease);
+            }
+            self.responder.end_quarantine(&self.core.shared, Sequel::Unresolved);
+            std::mem::forget((lease, self.join.take()));
+        }
+    }
+}

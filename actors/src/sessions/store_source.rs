@@ -1,0 +1,205 @@
+//! Serves a peer from the store, as a streamed offer that grows while blocks reach host memory.
+//!
+//! Blocks that find no room in the host tier are staged a window at a time, and their slots are let
+//! go once they are sent, so a request may be far larger than the host tier.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Mutex, watch};
+use tokio::task::{spawn_blocking, spawn_local};
+use tokio::time::timeout;
+
+use super::deposit::in_host_slots;
+use super::source::{SourceInput, SourceSession};
+use super::table::Mailbox;
+use crate::engine::OfferUpdate;
+use crate::formatter::BlockTable;
+use crate::ledger::{Path, StoreStats, Traffic};
+use crate::pool::{Lease, PoolCore};
+use crate::store::{Block, Done, Hold, Operation, Store};
+use crate::{Cause, Tier};
+
+const WINDOW_BYTES: u64 = 8 << 20;
+/// Together half of the staging memory, so that a peer that stalls leaves some for the others.
+const WINDOWS_AHEAD: usize = 2;
+/// How often to look for host memory that other sessions may have let go.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// What a session that serves from the store shares with the task that feeds it.
+struct Feed {
+    store: Arc<Store>,
+    wanted: Arc<BlockTable>,
+    target_block: u32,
+    /// On all that will be sent. Otherwise promoting its head could evict its tail.
+    chain: Option<Hold>,
+    /// One for each block that the session has been given.
+    provided: Vec<Done>,
+    /// Each with the key after its last.
+    windows: VecDeque<(usize, Hold)>,
+    /// The keys that have left for the peer.
+    sent: watch::Sender<usize>,
+    booked: Duration,
+    stats: StoreStats,
+}
+
+type Shared = Rc<std::cell::RefCell<Option<Feed>>>;
+
+/// A session whose target's blocks span keys keeps staged keys until the rest of the block is there.
+/// Several could share out the staging slots and all wait for more, so they take turns.
+pub(crate) type StagingTurn = Rc<Mutex<()>>;
+
+/// The session's end. Dropping it releases the blocks, and stops the feeding.
+pub(crate) struct StoreSource(Shared);
+
+impl StoreSource {
+    pub(crate) fn new(store: &Arc<Store>, wanted: &Arc<BlockTable>, target_block: u32) -> Self {
+        let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
+        let (chain, provided, windows, sent, booked, stats) = Default::default();
+        let feed =
+            Feed { store, wanted, target_block, chain, provided, windows, sent, booked, stats };
+        Self(Rc::new(Some(feed).into()))
+    }
+
+    /// Starts the task. `no_pins` is an empty lease on the store's pool.
+    pub(crate) fn feeder(
+        &self,
+        no_pins: Arc<Lease>,
+        turn: StagingTurn,
+        priority: i8,
+    ) -> impl FnOnce(Mailbox<SourceSession>) + use<> {
+        let shared = Rc::clone(&self.0);
+        move |session| {
+            drop(spawn_local(
+                async move { feed(&shared, &session, &no_pins, &turn, priority).await },
+            ))
+        }
+    }
+
+    /// Every token before `token` has left the store's memory (S4), at `token_bytes` each.
+    /// The time since sending `began` that is not yet booked counts as the host tier's.
+    pub(crate) fn sent_until(&self, token: u32, token_bytes: u64, began: Instant) {
+        let mut feed = self.0.borrow_mut();
+        let Some(Feed { store, wanted, provided, windows, sent, booked, stats, .. }) =
+            feed.as_mut()
+        else {
+            return;
+        };
+        let (extent, mut moved) = (wanted.extent(wanted.key_tokens), Traffic::default());
+        let mut keys = *sent.borrow();
+        while keys < provided.len() && extent.tokens_of_key(keys as u32).end <= token {
+            // Those of other tiers were booked when they were staged.
+            if let Done::InHost(_) = provided[keys] {
+                moved.blocks += 1;
+                moved.bytes += extent.tokens_of_key(keys as u32).len() as u64 * token_bytes;
+                moved.time = began.elapsed().saturating_sub(*booked);
+            }
+            keys += 1;
+        }
+        *booked += moved.time;
+        store.book(stats, Path::Delivery(Tier::Host), moved);
+        windows.retain(|&(end, _)| end > keys);
+        sent.send_replace(keys);
+    }
+
+    pub(crate) fn finish(self) -> Option<Box<StoreStats>> {
+        self.0.take().map(|feed| Box::new(feed.stats))
+    }
+}
+
+impl Drop for StoreSource {
+    fn drop(&mut self) {
+        self.0.take();
+    }
+}
+
+/// `None` once the session has ended.
+async fn feed(
+    shared: &Shared,
+    session: &Mailbox<SourceSession>,
+    no_pins: &Arc<Lease>,
+    turn: &StagingTurn,
+    priority: i8,
+) -> Option<()> {
+    let (store, wanted, target_block, mut sent) = shared.borrow().as_ref().map(|it| {
+        (Arc::clone(&it.store), Arc::clone(&it.wanted), it.target_block, it.sent.subscribe())
+    })?;
+    let (blocks, chain, needs_turn, missed) = look_up(&store, &wanted, target_block).await;
+    shared.borrow_mut().as_mut()?.chain = chain;
+    shared.borrow_mut().as_mut()?.stats.absorb(&missed);
+    let _turn = if needs_turn { Some(turn.lock().await) } else { None };
+    let (window, mut next) = ((WINDOW_BYTES / store.block_bytes).max(1) as usize, 0);
+    while next < blocks.len() {
+        let part = blocks[next..blocks.len().min(next + window)].to_vec();
+        let starting = store.call(move |store| {
+            let (hold, _) = store.claim(part.clone(), false);
+            Store::start(hold, part, Operation::Serve, priority)
+        });
+        let Some((_job, pending)) = starting.await else { break };
+        let report = pending.report().await;
+        let Some(mut hold) = report.hold else { break };
+        hold.keep_first(report.done.len());
+        next += report.done.len();
+        let held_up = {
+            let mut feed = shared.borrow_mut();
+            let feed = feed.as_mut()?;
+            feed.stats.absorb(&report.stats);
+            if !report.done.is_empty() {
+                feed.provided.extend(report.done);
+                feed.windows.push_back((next, hold));
+                announce(session, feed, no_pins);
+            }
+            sent.mark_unchanged();
+            // Only whole blocks of the target's are sent, and one may span several windows.
+            let unsent_tokens =
+                (next - *sent.borrow()).saturating_sub(1) * store.block_tokens as usize;
+            feed.windows.len() >= WINDOWS_AHEAD && unsent_tokens >= target_block as usize
+        };
+        match report.cause {
+            None | Some(Cause::StoreFull) if held_up && next < blocks.len() => {
+                sent.changed().await.ok()?
+            }
+            None => {}
+            Some(Cause::StoreFull) => drop(timeout(RETRY, sent.changed()).await),
+            Some(_) => break,
+        }
+    }
+    session.do_send(SourceInput::Grow(OfferUpdate::Finished(Vec::new())));
+    Some(())
+}
+
+/// Claims the prefix that is stored, says whether it needs the [`StagingTurn`], and books the other
+/// keys as missed. Hashing many keys would hold up the store's control thread.
+async fn look_up(
+    store: &Arc<Store>,
+    wanted: &Arc<BlockTable>,
+    target_block: u32,
+) -> (Vec<Block>, Option<Hold>, bool, StoreStats) {
+    let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
+    let look_up = move || {
+        let mut blocks = Block::all_of(&wanted);
+        let (mut hold, held) = store.claim(blocks.clone(), true);
+        blocks.truncate(held.iter().take_while(|&&held| held).count());
+        hold.keep_first(blocks.len());
+        let homes = || store.query(wanted.keys.iter().take(blocks.len()));
+        let needs_turn = !store.block_tokens.is_multiple_of(target_block)
+            && homes().iter().any(|&home| home != Some(Tier::Host));
+        let missed = store.book_misses(wanted.keys.len() - blocks.len());
+        (blocks, Some(hold), needs_turn, missed)
+    };
+    spawn_blocking(look_up).await.unwrap_or_default()
+}
+
+fn announce(session: &Mailbox<SourceSession>, feed: &Feed, no_pins: &Arc<Lease>) {
+    let host: &PoolCore = no_pins.pool();
+    let slot = |done: &Done| {
+        if let Done::InHost(slot) | Done::InHeldSlot(slot) = *done { slot } else { 0 }
+    };
+    let table =
+        in_host_slots(&feed.wanted, host, &feed.provided.iter().map(slot).collect::<Vec<_>>());
+    let ready = OfferUpdate::Ready(0..host.model.layers(), table.tokens.end);
+    session.do_send(SourceInput::Grow(OfferUpdate::Blocks(Arc::new(table), Arc::clone(no_pins))));
+    session.do_send(SourceInput::Grow(ready));
+}

@@ -1,0 +1,40 @@
+//! A thread that a shutdown waits for, but not for ever.
+
+use std::sync::{Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use super::backlog::Backlog;
+use crate::Error;
+
+/// A hung disk, or the stack's own exporter, must not hold up a shutdown (S8).
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The channel closes when the thread ends.
+pub(super) struct BackgroundThread(Mutex<mpsc::Receiver<()>>);
+
+impl BackgroundThread {
+    pub(super) fn start(name: &str, run: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
+        let (running, ended) = mpsc::channel();
+        let run = move || {
+            give_way();
+            run();
+            drop(running);
+        };
+        thread::Builder::new().name(name.into()).spawn(run).map_err(Error::System)?;
+        Ok(Self(ended.into()))
+    }
+
+    /// Whatever the thread has left to do after that counts as one loss.
+    pub(super) fn wait(&self, losses: &Backlog) {
+        let waited = self.0.lock().map(|ended| ended.recv_timeout(PATIENCE));
+        if waited.is_ok_and(|waited| waited == Err(mpsc::RecvTimeoutError::Timeout)) {
+            losses.count_dropped(1);
+        }
+    }
+}
+
+/// Lowers this thread's priority, so that on a busy host transfers go first.
+pub(super) fn give_way() {
+    let _ = rustix::process::nice(10);
+}

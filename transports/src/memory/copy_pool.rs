@@ -1,0 +1,152 @@
+//! Threads that share a large copy with the engine thread.
+
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::copy::{copy_boxes, total_len};
+use super::kernel::store_fence;
+use super::{Region, Stores, Strided};
+use crate::TransportError;
+
+/// Below this, waking a helper costs more than it saves.
+const MIN_SHARED_BYTES: usize = 512 << 10;
+/// What a thread takes at a time, and so about the longest that one waits for another.
+const SHARE_BYTES: usize = 64 << 10;
+/// Long enough to bridge the gap between two slices of a transfer.
+const HELPER_SPIN: Duration = Duration::from_micros(100);
+
+/// Copies on the calling thread and some helpers at once.
+///
+/// A copy is over when the call returns, so between calls nothing is reading or writing a pool.
+/// That is what lets a source say `quiesced` at any moment (S3, S4).
+#[derive(Debug)]
+pub struct CopyPool {
+    unstarted: usize,
+    helpers: Vec<JoinHandle<()>>,
+    board: Arc<Board>,
+}
+
+#[derive(Debug, Default)]
+struct Board {
+    job: AtomicPtr<Job<'static>>,
+    jobs_posted: AtomicUsize,
+    helpers_inside: AtomicUsize,
+    disbanded: AtomicBool,
+}
+
+struct Job<'a> {
+    regions: [&'a Region; 2],
+    boxes: &'a [Strided<2>],
+    stores: Stores,
+    boxes_per_share: usize,
+    next_share: AtomicUsize,
+    failed: AtomicBool,
+}
+
+impl CopyPool {
+    /// A pool of `threads`, the caller included. Helpers start with the first large copy.
+    pub fn new(threads: usize) -> Self {
+        Self { unstarted: threads.saturating_sub(1), helpers: Vec::new(), board: Arc::default() }
+    }
+
+    /// Copies each box from the first region to the second, and fences (S2).
+    pub fn copy(
+        &mut self,
+        regions: [&Region; 2],
+        boxes: &[Strided<2>],
+        stores: Stores,
+    ) -> Result<(), TransportError> {
+        let bytes = total_len(boxes);
+        let boxes_per_share = (boxes.len() * SHARE_BYTES / bytes.max(1)).max(1);
+        let (next_share, failed) = Default::default();
+        let job = Job { regions, boxes, stores, boxes_per_share, next_share, failed };
+        if bytes >= MIN_SHARED_BYTES {
+            self.start_helpers();
+            let _posted = Posted::new(&self.board, &job);
+            self.helpers.iter().for_each(|helper| helper.thread().unpark());
+            job.work();
+        } else {
+            job.work();
+        }
+        if job.failed.load(Relaxed) { Err(TransportError::OutOfBounds) } else { Ok(()) }
+    }
+
+    fn start_helpers(&mut self) {
+        for _ in 0..std::mem::take(&mut self.unstarted) {
+            let board = Arc::clone(&self.board);
+            // Without a helper the copy is only slower.
+            let helper = thread::Builder::new().name("kvferry-copy".into());
+            self.helpers.extend(helper.spawn(move || board.serve()));
+        }
+    }
+}
+
+impl Drop for CopyPool {
+    fn drop(&mut self) {
+        self.board.disbanded.store(true, SeqCst);
+        for helper in self.helpers.drain(..) {
+            helper.thread().unpark();
+            let _ = helper.join();
+        }
+    }
+}
+
+/// Keeps a job on the board, and on drop waits until no helper can still see it (M4).
+struct Posted<'a>(&'a Board);
+
+impl<'a> Posted<'a> {
+    fn new(board: &'a Board, job: &'a Job<'a>) -> Self {
+        board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        board.jobs_posted.fetch_add(1, SeqCst);
+        Self(board)
+    }
+}
+
+impl Drop for Posted<'_> {
+    fn drop(&mut self) {
+        self.0.job.store(ptr::null_mut(), SeqCst);
+        while self.0.helpers_inside.load(SeqCst) > 0 {
+            thread::yield_now();
+        }
+    }
+}
+
+impl Board {
+    fn serve(&self) {
+        let (mut seen, mut idle_since) = (0, Instant::now());
+        while !self.disbanded.load(SeqCst) {
+            let posted = self.jobs_posted.load(SeqCst);
+            if posted != seen {
+                seen = posted;
+                self.helpers_inside.fetch_add(1, SeqCst);
+                // SAFETY: we counted ourselves in before loading the pointer, so `Posted` keeps
+                // the job alive until we count ourselves out (M4).
+                if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+                    job.work();
+                }
+                self.helpers_inside.fetch_sub(1, SeqCst);
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() < HELPER_SPIN {
+                thread::yield_now();
+            } else {
+                thread::park();
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    fn work(&self) {
+        let shares = self.boxes.chunks(self.boxes_per_share);
+        while let Some(share) = shares.clone().nth(self.next_share.fetch_add(1, Relaxed)) {
+            if copy_boxes(self.regions, share, self.stores).is_err() {
+                self.failed.store(true, Relaxed);
+            }
+        }
+        store_fence();
+    }
+}
