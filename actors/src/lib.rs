@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
+mod blocking;
 pub mod engine;
 mod error;
 pub mod formatter;
@@ -21,7 +22,10 @@ pub mod pool;
 mod promise;
 mod protocol;
 mod sessions;
+mod settings;
 mod store;
+mod vocabulary;
+mod wire;
 
 pub use error::{Error, errors};
 pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
@@ -34,8 +38,10 @@ pub use ledger::{
     Outcome, PhaseTotals, Phases, Quarantine, Role, SilentSource, Stats, StoreStats, Tally, Tier,
     TierStats, Traffic, Transmission,
 };
-pub use protocol::{Authentication, Cause, Lane, Prover, Status, Transport, Trial, decode};
+pub use protocol::{Authentication, Prover, Trial};
 pub use store::{Claim, DiskError, StoreConfig};
+pub use vocabulary::{Cause, Lane, Status, Transport};
+pub use wire::decode;
 
 #[cfg(test)]
 fn test_permit() -> kvferry_transports::memory::RegionPermit {

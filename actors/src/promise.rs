@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use crate::store::Blocking;
+use crate::blocking::Blocking;
 
 /// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
 #[derive(Debug)]

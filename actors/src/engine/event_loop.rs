@@ -22,7 +22,7 @@ use tokio::task::{spawn_local, yield_now};
 use tokio::time::timeout;
 
 use super::command::Command;
-use super::handle::{Settings, Shared};
+use super::handle::Shared;
 use super::watchdog::{Heartbeat, Watchdog};
 use crate::lanes::gpus::Gpus;
 use crate::lanes::sender::Scratch;
@@ -31,13 +31,14 @@ use crate::peers::routing;
 use crate::peers::routing::KnownRoutes;
 use crate::peers::warnings::PeerWarnings;
 use crate::promise::Wakeups;
-use crate::protocol::Message;
 use crate::sessions::delivery::{GRACE, TargetSession};
 use crate::sessions::deposit;
 use crate::sessions::matching::Matching;
 use crate::sessions::scheduling::Turns;
 use crate::sessions::source::{SourceInput, SourceSession};
 use crate::sessions::table::{Mailbox, SessionTable};
+use crate::settings::Settings;
+use crate::wire::Message;
 use crate::{Cause, Error, Transport};
 
 /// How long to keep polling after work. It bridges a round trip, or the gap between two chunks.
@@ -102,7 +103,7 @@ pub(crate) fn run(
         Err(error) => return drop(report.send(Err(Error::System(error)))),
     };
     System::with_tokio_rt(|| runtime).block_on(async {
-        let _forbidden = crate::store::Blocking::forbid();
+        let _forbidden = crate::blocking::Blocking::forbid();
         let start = || {
             let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System)?;
             let (network, engine) = (start_network(&shared)?, Arc::clone(&shared));

@@ -8,9 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use kvferry_transports::memory::RegionPermit;
 use kvferry_transports::ucx::Context;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::Hint;
@@ -27,51 +25,10 @@ use crate::ledger::Ledger;
 use crate::pool::{Access, Lease, PoolCore};
 use crate::sessions::join::Join;
 use crate::sessions::responder::Responder;
+use crate::settings::Settings;
 use crate::store::{Leased, Store};
-use crate::trace::{Event, Observer, Sequel, TraceContext, TraceLevel};
-use crate::{
-    Authentication, Error, Lane, Model, Role, Shard, SilentSource, Stats, Transport, limits,
-};
-
-/// An engine's settings. `kvferry::Config` documents them.
-#[allow(missing_docs)]
-pub struct Settings {
-    pub model: Arc<Model>,
-    pub shard: Shard,
-    pub listen: SocketAddr,
-    pub authentication: Authentication,
-    pub transport: Option<Transport>,
-    pub lane: Option<Lane>,
-    pub checksums: bool,
-    pub timeout: Duration,
-    pub max_sessions: usize,
-    pub copy_threads: usize,
-    pub net_devices: Option<String>,
-    pub cpus: Vec<usize>,
-    pub trace_level: TraceLevel,
-    pub observer: Option<Arc<dyn Observer>>,
-    pub permit: RegionPermit,
-}
-
-impl Settings {
-    /// Keeps the calling thread, and those that it starts, on the CPUs that were named.
-    pub(crate) fn pin_this_thread(&self) -> Result<(), Error> {
-        if self.cpus.is_empty() {
-            return Ok(());
-        }
-        let mut wanted = CpuSet::new();
-        self.cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| wanted.set(cpu));
-        // The kernel quietly leaves out those that this process may not use.
-        let given = sched_setaffinity(None, &wanted).and_then(|()| sched_getaffinity(None));
-        let is_given =
-            |cpu: usize| cpu < CpuSet::MAX_CPU && given.is_ok_and(|given| given.is_set(cpu));
-        self.cpus.iter().find(|&&cpu| !is_given(cpu)).map_or(Ok(()), |cpu| {
-            Err(Error::Config(format!(
-                "this process cannot run on CPU {cpu}; name those of its cpuset"
-            )))
-        })
-    }
-}
+use crate::trace::{Event, Sequel, TraceContext};
+use crate::{Error, Role, SilentSource, Stats, limits};
 
 /// What the engine thread and its callers both see.
 pub(crate) struct Shared {

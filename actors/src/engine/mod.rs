@@ -13,8 +13,9 @@ mod store_lock;
 mod test_rank;
 pub(crate) mod watchdog;
 
+pub use crate::settings::Settings;
 pub use command::{Hint, OfferUpdate, PinAnswer, PinQuery};
-pub use handle::{Handle, Settings};
+pub use handle::Handle;
 
 pub use crate::promise::Promise;
 pub use crate::sessions::responder::{RequestOptions, Submitted};

@@ -18,7 +18,7 @@ use crate::peers::handshake::{
     Attach, Greeting, Hello, attach, framed, greet, preamble, prove_secret, swap,
 };
 use crate::peers::link_setup::{Obstacle, PathState, Terms};
-use crate::protocol::{decode, encode};
+use crate::wire::{decode, encode};
 use crate::{Authentication, Shard, Transport};
 
 const WE_DIAL: u8 = 1;

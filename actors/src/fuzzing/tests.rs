@@ -7,7 +7,7 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use fastrand::Rng;
 
 use super::{handshake, wire};
-use crate::protocol::{Message, decode, encode};
+use crate::wire::{Message, decode, encode};
 
 #[test]
 fn every_kind_of_message_decodes_whole_or_not_at_all() {

@@ -11,8 +11,10 @@ use super::{MODEL, shards};
 use crate::formatter::layout::{PoolLayout, arrange, planes};
 use crate::formatter::{BlockTable, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::formatter::{counterparts, turns};
-use crate::protocol::{ChunkHeader, Ending, Message, RequestInfo, SessionId, TargetAction};
-use crate::protocol::{TargetMachine, Watermarks, WriteDone, decode, encode};
+use crate::protocol::TargetAction;
+use crate::protocol::{TargetMachine, Watermarks};
+use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId};
+use crate::wire::{WriteDone, decode, encode};
 use crate::{Cause, Lane, Layout, PoolSpec, Shard};
 
 const BLOCK: u32 = 4;

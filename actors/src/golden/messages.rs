@@ -11,8 +11,8 @@ use super::hex::{Golden, every_variant};
 use super::{check_both_ways, from_fields};
 use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
 use crate::formatter::{BlockTable, Slice};
-use crate::protocol::{ChunkHeader, Ending, Message, RequestInfo, SessionId, WriteDone};
 use crate::trace::TraceContext;
+use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport};
 
 const SESSION: SessionId = SessionId { incarnation: 0x0102_0304_0506_0708, counter: 300 };

@@ -7,7 +7,7 @@ mod messages;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{decode, encode};
+use crate::wire::{decode, encode};
 
 /// Makes a type with private fields, which otherwise only UCX, CUDA or the system could.
 fn from_fields<T: DeserializeOwned>(fields: serde_json::Value) -> T {

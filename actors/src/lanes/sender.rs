@@ -15,8 +15,8 @@ use super::staged::Staging;
 use crate::engine::event_loop::Core;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Side, Slice, SlotTable};
 use crate::pool::PoolCore;
-use crate::protocol::{ChunkHeader, encode};
 use crate::sessions::matching::Claim;
+use crate::wire::{ChunkHeader, encode};
 use crate::{Cause, Lane};
 
 /// Bytes in a turn. Each takes some 150 µs, which is the longest that other work waits.

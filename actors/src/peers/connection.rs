@@ -21,7 +21,7 @@ use crate::sessions::table::Mailbox;
 
 use crate::formatter::{Plan, Share};
 use crate::pool::PoolCore;
-use crate::protocol::{Message, SessionId, encode};
+use crate::wire::{Message, SessionId, encode};
 use crate::{Cause, Lane, Shard, Transmission, Transport};
 
 /// An encoding buffer larger than this is not kept between messages.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::formatter::first_difference;
-use crate::protocol::{WIRE_VERSIONS, decode, encode};
+use crate::wire::{WIRE_VERSIONS, decode, encode};
 use crate::{Authentication, Cause, Mismatch, Model, Prover, Shard, Transport, Trial};
 
 /// With the oldest and newest version after it, this is the one thing that no release may change.

@@ -18,10 +18,10 @@ use super::warnings::Fallback;
 use crate::engine::event_loop::Core;
 use crate::formatter::{Share, counterparts, turns};
 use crate::lanes::remote_pool::{Announced, Means, RemotePool};
-use crate::protocol::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone, decode};
 use crate::sessions::delivery::TargetInput;
 use crate::sessions::matching::Claim;
 use crate::sessions::source::SourceInput;
+use crate::wire::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone, decode};
 use crate::{Cause, Lane, limits};
 
 pub(crate) struct Peer {

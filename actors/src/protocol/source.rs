@@ -3,8 +3,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Cause, Ending, Lane, Watermarks};
+use super::Watermarks;
 use crate::formatter::Slice;
+use crate::wire::Ending;
+use crate::{Cause, Lane};
 
 /// What one target rank wants of this source.
 #[derive(Debug, Clone)]

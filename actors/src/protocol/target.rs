@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::{Cause, Lane, Watermarks, WriteDone};
+use super::Watermarks;
+use crate::wire::WriteDone;
+use crate::{Cause, Lane};
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum TargetAction {

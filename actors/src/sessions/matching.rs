@@ -23,9 +23,9 @@ use crate::formatter::{BlockTable, Extent, Share};
 use crate::lanes::remote_pool::RemotePool;
 use crate::ledger::Point;
 use crate::peers::connection::{Connection, Serving};
-use crate::protocol::{Message, RequestInfo, SessionId, WriteDone};
 use crate::store::Store;
 use crate::trace::{Counterpart, Event};
+use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Parallelism, Role, limits};
 
 /// Targets withdraw their own requests on time, so this is only a backstop.

@@ -21,8 +21,9 @@ use crate::formatter::{BlockTable, Found, Slice};
 use crate::lanes::sender::Sender;
 use crate::ledger::Point;
 use crate::pool::{Lease, PoolCore};
-use crate::protocol::{Demand, Message, SourceAction, SourceMachine, Supply, WriteDone};
+use crate::protocol::{Demand, SourceAction, SourceMachine, Supply};
 use crate::trace::{Event, TraceContext};
+use crate::wire::{Message, WriteDone};
 use crate::{Cause, Status, Transmission};
 
 /// A longer payload waits until its link has room. With shorter ones, even as many sessions as an

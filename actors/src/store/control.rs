@@ -5,49 +5,19 @@
 //! runs calls in order. The control thread does no I/O, so it answers even if every worker is stuck
 //! on a hung disk.
 
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use tokio::sync::oneshot;
 
 use super::Store;
+use crate::blocking::Blocking;
 
 type Call = Box<dyn FnOnce(&Arc<Store>) + Send>;
-
-thread_local! {
-    static MAY_BLOCK: Cell<bool> = const { Cell::new(true) };
-}
-
-/// Says whether this thread may wait for a store, until it is dropped.
-#[must_use]
-pub(crate) struct Blocking {
-    was_allowed: bool,
-}
 
 /// The control thread's queue, until the store is closed. Its lock is held only for a send.
 #[derive(Debug)]
 pub(super) struct Calls(Mutex<Option<mpsc::Sender<Call>>>);
-
-impl Blocking {
-    pub(crate) fn forbid() -> Self {
-        Self { was_allowed: MAY_BLOCK.replace(false) }
-    }
-
-    pub(crate) fn allow() -> Self {
-        Self { was_allowed: MAY_BLOCK.replace(true) }
-    }
-
-    pub(super) fn is_allowed() -> bool {
-        MAY_BLOCK.get()
-    }
-}
-
-impl Drop for Blocking {
-    fn drop(&mut self) {
-        MAY_BLOCK.set(self.was_allowed);
-    }
-}
 
 impl Calls {
     /// Also returns the body of the control thread.

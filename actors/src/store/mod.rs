@@ -27,13 +27,14 @@ use kvferry_transports::memory::Region;
 use kvferry_transports::memory::cuda::Device;
 use tokio::sync::oneshot;
 
-use crate::engine::Settings;
+use crate::blocking::Blocking;
 use crate::formatter::layout::PoolLayout;
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::pool::PoolCore;
+use crate::settings::Settings;
 use crate::{Cause, Error, Tier};
 pub use config::StoreConfig;
-pub(crate) use control::Blocking;
+
 use control::Calls;
 use disk::Disk;
 pub use disk::DiskError;

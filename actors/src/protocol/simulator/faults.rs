@@ -4,7 +4,7 @@ use super::network::{Body, Frame, State};
 use super::source::SourceInput;
 use super::target::TargetInput;
 use super::world::{Health, SOURCE, TARGET, World};
-use crate::protocol::WriteDone;
+use crate::wire::WriteDone;
 use crate::{Cause, Lane};
 
 #[derive(Debug, Clone, Copy)]

@@ -5,7 +5,7 @@ use super::network::{Body, Frame};
 use super::source::{Offer, SourceInput};
 use super::world::{SOURCE, TARGET, World};
 use crate::Cause;
-use crate::protocol::{SessionId, WriteDone};
+use crate::wire::{SessionId, WriteDone};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Claim {

@@ -9,7 +9,7 @@ use super::source::SourceInput;
 use super::target::{Route, TargetInput};
 use super::world::{SOURCE, TARGET, World};
 use crate::formatter::Slice;
-use crate::protocol::{SessionId, WriteDone};
+use crate::wire::{SessionId, WriteDone};
 use crate::{Cause, Lane};
 
 #[derive(Debug, Clone)]

@@ -9,7 +9,8 @@ use super::memory::{STATE_BYTES, cells};
 use super::network::{Body, Payload, Put, lost};
 use super::world::{MAX_LAYERS, SOURCE, TARGET, World};
 use crate::formatter::Slice;
-use crate::protocol::{Demand, SourceAction, SourceMachine, Supply, WriteDone};
+use crate::protocol::{Demand, SourceAction, SourceMachine, Supply};
+use crate::wire::WriteDone;
 use crate::{Cause, Lane};
 
 #[derive(Debug)]

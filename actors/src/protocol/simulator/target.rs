@@ -8,9 +8,8 @@ use super::memory::{Content, cells};
 use super::network::{Body, Frame, lost};
 use super::world::{SOURCE, TARGET, World};
 use crate::formatter::Slice;
-use crate::protocol::{
-    SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone, can_vouch,
-};
+use crate::protocol::{TargetAction, TargetMachine, Verdict, Watermarks, can_vouch};
+use crate::wire::{SessionId, WriteDone};
 use crate::{Cause, Lane};
 
 #[derive(Debug)]

@@ -10,10 +10,11 @@ use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 
 use super::{GRACE, TargetInput, TargetSession};
 use crate::pool::Lease;
-use crate::protocol::{Message, Verdict};
+use crate::protocol::Verdict;
 use crate::sessions::join::Joined;
 use crate::store::{Entered, Report};
 use crate::trace::{Event, Sequel};
+use crate::wire::Message;
 use crate::{Cause, Quarantine, Transmission};
 
 impl TargetSession {

@@ -27,11 +27,10 @@ use crate::peers::connection::{Connection, Route};
 use crate::peers::proof::{self, Proof};
 use crate::peers::routing::{self, Routes, Routing, Source};
 use crate::pool::Lease;
-use crate::protocol::{
-    Message, RequestInfo, SessionId, TargetAction, TargetMachine, Verdict, Watermarks, WriteDone,
-};
+use crate::protocol::{TargetAction, TargetMachine, Verdict, Watermarks};
 use crate::store::{Entered, Report};
 use crate::trace::{Counterpart, Event};
+use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane};
 
 /// How long a stopping delivery waits for proof, before it reports its slots as quarantined. A

@@ -10,10 +10,10 @@ use kvferry_transports::ucx::Export;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Lane};
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Slice};
 use crate::trace::TraceContext;
+use crate::{Cause, Lane};
 
 /// The versions that this release speaks. Two engines use the newest that both do.
 ///

@@ -1,0 +1,51 @@
+//! An engine's settings, after defaults and the environment have been applied.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kvferry_transports::memory::RegionPermit;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::trace::{Observer, TraceLevel};
+use crate::{Authentication, Error, Lane, Model, Shard, Transport};
+
+/// An engine's settings. `kvferry::Config` documents them.
+#[allow(missing_docs)]
+pub struct Settings {
+    pub model: Arc<Model>,
+    pub shard: Shard,
+    pub listen: SocketAddr,
+    pub authentication: Authentication,
+    pub transport: Option<Transport>,
+    pub lane: Option<Lane>,
+    pub checksums: bool,
+    pub timeout: Duration,
+    pub max_sessions: usize,
+    pub copy_threads: usize,
+    pub net_devices: Option<String>,
+    pub cpus: Vec<usize>,
+    pub trace_level: TraceLevel,
+    pub observer: Option<Arc<dyn Observer>>,
+    pub permit: RegionPermit,
+}
+
+impl Settings {
+    /// Keeps the calling thread, and those that it starts, on the CPUs that were named.
+    pub(crate) fn pin_this_thread(&self) -> Result<(), Error> {
+        if self.cpus.is_empty() {
+            return Ok(());
+        }
+        let mut wanted = CpuSet::new();
+        self.cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| wanted.set(cpu));
+        // The kernel quietly leaves out those that this process may not use.
+        let given = sched_setaffinity(None, &wanted).and_then(|()| sched_getaffinity(None));
+        let is_given =
+            |cpu: usize| cpu < CpuSet::MAX_CPU && given.is_ok_and(|given| given.is_set(cpu));
+        self.cpus.iter().find(|&&cpu| !is_given(cpu)).map_or(Ok(()), |cpu| {
+            Err(Error::Config(format!(
+                "this process cannot run on CPU {cpu}; name those of its cpuset"
+            )))
+        })
+    }
+}
