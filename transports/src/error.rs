@@ -1,7 +1,6 @@
 //! What can go wrong below the protocol.
 
 use crate::machine::{RAISE_LOCKED_MEMORY, Shortage};
-use crate::ucx::AbsentDevices;
 
 /// A failure of memory, UCX or a socket.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -72,7 +71,7 @@ pub enum TransportError {
     OutOfReach,
     /// A GPU or its driver failed.
     #[error(transparent)]
-    Cuda(#[from] crate::memory::cuda::CudaError),
+    Cuda(#[from] CudaError),
     /// The peer sent something that no kvferry sends.
     #[error("the peer sent {0}")]
     Malformed(&'static str),
@@ -98,4 +97,67 @@ impl TransportError {
     pub(crate) fn system<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| Self::System { action, reason: error.to_string() }
     }
+}
+
+/// Why a GPU, or memory on it, cannot be used.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CudaError {
+    /// The driver's library is absent, too old or cannot start.
+    #[error(
+        "there is no usable NVIDIA driver: {0}; install driver 525 or later, and give a container its GPUs, or use host memory"
+    )]
+    NoDriver(String),
+    /// The driver does not show that device.
+    #[error(
+        "there is no CUDA device {device}: the driver shows {count}; check the number and CUDA_VISIBLE_DEVICES"
+    )]
+    #[non_exhaustive]
+    NoDevice {
+        /// The device asked for.
+        device: u32,
+        /// How many there are.
+        count: u32,
+    },
+    /// An address is not in the kind of memory that it was said to be in.
+    #[error(
+        "the address {address:#x} {problem}; check the pool's addresses, strides and `PoolSpec::device`"
+    )]
+    #[non_exhaustive]
+    WrongPointer {
+        /// The first of the range.
+        address: u64,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The device, or pinned host memory, has no room.
+    #[error("CUDA has no memory to {0}; use a smaller pool or tier, or free some")]
+    OutOfMemory(&'static str),
+    /// Any other failure of a call or a kernel.
+    #[error(
+        "CUDA could not {action}: {reason}; check `nvidia-smi`, and restart the process if its context has failed"
+    )]
+    #[non_exhaustive]
+    Failed {
+        /// What was attempted.
+        action: &'static str,
+        /// The driver's name for the error.
+        reason: String,
+    },
+}
+
+/// Network devices that the user named, and that do not exist or are down.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error(
+    "{setting} names `{}`, but this host has no such network device up; name some of {}, or \
+     leave it unset",
+    absent.join("`, `"),
+    present.join(",")
+)]
+pub struct AbsentDevices {
+    pub(crate) setting: &'static str,
+    pub(crate) absent: Vec<String>,
+    pub(crate) present: Vec<String>,
+    /// Whether no named device is left to use.
+    pub(crate) all: bool,
 }

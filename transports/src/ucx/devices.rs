@@ -8,23 +8,9 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::{env, fs, ptr};
 
-const RDMA_DEVICES: &str = "/sys/class/infiniband";
+use crate::error::AbsentDevices;
 
-/// Network devices that the user named, and that do not exist or are down.
-#[derive(Debug, Clone, thiserror::Error)]
-#[error(
-    "{setting} names `{}`, but this host has no such network device up; name some of {}, or \
-     leave it unset",
-    absent.join("`, `"),
-    present.join(",")
-)]
-pub struct AbsentDevices {
-    setting: &'static str,
-    absent: Vec<String>,
-    present: Vec<String>,
-    /// Whether no named device is left to use.
-    pub(super) all: bool,
-}
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
 
 impl AbsentDevices {
     /// UCX only logs this, and goes on without a network. `known` are the devices that it uses.

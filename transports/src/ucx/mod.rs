@@ -36,7 +36,7 @@ mod worker;
 mod worker_handle;
 
 pub use context::Context;
-pub use devices::{AbsentDevices, rdma_ports};
+pub use devices::rdma_ports;
 use envelope::Envelope;
 pub use inventory::Inventory;
 pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};
@@ -45,3 +45,5 @@ pub use registration::Export;
 pub(crate) use registration::Registration;
 pub use send::OneSided;
 pub(crate) use worker::Worker;
+
+pub use crate::error::AbsentDevices;

@@ -9,8 +9,9 @@ use std::sync::{Mutex, PoisonError};
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 
 use super::deferred_free::Reaped;
-use super::driver::{self, CudaError, check};
+use super::driver::{self, check};
 use super::staging_buffer::StagingBuffer;
+use crate::error::CudaError;
 use crate::memory::{Region, RegionPermit, Span};
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");

@@ -7,55 +7,10 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUresult};
 use kvferry_ucx_sys::libloading::os::unix::{Library, RTLD_LAZY};
 
+use crate::error::CudaError;
+
 /// The shipped PTX needs CUDA 12.0.
 const OLDEST_VERSION: i32 = 12_000;
-
-/// Why a GPU, or memory on it, cannot be used.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum CudaError {
-    /// The driver's library is absent, too old or cannot start.
-    #[error(
-        "there is no usable NVIDIA driver: {0}; install driver 525 or later, and give a container its GPUs, or use host memory"
-    )]
-    NoDriver(String),
-    /// The driver does not show that device.
-    #[error(
-        "there is no CUDA device {device}: the driver shows {count}; check the number and CUDA_VISIBLE_DEVICES"
-    )]
-    #[non_exhaustive]
-    NoDevice {
-        /// The device asked for.
-        device: u32,
-        /// How many there are.
-        count: u32,
-    },
-    /// An address is not in the kind of memory that it was said to be in.
-    #[error(
-        "the address {address:#x} {problem}; check the pool's addresses, strides and `PoolSpec::device`"
-    )]
-    #[non_exhaustive]
-    WrongPointer {
-        /// The first of the range.
-        address: u64,
-        /// What is wrong with it.
-        problem: String,
-    },
-    /// The device, or pinned host memory, has no room.
-    #[error("CUDA has no memory to {0}; use a smaller pool or tier, or free some")]
-    OutOfMemory(&'static str),
-    /// Any other failure of a call or a kernel.
-    #[error(
-        "CUDA could not {action}: {reason}; check `nvidia-smi`, and restart the process if its context has failed"
-    )]
-    #[non_exhaustive]
-    Failed {
-        /// What was attempted.
-        action: &'static str,
-        /// The driver's name for the error.
-        reason: String,
-    },
-}
 
 /// Starts the driver, and returns how many devices it shows.
 pub(super) fn load() -> Result<u32, CudaError> {

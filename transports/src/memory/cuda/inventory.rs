@@ -4,7 +4,8 @@ use std::ffi::CStr;
 
 use cudarc::driver::sys;
 
-use super::driver::{self, CudaError, check};
+use super::driver::{self, check};
+use crate::error::CudaError;
 
 /// Each visible device's name, in order. This opens none of them.
 pub fn device_names() -> Result<Vec<String>, CudaError> {

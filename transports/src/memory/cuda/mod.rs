@@ -25,12 +25,14 @@ pub use blocking::{copy, copy_repeated, download, upload};
 pub use copy_queue::{CopyBuffers, CopyQueue, Fence, Mark};
 pub(super) use device::Pinned;
 pub use device::{Device, refuse_device_memory};
-pub use driver::{CudaError, has_driver};
+pub use driver::has_driver;
 pub use event::Event;
 pub use inventory::device_names;
 pub use ipc::IpcExport;
 pub use scatter::ScatterQueue;
 pub use table::Repeated;
+
+pub use crate::error::CudaError;
 
 /// The most that one gather or scatter moves.
 pub const STAGED_BYTES: usize = 1 << 20;
