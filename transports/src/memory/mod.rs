@@ -17,13 +17,14 @@ mod kernel;
 mod permit;
 mod region;
 mod strided;
-#[cfg(target_arch = "x86_64")]
-mod x86;
+#[cfg(test)]
+mod tests;
 
-pub use copy::{Stores, gather, scatter};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
+pub use copy::{gather, scatter};
 pub use copy_pool::CopyPool;
 pub use file::{read_file, write_file};
+pub use kernel::Stores;
 pub use permit::RegionPermit;
 pub(crate) use region::check_room;
 pub use region::{Region, Span};

@@ -1,10 +1,26 @@
 //! The innermost copy loops.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use std::ptr;
 
-use super::Stores;
-#[cfg(target_arch = "x86_64")]
-use super::x86;
+/// How a copy writes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stores {
+    /// Through the cache, for bytes that fit there.
+    Cached,
+    /// Past the cache, which saves reading each line before overwriting it, on CPUs where that is
+    /// faster.
+    Streaming,
+}
+
+impl Stores {
+    /// The faster choice for a transfer of `bytes` in all.
+    pub fn for_transfer(bytes: u64) -> Self {
+        if bytes >= 1 << 20 { Self::Streaming } else { Self::Cached }
+    }
+}
 
 /// One end of a row of runs.
 #[derive(Clone, Copy)]

@@ -8,8 +8,7 @@ use std::arch::x86_64::{
 use std::ptr;
 use std::sync::LazyLock;
 
-use super::Stores;
-use super::kernel::Cursor;
+use super::{Cursor, Stores};
 
 const LINE: usize = 64;
 const PREFETCH_BYTES: usize = 2048;
@@ -39,7 +38,7 @@ pub(super) fn kernel_for(run: usize, count: usize, stores: Stores) -> Option<Ker
 }
 
 /// # Safety
-/// As for [`copy_row`](super::kernel::copy_row), on a CPU with AVX2.
+/// As for [`copy_row`](super::copy_row), on a CPU with AVX2.
 #[target_feature(enable = "avx2")]
 unsafe fn copy_row<const STREAM: bool>(from: Cursor, to: Cursor, run: usize, count: usize) {
     // Hardware prefetchers lose track between short runs, so fetch a later run's same line.
@@ -110,7 +109,7 @@ mod tests {
                 let to = Cursor { at: target[offset..].as_mut_ptr(), stride: run + 7 };
                 // SAFETY: the CPU has AVX2, and three such runs fit in both vectors.
                 unsafe { kernel(from, to, run, 3) };
-                super::super::kernel::store_fence();
+                super::super::store_fence();
                 assert!(target == expected, "runs of {run} at {offset}");
             }
         }
