@@ -1,4 +1,4 @@
-//! A UCX context, and the memory that it allocates.
+//! A UCX context, which holds the settings and the devices of one engine.
 
 use std::ffi::CString;
 use std::net::IpAddr;
@@ -9,17 +9,15 @@ use kvferry_ucx_sys as sys;
 
 use super::library::{Library, printed};
 use super::settings::Settings;
-use super::{AbsentDevices, Inventory, Registration, devices, resource_check};
+use super::{AbsentDevices, Inventory, devices, resource_check};
 use crate::TransportError;
-use crate::machine::{SharedMemory, Size};
 use crate::memory::cuda::Device;
-use crate::memory::{Region, RegionPermit, Span, check_room};
 
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);
 
 /// Before this, UCX's default put is for host memory only.
-const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
+pub(super) const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
 
 /// One engine's UCX. Pools that it allocated keep it alive.
 pub struct Context {
@@ -138,63 +136,6 @@ impl Context {
         let (major, minor, patch) = self.library.version;
         format!("{major}.{minor}.{patch}")
     }
-
-    /// Allocates `len` zeroed bytes, in shared memory where UCX has any.
-    pub fn allocate(
-        self: &Arc<Self>,
-        len: usize,
-        _: RegionPermit,
-    ) -> Result<Region, TransportError> {
-        check_room(len)?;
-        let (registration, span, export) = Registration::new(self, None, len)?;
-        span.populate()?;
-        if self.inventory.has_shared_memory() && !export.is_shared_memory() {
-            warn_of_private_pool(len);
-        }
-        // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is
-        // the heap, whose bytes are not zeroed.
-        unsafe {
-            span.start.write_bytes(0, len);
-            Ok(Region::new(vec![span], ()).registered(vec![(registration, export)]))
-        }
-    }
-
-    /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
-    ///
-    /// A region on a device stays unregistered unless UCX itself finds that it is device memory.
-    /// One that took it for the host's would crash on the first put.
-    pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
-        let register = |span: &Span| {
-            let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
-            Ok((registration, export))
-        };
-        let register_all =
-            || region.spans().iter().map(register).collect::<Result<Vec<_>, TransportError>>();
-        let registrations = match region.device() {
-            None => register_all()?,
-            Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
-            // UCX would imitate the puts, and crash the target if the source died.
-            Some(device) if !devices::rdma_ports().is_empty() && !device.has_gpudirect() => {
-                Vec::new()
-            }
-            Some(device) => {
-                let seen =
-                    |all: &Vec<(Registration, _)>| all.iter().all(|(one, _)| one.is_on_device());
-                device.within(register_all)?.ok().filter(seen).unwrap_or_default()
-            }
-        };
-        Ok(region.registered(registrations))
-    }
-}
-
-/// UCX takes private memory in silence when no shared memory has room.
-fn warn_of_private_pool(len: usize) {
-    let reason = SharedMemory::shortage().or_else(|| SharedMemory::too_little_for(len as u64));
-    let pool = Size(len as u64);
-    tracing::warn!(
-        reason = reason.map(tracing::field::display),
-        "a pool of {pool} is not in shared memory, so peers on this host take the slower packed lane"
-    );
 }
 
 impl fmt::Debug for Context {

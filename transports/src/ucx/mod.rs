@@ -28,6 +28,7 @@ mod packed_key;
 mod path_monitor;
 mod put;
 mod registration;
+mod remote_key;
 mod requests;
 mod resource_check;
 mod send;

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::Export;
 use super::endpoint::Endpoint;
-use super::registration::RemoteKey;
+use super::remote_key::RemoteKey;
 use super::requests::Operation;
 use crate::TransportError;
 use crate::memory::{Region, Strided};

@@ -1,26 +1,25 @@
 //! Memory that UCX knows, and the keys by which peers reach it.
 
 use std::ptr::{self, NonNull};
-use std::rc::Rc;
 use std::slice;
 use std::sync::Arc;
 
 use kvferry_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Endpoint;
+use super::context::PUTS_ON_DEVICES;
 use super::packed_key::{self, Segment};
-use super::{Context, Envelope, Worker, devices};
+use super::{Context, Envelope, devices};
 use crate::TransportError;
-use crate::machine;
-use crate::memory::{Region, Span};
+use crate::machine::{self, SharedMemory, Size};
+use crate::memory::{Region, RegionPermit, Span, check_room};
 
 /// What a peer needs to map one span of a region, or to put into it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Export {
     pub(super) address: u64,
     pub(super) len: u64,
-    key: Envelope,
+    pub(super) key: Envelope,
 }
 
 impl Export {
@@ -28,6 +27,65 @@ impl Export {
     pub(super) fn segment(&self) -> Option<(Segment, Vec<u8>)> {
         packed_key::split(self.key.open().ok()?, self.address)
     }
+}
+
+impl Context {
+    /// Allocates `len` zeroed bytes, in shared memory where UCX has any.
+    pub fn allocate(
+        self: &Arc<Self>,
+        len: usize,
+        _: RegionPermit,
+    ) -> Result<Region, TransportError> {
+        check_room(len)?;
+        let (registration, span, export) = Registration::new(self, None, len)?;
+        span.populate()?;
+        if self.inventory().has_shared_memory() && !export.is_shared_memory() {
+            warn_of_private_pool(len);
+        }
+        // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is
+        // the heap, whose bytes are not zeroed.
+        unsafe {
+            span.start.write_bytes(0, len);
+            Ok(Region::new(vec![span], ()).registered(vec![(registration, export)]))
+        }
+    }
+
+    /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
+    ///
+    /// A region on a device stays unregistered unless UCX itself finds that it is device memory.
+    /// One that took it for the host's would crash on the first put.
+    pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
+        let register = |span: &Span| {
+            let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
+            Ok((registration, export))
+        };
+        let register_all =
+            || region.spans().iter().map(register).collect::<Result<Vec<_>, TransportError>>();
+        let registrations = match region.device() {
+            None => register_all()?,
+            Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
+            // UCX would imitate the puts, and crash the target if the source died.
+            Some(device) if !devices::rdma_ports().is_empty() && !device.has_gpudirect() => {
+                Vec::new()
+            }
+            Some(device) => {
+                let seen =
+                    |all: &Vec<(Registration, _)>| all.iter().all(|(one, _)| one.is_on_device());
+                device.within(register_all)?.ok().filter(seen).unwrap_or_default()
+            }
+        };
+        Ok(region.registered(registrations))
+    }
+}
+
+/// UCX takes private memory in silence when no shared memory has room.
+fn warn_of_private_pool(len: usize) {
+    let reason = SharedMemory::shortage().or_else(|| SharedMemory::too_little_for(len as u64));
+    let pool = Size(len as u64);
+    tracing::warn!(
+        reason = reason.map(tracing::field::display),
+        "a pool of {pool} is not in shared memory, so peers on this host take the slower packed lane"
+    );
 }
 
 /// One span's handle. If UCX allocated the span, this also owns it.
@@ -125,46 +183,4 @@ pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), T
 
 fn rdma_memlock_limit() -> Option<u64> {
     machine::locked_memory_limit().filter(|_| !devices::rdma_ports().is_empty())
-}
-
-/// A peer's key, unpacked.
-///
-/// A forced close cancels puts that still use the key, so it may outlive its endpoint. UCX's
-/// manual prefers the other order, but releasing a key touches only the worker.
-pub(super) struct RemoteKey {
-    worker: Rc<Worker>,
-    pub(super) handle: sys::ucp_rkey_h,
-    /// Our own mapping of the segment that UCX has attached for the key, if it has.
-    _mapped: Option<Arc<Region>>,
-}
-
-impl RemoteKey {
-    /// UCX crashes if it cannot attach a segment that a key names. So it is shown only a System V
-    /// segment that is `mapped` here already, which stays attachable whatever the peer does.
-    pub(super) fn unpack(
-        endpoint: &Endpoint,
-        export: &Export,
-        mapped: Option<Arc<Region>>,
-    ) -> Result<Self, TransportError> {
-        let segment = export.segment();
-        let key = match &segment {
-            Some((Segment::SystemV(_), _)) if mapped.is_some() => export.key.open()?,
-            Some((_, others)) => others,
-            None => export.key.open()?,
-        };
-        let (library, mut handle) = (endpoint.worker.library(), ptr::null_mut());
-        // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
-        let status = unsafe {
-            library.api().ucp_ep_rkey_unpack(endpoint.handle, key.as_ptr().cast(), &raw mut handle)
-        };
-        library.check("unpack the peer's memory key", status)?;
-        Ok(Self { worker: Rc::clone(&endpoint.worker), handle, _mapped: mapped })
-    }
-}
-
-impl Drop for RemoteKey {
-    fn drop(&mut self) {
-        // SAFETY: every put that used the key held it, and so is over (U3, U4).
-        unsafe { self.worker.library().api().ucp_rkey_destroy(self.handle) };
-    }
 }

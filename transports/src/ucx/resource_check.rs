@@ -5,7 +5,7 @@
 
 use std::env;
 
-use super::Context;
+use super::Inventory;
 use crate::machine::{self, SharedMemory, Shortage};
 
 /// What a worker takes with a few devices, and some to spare.
@@ -34,10 +34,10 @@ pub(super) fn check_descriptors() -> Result<(), Shortage> {
 }
 
 /// Refuses a worker that might not fit.
-pub(super) fn check_for_a_worker(context: &Context) -> Result<(), Shortage> {
-    let uses_posix = context.inventory().has(&["posix"]);
+pub(super) fn check_for_a_worker(inventory: &Inventory) -> Result<(), Shortage> {
+    let uses_posix = inventory.has(&["posix"]);
     check_descriptors()?;
-    if context.inventory().has(&["tcp"]) {
+    if inventory.has(&["tcp"]) {
         check_ports()?;
     }
     uses_posix.then_some(SHARED_BYTES).and_then(SharedMemory::too_little_for).map_or(Ok(()), Err)
