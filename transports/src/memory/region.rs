@@ -10,7 +10,6 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use super::RegionPermit;
 use super::cuda::{Device, IpcExport, Pinned};
 use crate::background::{DeferredDrop, Work};
-use crate::ucx::{Export, Registration};
 use crate::{TransportError, machine};
 
 /// A contiguous range of addresses.
@@ -33,8 +32,8 @@ unsafe impl Sync for Span {}
 pub struct Region {
     spans: Vec<Span>,
     queue: Work,
-    /// One for each span, or none. They go before the owner does.
-    registrations: DeferredDrop<Vec<(Registration, Export)>>,
+    /// A transport's registration of the spans. It is dropped before the owner.
+    registration: DeferredDrop<Box<dyn Any + Send + Sync>>,
     device: Option<&'static Device>,
     ipc: Vec<IpcExport>,
     pub(super) pinned: DeferredDrop<OnceLock<Pinned>>,
@@ -63,7 +62,7 @@ impl Region {
         Self {
             spans,
             queue,
-            registrations: DeferredDrop::new(queue, Vec::new()),
+            registration: DeferredDrop::new(queue, Box::new(())),
             device: None,
             ipc: Vec::new(),
             pinned: DeferredDrop::new(queue, OnceLock::new()),
@@ -94,8 +93,8 @@ impl Region {
         unsafe { Self::new(vec![Span { start, len: bytes.len() }], bytes) }
     }
 
-    pub(crate) fn registered(self, registrations: Vec<(Registration, Export)>) -> Self {
-        Self { registrations: DeferredDrop::new(self.queue, registrations), ..self }
+    pub(crate) fn registered(self, registration: impl Any + Send + Sync) -> Self {
+        Self { registration: DeferredDrop::new(self.queue, Box::new(registration)), ..self }
     }
 
     pub(super) fn on_device(self, device: &'static Device) -> Self {
@@ -120,18 +119,14 @@ impl Region {
         &self.ipc
     }
 
-    pub(crate) fn registration(&self, span: usize) -> Option<&Registration> {
-        self.registrations.get(span).map(|(registration, _)| registration)
+    /// What [`registered`](Self::registered) was given, if that was a `T`.
+    pub(crate) fn registration<T: Any>(&self) -> Option<&T> {
+        self.registration.downcast_ref()
     }
 
     /// The region's spans, which [`Place::span`](super::Place::span) indexes.
     pub fn spans(&self) -> &[Span] {
         &self.spans
-    }
-
-    /// What a peer needs to reach each span, if UCX knows the region.
-    pub fn exports(&self) -> Vec<Export> {
-        self.registrations.iter().map(|(_, export)| export.clone()).collect()
     }
 }
 

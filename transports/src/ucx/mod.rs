@@ -43,7 +43,6 @@ pub use inventory::Inventory;
 pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};
 pub use put::RemoteRegion;
 pub use registration::Export;
-pub(crate) use registration::Registration;
 pub use send::OneSided;
 pub(crate) use worker::Worker;
 

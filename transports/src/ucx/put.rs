@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::Export;
 use super::endpoint::Endpoint;
+use super::registration::Registration;
 use super::remote_key::RemoteKey;
 use super::requests::Operation;
 use crate::TransportError;
@@ -72,7 +73,7 @@ impl RemoteRegion {
 
     /// Whether puts can get here from that kind of memory.
     pub fn takes_puts_from(&self, region: &Region) -> bool {
-        let known_to_ucx = region.registration(0).is_some();
+        let known_to_ucx = Registration::of(region, 0).is_some();
         match (&self.path, region.device()) {
             (PutPath::Rdma | PutPath::BetweenDevices, Some(_)) => known_to_ucx,
             (PutPath::BetweenDevices, None) | (_, Some(_)) => false,
@@ -157,7 +158,7 @@ impl Puts {
         // memory and the key (U4).
         let finished = unsafe {
             endpoint.worker.requests.post(posted, |_, mut params| {
-                if let Some(registration) = from.registration(spans[0]) {
+                if let Some(registration) = Registration::of(from, spans[0]) {
                     params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
                     params.memh = registration.handle;
                 }

@@ -46,7 +46,7 @@ impl Context {
         // the heap, whose bytes are not zeroed.
         unsafe {
             span.start.write_bytes(0, len);
-            Ok(Region::new(vec![span], ()).registered(vec![(registration, export)]))
+            Ok(Region::new(vec![span], ()).registered(Registrations(vec![(registration, export)])))
         }
     }
 
@@ -74,7 +74,7 @@ impl Context {
                 device.within(register_all)?.ok().filter(seen).unwrap_or_default()
             }
         };
-        Ok(region.registered(registrations))
+        Ok(region.registered(Registrations(registrations)))
     }
 }
 
@@ -88,8 +88,19 @@ fn warn_of_private_pool(len: usize) {
     );
 }
 
+/// A region's registrations, one for each span.
+struct Registrations(Vec<(Registration, Export)>);
+
+impl Region {
+    /// What a peer needs to reach each span, if UCX knows the region.
+    pub fn exports(&self) -> Vec<Export> {
+        let registrations = self.registration::<Registrations>().into_iter().flat_map(|all| &all.0);
+        registrations.map(|(_, export)| export.clone()).collect()
+    }
+}
+
 /// One span's handle. If UCX allocated the span, this also owns it.
-pub(crate) struct Registration {
+pub(super) struct Registration {
     context: Arc<Context>,
     pub(super) handle: sys::ucp_mem_h,
 }
@@ -100,6 +111,11 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
+    /// The registration of one of a region's spans, if UCX knows the region.
+    pub(super) fn of(region: &Region, span: usize) -> Option<&Self> {
+        region.registration::<Registrations>()?.0.get(span).map(|(registration, _)| registration)
+    }
+
     /// Registers `len` bytes at `start`, or has UCX allocate them.
     pub(super) fn new(
         context: &Arc<Context>,
