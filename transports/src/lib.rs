@@ -3,6 +3,7 @@
 //! This crate knows nothing of keys or models. It is a part of `kvferry`, with no stable API of
 //! its own.
 
+mod activity;
 pub mod background;
 mod emulated_put;
 mod error;
@@ -17,8 +18,9 @@ mod network;
 mod tcp;
 pub mod ucx;
 
+pub use activity::Activity;
 pub use error::TransportError;
 pub use host::{ExitWatch, ProcessIdentity, network_namespace};
 pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};
-pub use network::{Activity, Network};
+pub use network::Network;
 pub use ucx::{Invitation, LocalEnd, PendingLink, RouteKind};

@@ -76,12 +76,16 @@ pub(crate) trait Carrier {
     fn one_sided(self: Rc<Self>) -> Option<OneSided>;
 }
 
+/// An engine's links that have a batch to send.
+pub(crate) type PendingBatches = RefCell<Vec<Weak<Link>>>;
+
 /// One connection to a peer. It lives on the engine thread.
 pub struct Link {
     /// `None` before the transport is attached and after the link has closed.
     carrier: RefCell<Option<Rc<dyn Carrier>>>,
     receiver: OnceCell<Box<dyn Receiver>>,
     activity: Rc<Activity>,
+    pending_batches: Rc<PendingBatches>,
     route: OnceCell<String>,
     chunk_bytes: Cell<usize>,
     batch: RefCell<Vec<u8>>,
@@ -97,11 +101,12 @@ pub struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(activity: Rc<Activity>) -> Rc<Self> {
+    pub(crate) fn new(activity: Rc<Activity>, pending_batches: Rc<PendingBatches>) -> Rc<Self> {
         Rc::new_cyclic(|this| Self {
             carrier: RefCell::new(None),
             receiver: OnceCell::new(),
             activity,
+            pending_batches,
             route: OnceCell::new(),
             chunk_bytes: Cell::new(0),
             batch: RefCell::default(),
@@ -325,7 +330,8 @@ impl Link {
         }
         let mut batch = self.batch.borrow_mut();
         if batch.is_empty() {
-            self.activity.note_batch(self.this.clone());
+            self.pending_batches.borrow_mut().push(self.this.clone());
+            self.activity.note();
         }
         batch.extend_from_slice(&frame::prefix(header, len));
         batch.extend_from_slice(header);

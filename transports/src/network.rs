@@ -9,41 +9,17 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
-use tokio::sync::{Notify, OnceCell, watch};
+use tokio::sync::{OnceCell, watch};
 
+use crate::link::PendingBatches;
 use crate::ucx::{Context, Invitation, LocalEnd, PendingLink, Worker};
-use crate::{Link, TransportError, tcp};
+use crate::{Activity, Link, TransportError, tcp};
 
 /// Polling a worker can take a system call. With more than this many, those that have been idle for
 /// `QUIET_AFTER` are polled only once in `QUIET_INTERVAL`, so that they do not slow the busy ones.
 const ALWAYS_POLLED: usize = 4;
 const QUIET_AFTER: Duration = Duration::from_millis(2);
 const QUIET_INTERVAL: Duration = Duration::from_micros(200);
-
-/// Tells the engine thread's loop that something happened outside its own polling.
-#[derive(Debug, Default)]
-pub struct Activity {
-    noted: Cell<bool>,
-    sleeping: Cell<bool>,
-    wake: Notify,
-    /// Links with a batch to send.
-    batches: RefCell<Vec<Weak<Link>>>,
-}
-
-impl Activity {
-    pub(crate) fn note_batch(&self, link: Weak<Link>) {
-        self.batches.borrow_mut().push(link);
-        self.note();
-    }
-
-    /// Keeps the loop awake, or wakes it.
-    pub fn note(&self) {
-        self.noted.set(true);
-        if self.sleeping.take() {
-            self.wake.notify_one();
-        }
-    }
-}
 
 /// The transports of one engine. It lives on the engine thread, inside a tokio `LocalSet`.
 pub struct Network {
@@ -58,6 +34,7 @@ pub struct Network {
     /// When every worker was last polled.
     all_polled: Cell<Instant>,
     activity: Rc<Activity>,
+    batches: Rc<PendingBatches>,
     /// Links over the built-in TCP, of which some may have closed.
     on_sockets: RefCell<Vec<Weak<Link>>>,
 }
@@ -66,9 +43,18 @@ impl Network {
     /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
         context.clone().map(Worker::check).transpose()?;
-        let (workers, shared, being_destroyed, activity, on_sockets) = Default::default();
+        let (workers, shared, being_destroyed, activity, batches, on_sockets) = Default::default();
         let all_polled = Cell::new(Instant::now());
-        Ok(Self { context, workers, shared, being_destroyed, all_polled, activity, on_sockets })
+        Ok(Self {
+            context,
+            workers,
+            shared,
+            being_destroyed,
+            all_polled,
+            activity,
+            batches,
+            on_sockets,
+        })
     }
 
     /// The flag that keeps [`sleep`](Self::sleep) from missing work.
@@ -121,7 +107,7 @@ impl Network {
     /// Turns a socket whose handshake is over into a link: over UCX, with the socket left open to
     /// show that the peer lives, or else over the socket itself.
     pub fn open(&self, socket: TcpStream, ucx: Option<PendingLink>) -> Rc<Link> {
-        let link = Link::new(Rc::clone(&self.activity));
+        let link = Link::new(Rc::clone(&self.activity), Rc::clone(&self.batches));
         match ucx {
             Some(pending) => pending.open(&link, socket),
             None => {
@@ -136,7 +122,7 @@ impl Network {
 
     /// Sends every frame that is waiting in a batch.
     pub fn send_batches(&self) {
-        let next = || self.activity.batches.borrow_mut().pop();
+        let next = || self.batches.borrow_mut().pop();
         std::iter::from_fn(next)
             .filter_map(|link| link.upgrade())
             .for_each(|link| link.send_batch());

@@ -64,7 +64,7 @@ impl Receiver for Rc<Tap> {
 }
 
 fn tapped_link() -> (Rc<Link>, Rc<Tap>) {
-    let (link, tap) = (Link::new(Rc::default()), Rc::new(Tap::default()));
+    let (link, tap) = (Link::new(Rc::default(), Rc::default()), Rc::new(Tap::default()));
     link.attach(tap.clone(), "tap".into(), CHUNK_BYTES, true);
     link.deliver_to(Rc::clone(&tap));
     (link, tap)
