@@ -7,7 +7,9 @@
 //! Small frames wait in a batch until the engine's loop next comes round, so that many sessions'
 //! messages, or a small request's data and its `write_done`, cost one send.
 
+use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
@@ -15,7 +17,6 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::emulated_put::EmulatedPuts;
 use crate::memory::{AXES, Place, Region, Strided, gather, total_len};
-use crate::ucx::{OneSided, RemoteRegion};
 use crate::{Activity, TransportError, frame};
 
 /// The longest control message: above a request for a million keys of 32 bytes.
@@ -65,7 +66,7 @@ pub(crate) enum Body<'a> {
 }
 
 /// What a transport does for a link.
-pub(crate) trait Carrier {
+pub(crate) trait Carrier: Any {
     fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError>;
     /// Whether every chunk sent so far has been read out of its region, and more puts would fit.
     fn is_drained(&self) -> bool;
@@ -73,7 +74,10 @@ pub(crate) trait Carrier {
     fn stop_reading(&self) {}
     /// The memory that unsent frames take.
     fn backlog(&self) -> usize;
-    fn one_sided(self: Rc<Self>) -> Option<OneSided>;
+    /// Tells `done` whether every put that the carrier itself has posted has landed (S2).
+    fn flush_puts(&self, done: oneshot::Sender<bool>) {
+        let _ = done.send(true);
+    }
 }
 
 /// An engine's links that have a batch to send.
@@ -244,42 +248,25 @@ impl Link {
         }
     }
 
-    /// `None` unless the link is open and over UCX.
-    pub fn one_sided(&self) -> Option<OneSided> {
-        self.carrier()?.one_sided()
-    }
-
     /// Lets the peer's imitated puts reach `region`. Real ones need only its exports.
     pub fn expose(&self, region: &Arc<Region>) {
         self.emulated_puts.expose(region);
     }
 
-    /// Starts to copy each box from its first place to its second. Nothing can recall that.
-    /// A failure closes the link.
-    pub fn put(&self, (from, to): (&Arc<Region>, &RemoteRegion), boxes: &[Strided<2>]) {
-        self.send_batch();
-        let Some(one_sided) = self.one_sided() else { return };
-        let posted = to.runs(from, boxes).and_then(|runs| {
-            if to.is_direct() {
-                return runs.iter().try_for_each(|run| one_sided.put((from, to), run));
-            }
-            self.emulated_puts.used.set(true);
-            for run in runs {
-                for done in (0..run.len).step_by(self.chunk_bytes()) {
-                    let place = Place {
-                        span: run.spans[0],
-                        offset: run.offsets[0] + done,
-                        strides: [0; AXES],
-                    };
-                    let part =
-                        Strided::new(self.chunk_bytes().min(run.len - done), [1; AXES], [place]);
-                    let header = put_header(to.address(&run) + done as u64);
-                    self.send(&header, Body::Runs(from, &[part]));
-                }
-            }
-            Ok(())
-        });
-        posted.unwrap_or_else(|error| self.close(error));
+    /// Sends `bytes` of one of a region's spans as frames, which the peer writes at `address`.
+    pub(crate) fn emulate_put(
+        &self,
+        from: &Arc<Region>,
+        span: usize,
+        bytes: Range<usize>,
+        address: u64,
+    ) {
+        self.emulated_puts.used.set(true);
+        for done in (0..bytes.len()).step_by(self.chunk_bytes()) {
+            let place = Place { span, offset: bytes.start + done, strides: [0; AXES] };
+            let part = Strided::new(self.chunk_bytes().min(bytes.len() - done), [1; AXES], [place]);
+            self.send(&put_header(address + done as u64), Body::Runs(from, &[part]));
+        }
     }
 
     /// Resolves to whether every put posted before this call has landed (S2). A peer that has
@@ -287,9 +274,9 @@ impl Link {
     pub fn flush(&self) -> impl Future<Output = bool> + use<> {
         let [(done, flushed), (echo, echoed)] = [(); 2].map(|()| oneshot::channel());
         self.activity.note();
-        match self.one_sided() {
-            Some(one_sided) => one_sided.flush(done),
-            None => done.send(self.is_open()).unwrap_or_default(),
+        match self.carrier() {
+            Some(carrier) => carrier.flush_puts(done),
+            None => done.send(false).unwrap_or_default(),
         }
         let imitated = self.emulated_puts.used.get() && self.is_open();
         if imitated {
@@ -310,7 +297,7 @@ impl Link {
         }
     }
 
-    fn carrier(&self) -> Option<Rc<dyn Carrier>> {
+    pub(crate) fn carrier(&self) -> Option<Rc<dyn Carrier>> {
         self.carrier.borrow().clone()
     }
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::{Body, Carrier, Link, Receiver, put_header};
 use crate::hex::Golden;
 use crate::memory::{AXES, Place, Region, Strided, gather};
-use crate::ucx::OneSided;
 use crate::{TransportError, frame};
 
 const GOLDEN: &str = include_str!("golden-1.hex");
@@ -42,10 +41,6 @@ impl Carrier for Tap {
 
     fn backlog(&self) -> usize {
         0
-    }
-
-    fn one_sided(self: Rc<Self>) -> Option<OneSided> {
-        None
     }
 }
 

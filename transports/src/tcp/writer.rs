@@ -15,7 +15,6 @@ use tokio::task::JoinHandle;
 
 use crate::link::{Body, CONGESTED_BYTES, Carrier};
 use crate::memory::{gather, list_runs};
-use crate::ucx::OneSided;
 use crate::{Activity, Link, TransportError, frame};
 
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
@@ -85,10 +84,6 @@ impl Carrier for Writer {
 
     fn backlog(&self) -> usize {
         self.outgoing.backlog.borrow().len()
-    }
-
-    fn one_sided(self: Rc<Self>) -> Option<OneSided> {
-        None
     }
 }
 

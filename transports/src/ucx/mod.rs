@@ -24,6 +24,7 @@ mod library;
 mod link_setup;
 mod logging;
 mod mapping;
+mod one_sided;
 mod packed_key;
 mod path_monitor;
 mod put;
@@ -41,9 +42,9 @@ pub use devices::rdma_ports;
 use envelope::Envelope;
 pub use inventory::Inventory;
 pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};
+pub use one_sided::OneSided;
 pub use put::RemoteRegion;
 pub use registration::Export;
-pub use send::OneSided;
 pub(crate) use worker::Worker;
 
 pub use crate::error::AbsentDevices;

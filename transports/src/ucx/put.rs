@@ -67,7 +67,7 @@ impl RemoteRegion {
     }
 
     /// Whether UCX can write it without the peer's help.
-    pub(crate) fn is_direct(&self) -> bool {
+    pub(super) fn is_direct(&self) -> bool {
         !matches!(self.path, PutPath::Imitated)
     }
 
@@ -82,7 +82,7 @@ impl RemoteRegion {
     }
 
     /// The windows of `boxes`, with neighbours joined.
-    pub(crate) fn runs(
+    pub(super) fn runs(
         &self,
         from: &Region,
         boxes: &[Strided<2>],
@@ -105,16 +105,16 @@ impl RemoteRegion {
         Ok(runs)
     }
 
-    pub(crate) fn address(&self, run: &Run) -> u64 {
+    pub(super) fn address(&self, run: &Run) -> u64 {
         self.spans[run.spans[1]].address + run.offsets[1] as u64
     }
 }
 
 /// Bytes that are contiguous both here and at the peer.
-pub(crate) struct Run {
-    pub(crate) spans: [usize; 2],
-    pub(crate) offsets: [usize; 2],
-    pub(crate) len: usize,
+pub(super) struct Run {
+    pub(super) spans: [usize; 2],
+    pub(super) offsets: [usize; 2],
+    pub(super) len: usize,
 }
 
 /// The puts of one endpoint.

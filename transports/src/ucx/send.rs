@@ -17,12 +17,10 @@ use tokio::task::JoinHandle;
 use super::endpoint::Endpoint;
 use super::inbox::{Inbox, Label};
 use super::library::Library;
-use super::packed_key::Segment;
 use super::path_monitor::SentFrames;
-use super::put::{PutPath, Puts, Run};
+use super::put::Puts;
 use super::requests::Operation;
 use super::worker::FRAME_ID;
-use super::{Export, RemoteRegion};
 use crate::TransportError;
 use crate::link::{Body, CONGESTED_BYTES, Carrier, MAX_HEADER_BYTES};
 use crate::memory::{
@@ -40,16 +38,16 @@ const BYTES: sys::ucp_datatype_t = 1 << sys::UCP_DATATYPE_SHIFT;
 type Buffer = (sys::ucp_datatype_t, Option<*const c_void>, usize);
 
 pub(super) struct Sender {
-    endpoint: Endpoint,
-    inbox: Rc<Inbox>,
+    pub(super) endpoint: Endpoint,
+    pub(super) inbox: Rc<Inbox>,
     token: u64,
     sent: Rc<SentFrames>,
     unread: Rc<Unread>,
     /// Chunks that UCX will gather when it has room.
     ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
-    puts: Rc<Puts>,
+    pub(super) puts: Rc<Puts>,
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
-    introduce: Cell<bool>,
+    pub(super) introduce: Cell<bool>,
     /// Takes a byte after each send, where UCX cannot wake the peer.
     doorbell: Option<Rc<TcpStream>>,
     watching: JoinHandle<()>,
@@ -231,69 +229,8 @@ impl Carrier for Sender {
         self.unread.bytes.get()
     }
 
-    fn one_sided(self: Rc<Self>) -> Option<OneSided> {
-        Some(OneSided(self))
-    }
-}
-
-/// A UCX link's ways to write a peer's memory without its help. Do not keep it: it holds the
-/// endpoint open.
-pub struct OneSided(Rc<Sender>);
-
-impl OneSided {
-    /// Whether puts take RDMA. Elsewhere they are imitated, more slowly than chunks travel.
-    pub fn has_rdma(&self) -> bool {
-        self.0.endpoint.route.puts_take_rdma
-    }
-
-    /// Whether closing this link is known to stop the peer's puts (S3). UCX pairs two workers'
-    /// endpoints by counting them, so a handshake that was cut short can leave them crossed.
-    pub fn closing_stops_puts(&self) -> bool {
-        !self.has_rdma() || self.0.inbox.is_paired()
-    }
-
-    /// Whether this end's UCX may use shared memory.
-    pub fn allows_shared_memory(&self) -> bool {
-        self.0.endpoint.worker.context.inventory().has_shared_memory()
-    }
-
-    /// Gets ready to put into a region, which this process may have `mapped`. The next message
-    /// lets the peer check the pairing.
-    pub fn attach(
-        &self,
-        exports: &[Export],
-        mapped: Option<Arc<Region>>,
-        on_device: bool,
-    ) -> Result<RemoteRegion, TransportError> {
-        let segment = exports.first().and_then(Export::segment);
-        let path = match (segment, mapped) {
-            _ if self.has_rdma() => PutPath::Rdma,
-            _ if on_device && self.is_over_tcp() => return Err(TransportError::OutOfReach),
-            _ if on_device => PutPath::BetweenDevices,
-            (Some((Segment::SystemV(_), _)), Some(mapped)) if !self.is_over_tcp() => {
-                PutPath::SharedMemory(mapped)
-            }
-            _ => PutPath::Imitated,
-        };
-        self.0.introduce.update(|pending| pending || self.has_rdma());
-        RemoteRegion::attach(&self.0.endpoint, exports, path)
-    }
-
-    /// Whether messages go through a socket, so that no lane may take a short cut.
-    pub fn is_over_tcp(&self) -> bool {
-        self.0.endpoint.route.is_over_tcp()
-    }
-
-    pub(crate) fn put(
-        &self,
-        regions: (&Arc<Region>, &RemoteRegion),
-        run: &Run,
-    ) -> Result<(), TransportError> {
-        self.0.puts.post(&self.0.endpoint, regions, run)
-    }
-
-    pub(crate) fn flush(&self, done: oneshot::Sender<bool>) {
-        self.0.puts.flush(&self.0.endpoint, done);
+    fn flush_puts(&self, done: oneshot::Sender<bool>) {
+        self.puts.flush(&self.endpoint, done);
     }
 }
 

@@ -1,0 +1,88 @@
+//! What only a link over UCX can do: put into a peer's memory.
+
+use std::any::Any;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::packed_key::Segment;
+use super::put::PutPath;
+use super::send::Sender;
+use super::{Export, RemoteRegion};
+use crate::memory::{Region, Strided};
+use crate::{Link, TransportError};
+
+impl Link {
+    /// `None` unless the link is open and over UCX.
+    pub fn one_sided(&self) -> Option<OneSided> {
+        let carrier: Rc<dyn Any> = self.carrier()?;
+        carrier.downcast().ok().map(OneSided)
+    }
+
+    /// Starts to copy each box from its first place to its second. Nothing can recall that.
+    /// A failure closes the link.
+    pub fn put(&self, (from, to): (&Arc<Region>, &RemoteRegion), boxes: &[Strided<2>]) {
+        self.send_batch();
+        let Some(OneSided(sender)) = self.one_sided() else { return };
+        let posted = to.runs(from, boxes).and_then(|runs| {
+            if to.is_direct() {
+                let post = |run| sender.puts.post(&sender.endpoint, (from, to), run);
+                return runs.iter().try_for_each(post);
+            }
+            for run in &runs {
+                let bytes = run.offsets[0]..run.offsets[0] + run.len;
+                self.emulate_put(from, run.spans[0], bytes, to.address(run));
+            }
+            Ok(())
+        });
+        posted.unwrap_or_else(|error| self.close(error));
+    }
+}
+
+/// A UCX link's ways to write a peer's memory without its help. Do not keep it: it holds the
+/// endpoint open.
+pub struct OneSided(Rc<Sender>);
+
+impl OneSided {
+    /// Whether puts take RDMA. Elsewhere they are imitated, more slowly than chunks travel.
+    pub fn has_rdma(&self) -> bool {
+        self.0.endpoint.route.puts_take_rdma
+    }
+
+    /// Whether closing this link is known to stop the peer's puts (S3). UCX pairs two workers'
+    /// endpoints by counting them, so a handshake that was cut short can leave them crossed.
+    pub fn closing_stops_puts(&self) -> bool {
+        !self.has_rdma() || self.0.inbox.is_paired()
+    }
+
+    /// Whether this end's UCX may use shared memory.
+    pub fn allows_shared_memory(&self) -> bool {
+        self.0.endpoint.worker.context.inventory().has_shared_memory()
+    }
+
+    /// Gets ready to put into a region, which this process may have `mapped`. The next message
+    /// lets the peer check the pairing.
+    pub fn attach(
+        &self,
+        exports: &[Export],
+        mapped: Option<Arc<Region>>,
+        on_device: bool,
+    ) -> Result<RemoteRegion, TransportError> {
+        let segment = exports.first().and_then(Export::segment);
+        let path = match (segment, mapped) {
+            _ if self.has_rdma() => PutPath::Rdma,
+            _ if on_device && self.is_over_tcp() => return Err(TransportError::OutOfReach),
+            _ if on_device => PutPath::BetweenDevices,
+            (Some((Segment::SystemV(_), _)), Some(mapped)) if !self.is_over_tcp() => {
+                PutPath::SharedMemory(mapped)
+            }
+            _ => PutPath::Imitated,
+        };
+        self.0.introduce.update(|pending| pending || self.has_rdma());
+        RemoteRegion::attach(&self.0.endpoint, exports, path)
+    }
+
+    /// Whether messages go through a socket, so that no lane may take a short cut.
+    pub fn is_over_tcp(&self) -> bool {
+        self.0.endpoint.route.is_over_tcp()
+    }
+}
