@@ -25,8 +25,6 @@ pub struct Device {
     handle: sys::CUdevice,
     context: sys::CUcontext,
     pub(super) kernel: sys::CUfunction,
-    /// Bays are kept for good, since freeing their memory would wait for the whole device.
-    pub(super) idle: Mutex<Vec<StagingBuffer>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread (C2).
@@ -47,8 +45,7 @@ impl Device {
             return Ok(device);
         }
         let (mut handle, mut module, mut kernel) = (0, ptr::null_mut(), ptr::null_mut());
-        let mut device =
-            Self { ordinal, handle, context: ptr::null_mut(), kernel, idle: Mutex::default() };
+        let mut device = Self { ordinal, handle, context: ptr::null_mut(), kernel };
         // SAFETY: the driver is loaded (C1), the strings end in NUL, and each call writes one handle.
         unsafe {
             check("find the device", sys::cuDeviceGet(&raw mut handle, ordinal.cast_signed()))?;

@@ -1,8 +1,9 @@
 //! A stream, with the pinned memory that one launch on it needs.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::PoisonError;
+use std::sync::{Mutex, PoisonError};
 use std::{ptr, slice};
 
 use cudarc::driver::sys;
@@ -13,6 +14,14 @@ use super::{CudaError, Device, STAGED_BYTES};
 
 /// Lower is more urgent, and the driver clamps it. A copy then need not wait for all of a prefill.
 const STREAM_PRIORITY: i32 = -100;
+
+/// Each device's unused buffers, by its ordinal. They are never freed, since that would wait for
+/// the whole device.
+static IDLE: Mutex<BTreeMap<u32, Vec<StagingBuffer>>> = Mutex::new(BTreeMap::new());
+
+fn with_idle<T>(device: &Device, change: impl FnOnce(&mut Vec<StagingBuffer>) -> T) -> T {
+    change(IDLE.lock().unwrap_or_else(PoisonError::into_inner).entry(device.ordinal()).or_default())
+}
 
 #[derive(Debug)]
 pub(super) struct StagingBuffer {
@@ -37,7 +46,7 @@ pub(super) struct Lent {
 impl StagingBuffer {
     /// Making a new one can wait for the device, so the engine thread never calls this.
     pub(super) fn take(device: &'static Device) -> Result<Lent, CudaError> {
-        let idle = device.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let idle = with_idle(device, Vec::pop);
         Ok(Lent { device, bay: Some(idle.map_or_else(|| Self::new(device), Ok)?), running: false })
     }
 
@@ -199,6 +208,6 @@ impl Drop for Lent {
     fn drop(&mut self) {
         let _ = self.wait();
         self.table.clear();
-        self.device.idle.lock().unwrap_or_else(PoisonError::into_inner).extend(self.bay.take());
+        with_idle(self.device, |idle| idle.extend(self.bay.take()));
     }
 }
