@@ -5,6 +5,7 @@
 
 mod activity;
 pub mod background;
+mod cuda;
 mod emulated_put;
 mod error;
 mod frame;

@@ -5,8 +5,8 @@ use std::{env, fs};
 
 use cudarc::nvrtc::{result as nvrtc, sys};
 
-const SOURCE: &str = include_str!("../src/memory/cuda/copy.cu");
-const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/memory/cuda/copy.ptx");
+const SOURCE: &str = include_str!("../src/cuda/copy.cu");
+const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/copy.ptx");
 
 #[test]
 fn the_kernel_compiles_for_ampere_and_hopper() {

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::RegionPermit;
-use super::cuda::{Device, IpcExport, Pinned};
 use crate::background::{DeferredDrop, Work};
+use crate::cuda::{Device, IpcExport, Pinned};
 use crate::{TransportError, machine};
 
 /// A contiguous range of addresses.
@@ -101,12 +101,8 @@ impl Region {
         Self { device: Some(device), ..self }
     }
 
-    /// Lets peers on this host map a region on a device, if its memory allows that.
-    pub(super) fn shared(self) -> Self {
-        Self {
-            ipc: self.device.and_then(|device| device.export(&self.spans)).unwrap_or_default(),
-            ..self
-        }
+    pub(super) fn with_ipc_exports(self, ipc: Vec<IpcExport>) -> Self {
+        Self { ipc, ..self }
     }
 
     /// The GPU that has the memory, or `None` for the host.

@@ -11,7 +11,7 @@ use super::library::{Library, printed};
 use super::settings::Settings;
 use super::{AbsentDevices, Inventory, devices, resource_check};
 use crate::TransportError;
-use crate::memory::cuda::Device;
+use crate::cuda::Device;
 
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);

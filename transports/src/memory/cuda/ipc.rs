@@ -1,30 +1,24 @@
 //! Device memory that another process on this host maps.
 
 use cudarc::driver::sys::{self, CUipcMemHandle};
-use serde::{Deserialize, Serialize};
 
-use super::Device;
-use super::device::{allocation_of, span_at};
+use super::regions::{allocation_of, span_at};
 use crate::TransportError;
+use crate::cuda::{Device, HANDLE_BYTES, IpcExport};
 use crate::memory::{Region, RegionPermit, Span};
-
-const HANDLE_BYTES: usize = size_of::<CUipcMemHandle>();
-
-/// What a peer needs to map one span: its allocation's handle, and its place in that.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IpcExport {
-    #[serde(with = "serde_bytes")]
-    handle: [u8; HANDLE_BYTES],
-    offset: u64,
-    len: u64,
-}
 
 struct Opened(&'static Device, u64);
 
 impl Device {
+    /// Lets peers on this host map a region on this device, if its memory allows that.
+    pub(super) fn share(&self, region: Region) -> Region {
+        let exports = self.export(region.spans()).unwrap_or_default();
+        region.with_ipc_exports(exports)
+    }
+
     /// One for each span. `None` for memory that was mapped or came from a stream's pool, such as
     /// PyTorch's expandable segments.
-    pub(in crate::memory) fn export(&self, spans: &[Span]) -> Option<Vec<IpcExport>> {
+    fn export(&self, spans: &[Span]) -> Option<Vec<IpcExport>> {
         let export = |span: &Span| {
             let (address, mut handle) =
                 (span.start.addr().get() as u64, CUipcMemHandle { reserved: [0; _] });

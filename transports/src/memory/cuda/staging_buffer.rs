@@ -8,9 +8,9 @@ use std::{ptr, slice};
 
 use cudarc::driver::sys;
 
-use super::driver::finished;
 use super::table::{TABLE_BYTES, THREADS, Table};
 use super::{CudaError, Device, STAGED_BYTES};
+use crate::cuda::driver::finished;
 
 /// Lower is more urgent, and the driver clamps it. A copy then need not wait for all of a prefill.
 const STREAM_PRIORITY: i32 = -100;
@@ -41,6 +41,14 @@ pub(super) struct Lent {
     device: &'static Device,
     bay: Option<StagingBuffer>,
     running: bool,
+}
+
+impl Device {
+    /// Makes sure that this many threads can copy at once without allocating, which may wait for
+    /// the device, or find that the stack has filled it.
+    pub fn reserve(&'static self, threads: usize) -> Result<(), CudaError> {
+        (0..threads).map(|_| StagingBuffer::take(self)).collect::<Result<Vec<_>, _>>().map(drop)
+    }
 }
 
 impl StagingBuffer {

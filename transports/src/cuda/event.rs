@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
+use super::Device;
 use super::driver::finished;
-use super::{CudaError, Device};
 use crate::background::{DeferredDrop, Work};
+use crate::error::CudaError;
 
 /// An event that a caller has recorded.
 ///

@@ -19,7 +19,7 @@ pub(super) fn load() -> Result<u32, CudaError> {
 }
 
 /// Whether anything in this process has loaded and started a driver that kvferry can use.
-pub(super) fn is_running() -> bool {
+pub(crate) fn is_running() -> bool {
     // SAFETY: `RTLD_NOLOAD` runs no code.
     let found = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
     // SAFETY: the library is there, every driver has this call, and it writes only the number.
@@ -71,7 +71,7 @@ pub(super) fn check(action: &'static str, result: CUresult) -> Result<(), CudaEr
 }
 
 /// For a query: whether the work has finished.
-pub(super) fn finished(action: &'static str, result: CUresult) -> Result<bool, CudaError> {
+pub(crate) fn finished(action: &'static str, result: CUresult) -> Result<bool, CudaError> {
     if result == CUresult::CUDA_ERROR_NOT_READY {
         Ok(false)
     } else {
