@@ -5,14 +5,9 @@ use std::sync::Arc;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Histogram, Meter};
 
+use super::instruments::{Instrument, Ledger, seconds};
 use super::tier_metrics::TierMetrics;
 use crate::{Outcome, Phases, Role, Stats, Tally};
-
-/// `None` once the engine is gone.
-pub(super) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
-
-/// A name, a unit, a description, and how to read it.
-pub(super) type Instrument<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);
 
 const BY_SCOPE: [Instrument<Tally>; 2] = [
     ("kvferry.transfer.blocks", "{block}", "Blocks written or committed", |tally| tally.blocks),
@@ -97,17 +92,6 @@ impl Metrics {
             time.inspect(|time| self.phases.record(time.as_secs_f64(), &labels));
         }
     }
-}
-
-/// A histogram from 10 µs to 100 s.
-pub(super) fn seconds(
-    meter: &Meter,
-    name: &'static str,
-    description: &'static str,
-) -> Histogram<f64> {
-    let bounds = (-5..2).flat_map(|power| [1.0, 2.5, 5.0].map(|step| step * 10_f64.powi(power)));
-    let histogram = meter.f64_histogram(name).with_unit("s").with_description(description);
-    histogram.with_boundaries(bounds.chain([100.0]).collect()).build()
 }
 
 fn scope(role: Role) -> KeyValue {

@@ -18,8 +18,8 @@ use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
 use tokio::runtime::Runtime;
 
 use super::backlog::Backlog;
+use super::instruments::scope;
 use super::options::number;
-use super::pipeline::scope;
 use super::signal::Signal;
 use crate::Error;
 

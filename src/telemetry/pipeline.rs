@@ -9,7 +9,7 @@ use kvferry_actors::trace::TraceContext;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::trace::noop::NoopTracer;
 use opentelemetry::trace::{Span, Tracer, TracerProvider};
-use opentelemetry::{Context, InstrumentationScope, KeyValue};
+use opentelemetry::{Context, KeyValue};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData, SpanProcessor};
@@ -18,7 +18,8 @@ use super::RequestSpan;
 use super::background_thread::BackgroundThread;
 use super::backlog::{Backlog, Entry};
 use super::capture::{Capture, FORMAT_VERSION};
-use super::metrics::{Ledger, Metrics};
+use super::instruments::{Ledger, scope};
+use super::metrics::Metrics;
 use super::options::{Plan, number, variable};
 use super::otlp::Collector;
 use super::spans::{Spans, count};
@@ -46,10 +47,6 @@ struct Worker {
 /// many it dropped.
 #[derive(Debug, Clone, Default)]
 struct Ended(Arc<Mutex<Vec<SpanData>>>);
-
-pub(crate) fn scope() -> InstrumentationScope {
-    InstrumentationScope::builder("kvferry").with_version(env!("CARGO_PKG_VERSION")).build()
-}
 
 impl Pipeline {
     pub(super) fn start(

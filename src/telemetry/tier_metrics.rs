@@ -5,7 +5,7 @@ use std::sync::Arc;
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{AsyncInstrument, Histogram, Meter};
 
-use super::metrics::{Instrument, Ledger, seconds};
+use super::instruments::{Instrument, Ledger, seconds};
 use crate::{StoreStats, Tier, TierStats, Traffic};
 
 const COUNTERS: [Instrument<TierStats>; 3] = [
