@@ -6,7 +6,7 @@ use std::time::Duration;
 use kvferry_actors::limits;
 
 use super::GroupError;
-use super::rendezvous::Venue;
+use super::rendezvous::GroupAddress;
 
 /// Slurm names no port, so the job and step pick one of these.
 const SLURM_PORTS: (u64, u64) = (20_000, 10_000);
@@ -49,7 +49,7 @@ pub(super) struct Membership {
     pub(super) size: u32,
     pub(super) job: String,
     /// A group of one needs none.
-    pub(super) venue: Result<Venue, GroupError>,
+    pub(super) group_address: Result<GroupAddress, GroupError>,
 }
 
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -69,15 +69,15 @@ impl Membership {
         let job: Vec<_> = launcher.job.iter().filter_map(|name| variables(name)).collect();
         let job = job.join("-");
         let one_host = variables(launcher.local_size) == Some(size.to_string()) && !job.is_empty();
-        let venue = match variables("KVFERRY_GROUP_ADDR") {
+        let group_address = match variables("KVFERRY_GROUP_ADDR") {
             Some(given) => Ok(match given.strip_prefix('@') {
-                Some(name) => Venue::Local(name.into()),
-                None => Venue::Network(given),
+                Some(name) => GroupAddress::Local(name.into()),
+                None => GroupAddress::Network(given),
             }),
-            None if one_host => Ok(Venue::Local(job.chars().rev().take(80).collect())),
+            None if one_host => Ok(GroupAddress::Local(job.chars().rev().take(80).collect())),
             None => across_hosts(variables, launcher),
         };
-        Ok(Some(Self { rank, size, job, venue }))
+        Ok(Some(Self { rank, size, job, group_address }))
     }
 }
 
@@ -87,7 +87,7 @@ pub(super) fn timeout() -> Result<Option<Duration>, GroupError> {
     Ok(seconds.transpose()?.map(Duration::from_secs))
 }
 
-fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<Venue, GroupError> {
+fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<GroupAddress, GroupError> {
     let slurm_hosts = variables("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
     let (host, port) = match (variables("MASTER_ADDR"), slurm_hosts) {
         // PyTorch's own store has the port itself.
@@ -106,7 +106,7 @@ fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<Venue, 
         }
     };
     let bare_ipv6 = host.contains(':') && !host.starts_with('[');
-    Ok(Venue::Network(if bare_ipv6 {
+    Ok(GroupAddress::Network(if bare_ipv6 {
         format!("[{host}]:{port}")
     } else {
         format!("{host}:{port}")
@@ -146,16 +146,16 @@ mod tests {
                          SLURM_JOB_ID=100 SLURM_STEP_ID=2 SLURM_STEP_NODELIST=gpu[03-04]";
     const TORCHRUN: &str = "RANK=3 WORLD_SIZE=8 MASTER_ADDR=gpu03 MASTER_PORT=29500";
 
-    fn read(settings: &str) -> Result<(u32, u32, Venue), GroupError> {
+    fn read(settings: &str) -> Result<(u32, u32, GroupAddress), GroupError> {
         let pairs = || settings.split_whitespace().filter_map(|pair| pair.split_once('='));
         let lookup = |name: &str| pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.into());
-        let Membership { rank, size, venue, .. } = Membership::read(&lookup)?.unwrap();
-        Ok((rank, size, venue?))
+        let Membership { rank, size, group_address, .. } = Membership::read(&lookup)?.unwrap();
+        Ok((rank, size, group_address?))
     }
 
     #[test]
     fn the_innermost_launcher_names_the_rank_and_the_venue() {
-        let at = |name: &str| Venue::Network(name.into());
+        let at = |name: &str| GroupAddress::Network(name.into());
         assert_eq!(read(SLURM), Ok((5, 16, at("gpu03:29702"))));
         assert_eq!(read(&format!("{SLURM} {TORCHRUN}")), Ok((3, 8, at("gpu03:29501"))));
         assert_eq!(read(&format!("{TORCHRUN} MASTER_ADDR=::1")), Ok((3, 8, at("[::1]:29501"))));
@@ -164,9 +164,10 @@ mod tests {
 
     #[test]
     fn jobs_on_one_host_need_no_port_and_stay_apart() {
-        let venue = |more| read(&format!("{SLURM} SLURM_STEP_TASKS_PER_NODE=16 {more}")).unwrap().2;
-        assert!(matches!(venue(""), Venue::Local(_)));
-        assert_ne!(venue(""), venue("SLURM_STEP_ID=3"));
+        let group_address =
+            |more| read(&format!("{SLURM} SLURM_STEP_TASKS_PER_NODE=16 {more}")).unwrap().2;
+        assert!(matches!(group_address(""), GroupAddress::Local(_)));
+        assert_ne!(group_address(""), group_address("SLURM_STEP_ID=3"));
     }
 
     #[test]

@@ -12,7 +12,8 @@ use serde::de::DeserializeOwned;
 
 use super::GroupError;
 use super::channel::{decode, encode};
-use super::rendezvous::{Guest, Venue};
+// Each golden line is labelled with the name that its type had in version 1.
+use super::rendezvous::{GroupAddress as Venue, Member};
 use hex::{Golden, every_variant};
 
 #[test]
@@ -29,9 +30,10 @@ fn values_keep_their_bytes() {
         Value(why()),
     });
     check_both_ways(&mut golden, errors.map(|(name, error)| (name, Err::<(), _>(error))));
-    let venues = every_variant!(Venue { Local("name".into()), Network("192.0.2.1:7000".into()) });
-    check_both_ways(&mut golden, venues);
-    check_both_ways(&mut golden, [("Guest", Guest { job: "job".into(), rank: 1, size: 300 })]);
+    let group_addresses =
+        every_variant!(Venue { Local("name".into()), Network("192.0.2.1:7000".into()) });
+    check_both_ways(&mut golden, group_addresses);
+    check_both_ways(&mut golden, [("Guest", Member { job: "job".into(), rank: 1, size: 300 })]);
     check_both_ways(&mut golden, [("time", SystemTime::UNIX_EPOCH + Duration::new(1 << 30, 500))]);
     let hosts = [("ipv4", "192.0.2.1"), ("ipv6", "2001:db8::1")];
     check_both_ways(&mut golden, hosts.map(|(name, ip)| (name, ip.parse::<IpAddr>().ok())));

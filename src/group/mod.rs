@@ -19,7 +19,7 @@ use crate::Clock;
 use channel::{Channel, decode, encode};
 use environment::Membership;
 pub use error::GroupError;
-use rendezvous::{Door, Venue};
+use rendezvous::{GroupAddress, Listener};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -77,9 +77,9 @@ impl Group {
             return Ok(group);
         };
         (group.rank, group.size) = (membership.rank, membership.size);
-        let venue = membership.venue?;
-        let door = (group.rank == 0).then(|| Door::open(&venue)).transpose()?;
-        group.meet(door, &venue, &membership.job)?;
+        let group_address = membership.group_address?;
+        let listener = (group.rank == 0).then(|| Listener::open(&group_address)).transpose()?;
+        group.connect_ranks(listener, &group_address, &membership.job)?;
         group.calibrate()?;
         group.find_host()?;
         group.job = group.all_gather(&rendezvous::random_id())?[0];
@@ -154,24 +154,33 @@ impl Group {
         let colors = self.all_gather(&color)?;
         let alike = |colors: &[u32]| colors.iter().filter(|&&other| other == color).count() as u32;
         let (rank, size) = (alike(&colors[..self.rank as usize]), alike(&colors));
-        let door = (rank == 0).then(|| Door::open(&Venue::fresh(self.host))).transpose();
-        let door = door.inspect_err(|error| self.channels = Err(error.clone()))?;
-        let venues = self.all_gather(&door.as_ref().map(Door::venue))?;
-        let venue = venues.into_iter().zip(colors).find(|&(_, other)| other == color);
-        let venue = venue.and_then(|(venue, _)| venue).ok_or(GroupError::OutOfStep)?;
+        let listener =
+            (rank == 0).then(|| Listener::open(&GroupAddress::fresh(self.host))).transpose();
+        let listener = listener.inspect_err(|error| self.channels = Err(error.clone()))?;
+        let group_addresses = self.all_gather(&listener.as_ref().map(Listener::group_address))?;
+        let group_address =
+            group_addresses.into_iter().zip(colors).find(|&(_, other)| other == color);
+        let group_address = group_address
+            .and_then(|(group_address, _)| group_address)
+            .ok_or(GroupError::OutOfStep)?;
         let mut group = Self { rank, size, channels: Ok(Vec::new()), ..*self };
-        group.meet(door, &venue, "")?;
+        group.connect_ranks(listener, &group_address, "")?;
         group.job = group.all_gather(&rendezvous::random_id())?[0];
         Ok(group)
     }
 
-    fn meet(&mut self, door: Option<Door>, venue: &Venue, job: &str) -> Result<(), GroupError> {
-        let guest = rendezvous::Guest { job: job.into(), rank: self.rank, size: self.size };
+    fn connect_ranks(
+        &mut self,
+        listener: Option<Listener>,
+        group_address: &GroupAddress,
+        job: &str,
+    ) -> Result<(), GroupError> {
+        let member = rendezvous::Member { job: job.into(), rank: self.rank, size: self.size };
         let (authentication, deadline) =
             (Authentication::from_environment(), Instant::now() + self.timeout);
-        self.channels = Ok(match door {
-            Some(door) => door.admit_all(&guest, &authentication, deadline)?,
-            None => vec![rendezvous::visit(venue, &guest, &authentication, deadline)?],
+        self.channels = Ok(match listener {
+            Some(listener) => listener.admit_all(&member, &authentication, deadline)?,
+            None => vec![rendezvous::join(group_address, &member, &authentication, deadline)?],
         });
         Ok(())
     }

@@ -19,12 +19,12 @@ const MAGIC: [u8; 7] = *b"kvgroup";
 /// The newest that this release speaks. Two ranks use the lower of theirs, so none is refused.
 const VERSION: u8 = 1;
 /// The longest that one visitor keeps the others waiting.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
 
 /// Where rank 0 listens.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Venue {
+pub(super) enum GroupAddress {
     /// An abstract Unix socket, which needs no free port and leaves no file.
     Local(String),
     /// `host:port`.
@@ -32,18 +32,18 @@ pub(super) enum Venue {
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Guest {
+pub(super) struct Member {
     pub(super) job: String,
     pub(super) rank: u32,
     pub(super) size: u32,
 }
 
-pub(super) struct Door {
+pub(super) struct Listener {
     listener: Socket,
-    venue: Venue,
+    group_address: GroupAddress,
 }
 
-impl Venue {
+impl GroupAddress {
     pub(super) fn fresh(host: Option<IpAddr>) -> Self {
         match host {
             Some(host) => Self::Network(SocketAddr::new(host, 0).to_string()),
@@ -63,7 +63,7 @@ impl Venue {
     }
 }
 
-impl fmt::Display for Venue {
+impl fmt::Display for GroupAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Local(name) => write!(f, "@{name}"),
@@ -72,11 +72,14 @@ impl fmt::Display for Venue {
     }
 }
 
-impl Door {
-    pub(super) fn open(venue: &Venue) -> Result<Self, GroupError> {
-        let address = venue.resolve()?.into_iter().next();
-        let mut address = address.ok_or_else(|| failed(format!("{venue} is no address")))?;
-        if let (Venue::Network(name), Some(mut resolved)) = (venue, address.as_socket()) {
+impl Listener {
+    pub(super) fn open(group_address: &GroupAddress) -> Result<Self, GroupError> {
+        let address = group_address.resolve()?.into_iter().next();
+        let mut address =
+            address.ok_or_else(|| failed(format!("{group_address} is no address")))?;
+        if let (GroupAddress::Network(name), Some(mut resolved)) =
+            (group_address, address.as_socket())
+        {
             // A host often resolves its own name to loopback, which the others cannot reach.
             if name.parse::<SocketAddr>().is_err() && !name.starts_with("localhost:") {
                 let (v4, v6) = (Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into());
@@ -93,35 +96,39 @@ impl Door {
             listener.bind(&address)?;
             listener.listen(4096)?;
             let bound = listener.local_addr()?.as_socket();
-            let venue = bound.map_or(venue.clone(), |bound| Venue::Network(bound.to_string()));
-            io::Result::Ok(Self { listener, venue })
+            let group_address = bound
+                .map_or(group_address.clone(), |bound| GroupAddress::Network(bound.to_string()));
+            io::Result::Ok(Self { listener, group_address })
         };
         listen().map_err(|error| {
-            failed(format!("cannot listen on {venue}: {error}; {}", errors::listen_remedy(&error)))
+            failed(format!(
+                "cannot listen on {group_address}: {error}; {}",
+                errors::listen_remedy(&error)
+            ))
         })
     }
 
-    pub(super) fn venue(&self) -> Venue {
-        self.venue.clone()
+    pub(super) fn group_address(&self) -> GroupAddress {
+        self.group_address.clone()
     }
 
     pub(super) fn admit_all(
         self,
-        host: &Guest,
+        own: &Member,
         authentication: &Authentication,
         deadline: Instant,
     ) -> Result<Vec<Channel>, GroupError> {
-        let mut seats: Vec<Option<Channel>> = (1..host.size).map(|_| None).collect();
+        let mut admitted: Vec<Option<Channel>> = (1..own.size).map(|_| None).collect();
         let mut missing = None;
-        while let Some(empty) = seats.iter().position(Option::is_none) {
-            let knocked = wait(&mut [PollFd::new(&self.listener, PollFlags::IN)], deadline);
-            if !knocked || Instant::now() > deadline {
+        while let Some(empty) = admitted.iter().position(Option::is_none) {
+            let is_readable = wait(&mut [PollFd::new(&self.listener, PollFlags::IN)], deadline);
+            if !is_readable || Instant::now() > deadline {
                 missing = Some(GroupError::Late(empty as u32 + 1));
                 break;
             }
             match self.listener.accept().and_then(|(socket, _)| Channel::new(socket)) {
                 Ok(channel) => {
-                    if let Err(error) = seat(channel, host, authentication, &mut seats) {
+                    if let Err(error) = admit(channel, own, authentication, &mut admitted) {
                         tracing::warn!(%error, "a process was not admitted to the group");
                     }
                 }
@@ -129,31 +136,31 @@ impl Door {
             }
         }
         let verdict = missing.map_or(Ok(()), Err);
-        let mut channels: Vec<_> = seats.into_iter().flatten().collect();
-        let by = Instant::now() + GREETING_TIMEOUT;
+        let mut channels: Vec<_> = admitted.into_iter().flatten().collect();
+        let by = Instant::now() + HANDSHAKE_TIMEOUT;
         let told = channels.iter_mut().try_for_each(|channel| channel.send(&verdict, by));
         verdict.and(told).map(|()| channels)
     }
 }
 
-fn seat(
+fn admit(
     mut channel: Channel,
-    host: &Guest,
+    own: &Member,
     authentication: &Authentication,
-    seats: &mut [Option<Channel>],
+    admitted: &mut [Option<Channel>],
 ) -> Result<(), GroupError> {
-    let by = Instant::now() + GREETING_TIMEOUT;
-    greet(&mut channel, authentication, Prover::Listener, by)?;
-    let Guest { job, rank, size } = channel.receive(by)?;
-    let reason = match seats.get_mut((rank as usize).wrapping_sub(1)) {
-        _ if job != host.job => "its address belongs to another job; choose another".into(),
-        _ if size != host.size => format!(
+    let by = Instant::now() + HANDSHAKE_TIMEOUT;
+    handshake(&mut channel, authentication, Prover::Listener, by)?;
+    let Member { job, rank, size } = channel.receive(by)?;
+    let reason = match admitted.get_mut((rank as usize).wrapping_sub(1)) {
+        _ if job != own.job => "its address belongs to another job; choose another".into(),
+        _ if size != own.size => format!(
             "rank 0 expects {} ranks and rank {rank} expects {size}; start all with the same",
-            host.size
+            own.size
         ),
-        Some(seat @ None) => {
+        Some(entry @ None) => {
             channel.rank = rank;
-            *seat = Some(channel);
+            *entry = Some(channel);
             return Ok(());
         }
         _ => format!("rank {rank} has already joined; give each process a rank of its own"),
@@ -163,23 +170,25 @@ fn seat(
 }
 
 /// Tries until rank 0 is listening, and returns once every rank has arrived.
-pub(super) fn visit(
-    venue: &Venue,
-    guest: &Guest,
+pub(super) fn join(
+    group_address: &GroupAddress,
+    member: &Member,
     authentication: &Authentication,
     deadline: Instant,
 ) -> Result<Channel, GroupError> {
     let connect = |address: &SockAddr| {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-        socket.connect_timeout(address, GREETING_TIMEOUT)?;
+        socket.connect_timeout(address, HANDSHAKE_TIMEOUT)?;
         // A free port in the ephemeral range can answer its own call.
         let itself = socket.local_addr()? == socket.peer_addr()?;
         if itself { Err(io::ErrorKind::ConnectionRefused.into()) } else { Channel::new(socket) }
     };
     // Rank 0's name may not resolve until it has started.
     let attempt = || {
-        let mut addresses =
-            venue.resolve().map_err(|_| io::Error::other("the name does not resolve"))?.into_iter();
+        let mut addresses = group_address
+            .resolve()
+            .map_err(|_| io::Error::other("the name does not resolve"))?
+            .into_iter();
         let first = connect(&addresses.next().ok_or(io::ErrorKind::NotFound)?);
         first.or_else(|error| addresses.find_map(|address| connect(&address).ok()).ok_or(error))
     };
@@ -189,18 +198,18 @@ pub(super) fn visit(
             Ok(channel) => break channel,
             Err(error) if Instant::now() + pause > deadline => {
                 let remedy = "check that it is running, and the address";
-                return Err(failed(format!("rank 0 is not at {venue}: {error}; {remedy}")));
+                return Err(failed(format!("rank 0 is not at {group_address}: {error}; {remedy}")));
             }
             Err(_) => thread::sleep(pause),
         }
         pause = BACKOFF.1.min(pause + pause / 2);
     };
-    greet(&mut channel, authentication, Prover::Dialer, deadline)?;
-    channel.send(guest, deadline)?;
-    channel.receive::<Result<(), GroupError>>(deadline + GREETING_TIMEOUT)?.map(|()| channel)
+    handshake(&mut channel, authentication, Prover::Dialer, deadline)?;
+    channel.send(member, deadline)?;
+    channel.receive::<Result<(), GroupError>>(deadline + HANDSHAKE_TIMEOUT)?.map(|()| channel)
 }
 
-fn greet(
+fn handshake(
     channel: &mut Channel,
     authentication: &Authentication,
     own: Prover,

@@ -8,7 +8,7 @@ use super::backlog::Backlog;
 use crate::Error;
 
 /// A hung disk, or the stack's own exporter, must not hold up a shutdown (S8).
-const PATIENCE: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The channel closes when the thread ends.
 pub(super) struct BackgroundThread(Mutex<mpsc::Receiver<()>>);
@@ -17,7 +17,7 @@ impl BackgroundThread {
     pub(super) fn start(name: &str, run: impl FnOnce() + Send + 'static) -> Result<Self, Error> {
         let (running, ended) = mpsc::channel();
         let run = move || {
-            give_way();
+            lower_priority();
             run();
             drop(running);
         };
@@ -27,7 +27,7 @@ impl BackgroundThread {
 
     /// Whatever the thread has left to do after that counts as one loss.
     pub(super) fn wait(&self, losses: &Backlog) {
-        let waited = self.0.lock().map(|ended| ended.recv_timeout(PATIENCE));
+        let waited = self.0.lock().map(|ended| ended.recv_timeout(SHUTDOWN_TIMEOUT));
         if waited.is_ok_and(|waited| waited == Err(mpsc::RecvTimeoutError::Timeout)) {
             losses.count_dropped(1);
         }
@@ -35,6 +35,6 @@ impl BackgroundThread {
 }
 
 /// Lowers this thread's priority, so that on a busy host transfers go first.
-pub(super) fn give_way() {
+pub(super) fn lower_priority() {
     let _ = rustix::process::nice(10);
 }

@@ -24,7 +24,7 @@ use super::signal::Signal;
 use crate::Error;
 
 /// How long a shutdown waits for the collector.
-const FAREWELL: Duration = Duration::from_secs(2);
+const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Collector {
     /// False if only metrics are sent.
@@ -39,7 +39,7 @@ pub(super) struct Collector {
 }
 
 /// The exporters need a runtime, and the stack's own may not exist or may be busy.
-pub(super) struct Courier {
+pub(super) struct ExportRuntime {
     runtime: Runtime,
     timeout: Duration,
 }
@@ -64,8 +64,8 @@ impl Collector {
         let (resource, counted, left) =
             (resource.clone(), Arc::clone(&losses), Arc::clone(&unsent));
         let serve = move || {
-            super::background_thread::give_way();
-            let (courier, exporter, meters) =
+            super::background_thread::lower_priority();
+            let (export_runtime, exporter, meters) =
                 match start_exporters([traces, metrics], resource, &counted) {
                     Ok(started) => started,
                     Err(error) => return drop(report.send(Err(error))),
@@ -74,7 +74,7 @@ impl Collector {
             for batch in queue {
                 let Some(exporter) = &exporter else { continue };
                 let spans = batch.len();
-                let sent = courier.send(exporter.export(batch));
+                let sent = export_runtime.send(exporter.export(batch));
                 // A shutdown that gave up waiting has already counted these as dropped.
                 if left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(spans)).is_err() {
                     break;
@@ -101,14 +101,14 @@ impl Collector {
 
     pub(super) fn stop(self) {
         drop(self.batches);
-        let _ = self.finished.recv_timeout(FAREWELL);
+        let _ = self.finished.recv_timeout(SHUTDOWN_FLUSH_TIMEOUT);
         if let unsent @ 1.. = self.unsent.swap(0, Relaxed) {
-            self.losses.add(Signal::Traces, unsent, &OTelSdkError::Timeout(FAREWELL));
+            self.losses.add(Signal::Traces, unsent, &OTelSdkError::Timeout(SHUTDOWN_FLUSH_TIMEOUT));
         }
     }
 }
 
-type Started = (Arc<Courier>, Option<SpanExporter>, Option<SdkMeterProvider>);
+type Started = (Arc<ExportRuntime>, Option<SpanExporter>, Option<SdkMeterProvider>);
 
 fn start_exporters(
     [traces, metrics]: [bool; 2],
@@ -116,18 +116,19 @@ fn start_exporters(
     losses: &Arc<Losses>,
 ) -> Result<Started, Error> {
     let timeout = Duration::from_millis(number("OTEL_BSP_EXPORT_TIMEOUT", 30_000) as u64);
-    let courier = Arc::new(Courier::new(timeout)?);
-    let mut spans = traces.then(|| courier.span_exporter()).transpose()?;
-    let points = metrics.then(|| courier.metric_exporter()).transpose()?;
+    let export_runtime = Arc::new(ExportRuntime::new(timeout)?);
+    let mut spans = traces.then(|| export_runtime.span_exporter()).transpose()?;
+    let points = metrics.then(|| export_runtime.metric_exporter()).transpose()?;
     spans.iter_mut().for_each(|spans| spans.set_resource(&resource));
     let meters = points.map(|points| {
-        let exporter = Carried(points, Arc::clone(&courier), Arc::clone(losses));
+        let exporter =
+            BlockingMetricExporter(points, Arc::clone(&export_runtime), Arc::clone(losses));
         SdkMeterProvider::builder().with_resource(resource).with_periodic_exporter(exporter).build()
     });
-    Ok((courier, spans, meters))
+    Ok((export_runtime, spans, meters))
 }
 
-impl Courier {
+impl ExportRuntime {
     pub(super) fn new(timeout: Duration) -> Result<Self, Error> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         Ok(Self { runtime: runtime.map_err(Error::System)?, timeout })
@@ -169,9 +170,9 @@ impl Losses {
     }
 }
 
-struct Carried(MetricExporter, Arc<Courier>, Arc<Losses>);
+struct BlockingMetricExporter(MetricExporter, Arc<ExportRuntime>, Arc<Losses>);
 
-impl PushMetricExporter for Carried {
+impl PushMetricExporter for BlockingMetricExporter {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
         self.1
             .send(self.0.export(metrics))

@@ -161,7 +161,7 @@ impl Worker {
             self.pass_on();
         }
         let collector = self.collector.take();
-        self.seal_capture(started);
+        self.write_summary_span(started);
         if let Some(collector) = collector {
             collector.stop();
         }
@@ -196,7 +196,7 @@ impl Worker {
     }
 
     /// A last span, with the totals, shows a reader that the capture is whole.
-    fn seal_capture(&mut self, started: SystemTime) {
+    fn write_summary_span(&mut self, started: SystemTime) {
         let Some(stats) = (self.ledger)().filter(|_| self.capture.is_some()) else { return };
         let provider = self.ended.provider(Some(Sampler::AlwaysOn));
         let tracer = provider.tracer_with_scope(scope());

@@ -9,11 +9,11 @@ use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::trace::SpanExporter;
 
 use super::Options;
-use super::otlp::Courier;
+use super::otlp::ExportRuntime;
 use super::signal::{Signal, Unreachable};
 use crate::Error;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The endpoints that answered, or else the first that did not and the exporter's word on it.
 type Answer = Result<Vec<String>, (Unreachable, OTelSdkError)>;
@@ -27,14 +27,15 @@ pub(crate) fn probe_collector() -> Result<Answer, Error> {
 }
 
 fn probe(wanted: [bool; 2]) -> Result<Answer, Error> {
-    let (courier, mut answered) = (Courier::new(PATIENCE)?, Vec::new());
+    let (export_runtime, mut answered) = (ExportRuntime::new(PROBE_TIMEOUT)?, Vec::new());
     let signals = [Signal::Traces, Signal::Metrics].into_iter();
     for signal in signals.filter(|&signal| wanted[signal as usize]) {
         let sent = match signal {
-            Signal::Traces => courier.send(courier.span_exporter()?.export(Vec::new())),
-            Signal::Metrics => {
-                courier.send(courier.metric_exporter()?.export(&ResourceMetrics::default()))
+            Signal::Traces => {
+                export_runtime.send(export_runtime.span_exporter()?.export(Vec::new()))
             }
+            Signal::Metrics => export_runtime
+                .send(export_runtime.metric_exporter()?.export(&ResourceMetrics::default())),
         };
         if let Err(error) = sent {
             return Ok(Err((signal.unreachable(), error)));

@@ -96,7 +96,7 @@ pub fn defer(work: Work, job: impl FnOnce() + Send + 'static) {
     let _ = QUEUES.try_with(|queues| {
         let queues = queues.borrow();
         let queue = &queues.as_ref()?.by_work[work as usize];
-        if work != Work::Log || queue.has_room_for_an_event() {
+        if work != Work::Log || queue.accepts_log_event() {
             job = queue.push(job.take()?).err();
         } else {
             job = None;
@@ -137,7 +137,7 @@ pub fn log(event: impl FnOnce() + Send + 'static) {
 /// Logs from any thread, which may hold a lock that an engine needs.
 pub(crate) fn log_without_waiting(event: impl FnOnce() + Send + 'static) {
     static EVENTS: Queue = Queue::new("log");
-    if EVENTS.has_room_for_an_event() {
+    if EVENTS.accepts_log_event() {
         drop(EVENTS.push(Box::new(event)));
     }
 }
@@ -158,7 +158,7 @@ impl Queue {
         result
     }
 
-    fn has_room_for_an_event(&self) -> bool {
+    fn accepts_log_event(&self) -> bool {
         self.len.get().is_none_or(|len| len.load(Relaxed) < MAX_QUEUED_EVENTS)
     }
 

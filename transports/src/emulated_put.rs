@@ -28,7 +28,7 @@ impl EmulatedPuts {
         exposed.push(Arc::downgrade(region));
     }
 
-    pub(crate) fn land(&self, address: &[u8], bytes: &[u8]) -> Result<(), TransportError> {
+    pub(crate) fn apply(&self, address: &[u8], bytes: &[u8]) -> Result<(), TransportError> {
         let stray = TransportError::Malformed("a put outside every pool that it was shown");
         let Ok(address) = address.try_into().map(usize::from_le_bytes) else { return Err(stray) };
         for region in self.exposed.borrow().iter().filter_map(Weak::upgrade) {

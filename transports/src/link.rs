@@ -101,7 +101,7 @@ pub struct Link {
     partial_message: RefCell<Vec<u8>>,
     emulated_puts: EmulatedPuts,
     /// The carrier tells this when its backlog falls below [`CONGESTED_BYTES`].
-    room: Rc<Notify>,
+    backlog_shrank: Rc<Notify>,
 }
 
 impl Link {
@@ -121,7 +121,7 @@ impl Link {
             credit_held: Cell::new(false),
             partial_message: RefCell::default(),
             emulated_puts: EmulatedPuts::default(),
-            room: Rc::default(),
+            backlog_shrank: Rc::default(),
         })
     }
 
@@ -143,8 +143,8 @@ impl Link {
         Rc::clone(&self.activity)
     }
 
-    pub(crate) fn room(&self) -> Rc<Notify> {
-        Rc::clone(&self.room)
+    pub(crate) fn backlog_shrank(&self) -> Rc<Notify> {
+        Rc::clone(&self.backlog_shrank)
     }
 
     /// Names who takes what arrives. Call it before yielding to the runtime.
@@ -198,9 +198,9 @@ impl Link {
         let link = Rc::clone(self);
         async move {
             while link.is_congested() {
-                link.room.notified().await;
+                link.backlog_shrank.notified().await;
             }
-            link.room.notify_one();
+            link.backlog_shrank.notify_one();
         }
     }
 
@@ -278,19 +278,19 @@ impl Link {
             Some(carrier) => carrier.flush_puts(done),
             None => done.send(false).unwrap_or_default(),
         }
-        let imitated = self.emulated_puts.used.get() && self.is_open();
-        if imitated {
+        let emulated = self.emulated_puts.used.get() && self.is_open();
+        if emulated {
             self.emulated_puts.flushes.borrow_mut().push_back(echo);
             self.send(&[FLUSH], Body::Bytes(&[]));
         }
-        async move { flushed.await == Ok(true) && (!imitated || echoed.await.is_ok()) }
+        async move { flushed.await == Ok(true) && (!emulated || echoed.await.is_ok()) }
     }
 
     /// Drops whatever is unsent, and tells the receiver why.
     pub fn close(&self, reason: TransportError) {
         self.emulated_puts.flushes.take();
         let carrier = self.carrier.take();
-        self.room.notify_one();
+        self.backlog_shrank.notify_one();
         if let (Some(_carrier), Some(receiver)) = (carrier, self.receiver.get()) {
             self.activity.note();
             receiver.closed(reason);
@@ -376,7 +376,7 @@ impl Link {
                 self.unacknowledged.update(|bytes| bytes.saturating_sub(credit));
             }
             (Some((&PUT, address)), _) => {
-                self.emulated_puts.land(address, body).unwrap_or_else(|error| self.close(error));
+                self.emulated_puts.apply(address, body).unwrap_or_else(|error| self.close(error));
             }
             (Some((&FLUSH, _)), _) => self.send(&[FLUSHED], Body::Bytes(&[])),
             (Some((&FLUSHED, _)), _) => {

@@ -22,7 +22,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     // The findings repeat the engine's warnings.
-    notes::speak_if(false);
+    notes::set_reporter(false);
     let findings = kvferry::diagnose();
     let worst = findings.iter().map(|finding| finding.status).max().unwrap_or(Health::Ok);
     print(if args.json { json(worst, &findings).to_string() } else { text(&findings) })?;

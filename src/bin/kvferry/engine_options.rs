@@ -112,14 +112,14 @@ impl EngineOptions {
     }
 
     /// Starts an engine and a pool on every rank, and returns them with all the addresses. Only a
-    /// rank that `speaks` says what went wrong, wherever it did.
+    /// rank that `is_reporter` says what went wrong, wherever it did.
     pub(crate) fn start_together(
         &self,
         group: &mut Group,
         (config, spec): (Config, &PoolSpec),
-        speaks: bool,
+        is_reporter: bool,
     ) -> Result<(Engine, Pool, Vec<SocketAddr>), Failure> {
-        notes::speak_if(speaks);
+        notes::set_reporter(is_reporter);
         if self.capture.is_some() && self.is_untraced() {
             notes::add("--capture writes nothing at trace level off; add --trace-level low".into());
         }
@@ -128,7 +128,7 @@ impl EngineOptions {
         let own = started.as_ref().map(|(_, engine)| engine.address()).map_err(Clone::clone);
         let addresses = group.all_gather(&own)?.into_iter().collect();
         notes::gather(group)?;
-        let addresses = fail_together(group, addresses, speaks)?;
+        let addresses = fail_together(group, addresses, is_reporter)?;
         let (pool, engine) = started?;
         Ok((engine, pool, addresses))
     }
@@ -163,11 +163,11 @@ impl EngineOptions {
 pub(crate) fn fail_together<T>(
     group: &mut Group,
     result: Result<T, Failure>,
-    speaks: bool,
+    is_reporter: bool,
 ) -> Result<T, Failure> {
     result.map_err(|failure| {
         let status = failure.status();
-        if speaks {
+        if is_reporter {
             failure.report();
         }
         let _ = group.barrier();

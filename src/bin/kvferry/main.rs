@@ -83,7 +83,7 @@ fn main() -> ExitCode {
         Command::Trace(command) => trace::run(command),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args, &Cli::command()),
-        Command::KeepRanks(ranks) => launch::keep(&ranks),
+        Command::KeepRanks(ranks) => launch::supervise(&ranks),
     };
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -15,11 +15,11 @@ use crate::failure::say;
 /// Whoever can reach a port can cause warnings, and more would bury the first.
 const MAX_NOTES: usize = 20;
 
-static NOTES: Mutex<Notes> = Mutex::new(Notes { speaks: true, all: Vec::new() });
+static NOTES: Mutex<Notes> = Mutex::new(Notes { is_reporter: true, all: Vec::new() });
 
 struct Notes {
     /// Otherwise they wait to be gathered by the rank that does.
-    speaks: bool,
+    is_reporter: bool,
     all: Vec<String>,
 }
 
@@ -28,14 +28,14 @@ pub(crate) fn listen() {
     let _ = tracing::subscriber::set_global_default(Warnings);
 }
 
-pub(crate) fn speak_if(speaks: bool) {
-    notes().speaks = speaks;
+pub(crate) fn set_reporter(is_reporter: bool) {
+    notes().is_reporter = is_reporter;
 }
 
 pub(crate) fn add(note: String) {
     let mut notes = notes();
     if notes.all.len() < MAX_NOTES && !notes.all.contains(&note) {
-        if notes.speaks {
+        if notes.is_reporter {
             say(format_args!("note: {note}"));
         }
         notes.all.push(note);
@@ -50,7 +50,7 @@ pub(crate) fn gather(group: &mut Group) -> Result<(), Failure> {
 }
 
 /// The last notes, once every engine has shut down.
-pub(crate) fn conclude(group: &mut Group, dropped_telemetry: u64) -> Result<(), Failure> {
+pub(crate) fn finish(group: &mut Group, dropped_telemetry: u64) -> Result<(), Failure> {
     gather(group)?;
     if dropped_telemetry > 0 {
         add(format!("a collector or a disk did not take {dropped_telemetry} items of telemetry"));

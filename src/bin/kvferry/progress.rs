@@ -16,14 +16,15 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(crate) fn new(requests: u32, speaks: bool) -> Self {
-        let bar = if speaks { ProgressBar::new(requests.into()) } else { ProgressBar::hidden() };
+    pub(crate) fn new(requests: u32, is_reporter: bool) -> Self {
+        let bar =
+            if is_reporter { ProgressBar::new(requests.into()) } else { ProgressBar::hidden() };
         let template = "{spinner} {pos} of {len} requests {bar:30} {elapsed}";
         bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| bar.style()));
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(200));
         }
-        Self { next_line: (speaks && bar.is_hidden()).then_some(PROGRESS_INTERVAL), bar }
+        Self { next_line: (is_reporter && bar.is_hidden()).then_some(PROGRESS_INTERVAL), bar }
     }
 
     pub(crate) fn reach(&mut self, done: u32) {

@@ -19,12 +19,12 @@ const PUT_ADDRESS: u64 = 0x0102_0304_0506_0708;
 
 /// Stands at both sides of a link, and keeps what it sends and what it delivers.
 #[derive(Default)]
-struct Tap {
+struct Recorder {
     sent: RefCell<Vec<u8>>,
     delivered: RefCell<Vec<String>>,
 }
 
-impl Carrier for Tap {
+impl Carrier for Recorder {
     fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError> {
         let body = match body {
             Body::Bytes(bytes) => bytes,
@@ -44,7 +44,7 @@ impl Carrier for Tap {
     }
 }
 
-impl Receiver for Rc<Tap> {
+impl Receiver for Rc<Recorder> {
     fn message(&self, bytes: &[u8]) {
         self.delivered.borrow_mut().push(bytes.escape_ascii().to_string());
     }
@@ -58,11 +58,11 @@ impl Receiver for Rc<Tap> {
     }
 }
 
-fn tapped_link() -> (Rc<Link>, Rc<Tap>) {
-    let (link, tap) = (Link::new(Rc::default(), Rc::default()), Rc::new(Tap::default()));
-    link.attach(tap.clone(), "tap".into(), CHUNK_BYTES, true);
-    link.deliver_to(Rc::clone(&tap));
-    (link, tap)
+fn recorded_link() -> (Rc<Link>, Rc<Recorder>) {
+    let (link, recorder) = (Link::new(Rc::default(), Rc::default()), Rc::new(Recorder::default()));
+    link.attach(recorder.clone(), "tap".into(), CHUNK_BYTES, true);
+    link.deliver_to(Rc::clone(&recorder));
+    (link, recorder)
 }
 
 fn long_message() -> String {
@@ -80,11 +80,11 @@ fn feed(link: &Link, mut bytes: &[u8]) {
 fn a_link_sends_the_golden_frames() {
     let mut golden = Golden::new(GOLDEN);
     let mut check = |name, act: &dyn Fn(&Link)| {
-        let (link, tap) = tapped_link();
+        let (link, recorder) = recorded_link();
         act(&link);
         // Sent, this would be wrapped in a batch's frame.
         let waiting = link.batch.take();
-        golden.compare(name, &[tap.sent.take(), waiting].concat());
+        golden.compare(name, &[recorder.sent.take(), waiting].concat());
     };
     check("message", &|link| link.send_message(b"hello"));
     check("long_message", &|link| link.send_message(long_message().as_bytes()));
@@ -106,16 +106,19 @@ fn a_link_sends_the_golden_frames() {
 
 #[test]
 fn a_link_delivers_the_golden_messages_and_data() {
-    let (mut golden, (link, tap)) = (Golden::new(GOLDEN), tapped_link());
+    let (mut golden, (link, recorder)) = (Golden::new(GOLDEN), recorded_link());
     for name in ["message", "long_message", "data", "batch"] {
         feed(&link, &golden.bytes(name));
     }
-    assert_eq!(tap.delivered.take(), ["hello", &long_message(), "id: body", "hello", "id: body"]);
+    assert_eq!(
+        recorder.delivered.take(),
+        ["hello", &long_message(), "id: body", "hello", "id: body"]
+    );
 }
 
 #[tokio::test]
 async fn a_link_acts_on_the_golden_credit_put_and_flush() {
-    let (mut golden, (link, _tap)) = (Golden::new(GOLDEN), tapped_link());
+    let (mut golden, (link, _tap)) = (Golden::new(GOLDEN), recorded_link());
     link.send_dense(b"", &[0; CREDIT_BYTES + 1]);
     feed(&link, &golden.bytes("credit"));
     assert_eq!(link.unacknowledged.get(), 1);
@@ -143,9 +146,9 @@ fn a_link_takes_no_kind_of_frame_that_has_no_golden() {
     let known = NAMES.map(|name| golden.bytes(name)[frame::PREFIX_BYTES]);
     for kind in (0..=u8::MAX).filter(|kind| !known.contains(kind)) {
         for header_len in 1..super::MAX_HEADER_BYTES {
-            let (link, tap) = tapped_link();
+            let (link, recorder) = recorded_link();
             link.receive(&vec![kind; header_len], &[]);
-            assert!(tap.delivered.take().concat().contains("unknown kind"), "kind {kind}");
+            assert!(recorder.delivered.take().concat().contains("unknown kind"), "kind {kind}");
         }
     }
     golden.finish();

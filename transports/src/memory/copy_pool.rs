@@ -27,15 +27,15 @@ const HELPER_SPIN: Duration = Duration::from_micros(100);
 pub struct CopyPool {
     unstarted: usize,
     helpers: Vec<JoinHandle<()>>,
-    board: Arc<Board>,
+    shared: Arc<Shared>,
 }
 
 #[derive(Debug, Default)]
-struct Board {
+struct Shared {
     job: AtomicPtr<Job<'static>>,
     jobs_posted: AtomicUsize,
-    helpers_inside: AtomicUsize,
-    disbanded: AtomicBool,
+    active_helpers: AtomicUsize,
+    shutting_down: AtomicBool,
 }
 
 struct Job<'a> {
@@ -50,7 +50,7 @@ struct Job<'a> {
 impl CopyPool {
     /// A pool of `threads`, the caller included. Helpers start with the first large copy.
     pub fn new(threads: usize) -> Self {
-        Self { unstarted: threads.saturating_sub(1), helpers: Vec::new(), board: Arc::default() }
+        Self { unstarted: threads.saturating_sub(1), helpers: Vec::new(), shared: Arc::default() }
     }
 
     /// Copies each box from the first region to the second, and fences (S2).
@@ -66,7 +66,7 @@ impl CopyPool {
         let job = Job { regions, boxes, stores, boxes_per_share, next_share, failed };
         if bytes >= MIN_SHARED_BYTES {
             self.start_helpers();
-            let _posted = Posted::new(&self.board, &job);
+            let _posted = Posted::new(&self.shared, &job);
             self.helpers.iter().for_each(|helper| helper.thread().unpark());
             job.work();
         } else {
@@ -77,17 +77,17 @@ impl CopyPool {
 
     fn start_helpers(&mut self) {
         for _ in 0..std::mem::take(&mut self.unstarted) {
-            let board = Arc::clone(&self.board);
+            let shared = Arc::clone(&self.shared);
             // Without a helper the copy is only slower.
             let helper = thread::Builder::new().name("kvferry-copy".into());
-            self.helpers.extend(helper.spawn(move || board.serve()));
+            self.helpers.extend(helper.spawn(move || shared.serve()));
         }
     }
 }
 
 impl Drop for CopyPool {
     fn drop(&mut self) {
-        self.board.disbanded.store(true, SeqCst);
+        self.shared.shutting_down.store(true, SeqCst);
         for helper in self.helpers.drain(..) {
             helper.thread().unpark();
             let _ = helper.join();
@@ -96,39 +96,39 @@ impl Drop for CopyPool {
 }
 
 /// Keeps a job on the board, and on drop waits until no helper can still see it (M4).
-struct Posted<'a>(&'a Board);
+struct Posted<'a>(&'a Shared);
 
 impl<'a> Posted<'a> {
-    fn new(board: &'a Board, job: &'a Job<'a>) -> Self {
-        board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
-        board.jobs_posted.fetch_add(1, SeqCst);
-        Self(board)
+    fn new(shared: &'a Shared, job: &'a Job<'a>) -> Self {
+        shared.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        shared.jobs_posted.fetch_add(1, SeqCst);
+        Self(shared)
     }
 }
 
 impl Drop for Posted<'_> {
     fn drop(&mut self) {
         self.0.job.store(ptr::null_mut(), SeqCst);
-        while self.0.helpers_inside.load(SeqCst) > 0 {
+        while self.0.active_helpers.load(SeqCst) > 0 {
             thread::yield_now();
         }
     }
 }
 
-impl Board {
+impl Shared {
     fn serve(&self) {
         let (mut seen, mut idle_since) = (0, Instant::now());
-        while !self.disbanded.load(SeqCst) {
+        while !self.shutting_down.load(SeqCst) {
             let posted = self.jobs_posted.load(SeqCst);
             if posted != seen {
                 seen = posted;
-                self.helpers_inside.fetch_add(1, SeqCst);
+                self.active_helpers.fetch_add(1, SeqCst);
                 // SAFETY: we counted ourselves in before loading the pointer, so `Posted` keeps
                 // the job alive until we count ourselves out (M4).
                 if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                     job.work();
                 }
-                self.helpers_inside.fetch_sub(1, SeqCst);
+                self.active_helpers.fetch_sub(1, SeqCst);
                 idle_since = Instant::now();
             } else if idle_since.elapsed() < HELPER_SPIN {
                 thread::yield_now();

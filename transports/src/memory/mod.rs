@@ -26,6 +26,6 @@ pub use copy_pool::CopyPool;
 pub use file::{read_file, write_file};
 pub use kernel::Stores;
 pub use permit::RegionPermit;
-pub(crate) use region::check_room;
+pub(crate) use region::check_available_memory;
 pub use region::{Region, Span};
 pub use strided::{AXES, Place, Strided};

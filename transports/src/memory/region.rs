@@ -72,7 +72,7 @@ impl Region {
 
     /// Allocates `len` zeroed bytes that only this process can reach.
     pub fn private(len: usize, _: RegionPermit) -> Result<Self, TransportError> {
-        check_room(len)?;
+        check_available_memory(len)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: with no address given, the kernel picks pages that nothing else uses.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE) }
@@ -161,11 +161,13 @@ impl Span {
 }
 
 /// Linux grants more memory than it has, and kills a process once the pages are touched.
-pub(crate) fn check_room(len: usize) -> Result<(), TransportError> {
+pub(crate) fn check_available_memory(len: usize) -> Result<(), TransportError> {
     match machine::available_memory() {
-        Some(room) if room < len as u64 => Err(TransportError::system("find the memory")(format!(
-            "only {room} bytes are available"
-        ))),
+        Some(available) if available < len as u64 => {
+            Err(TransportError::system("find the memory")(format!(
+                "only {available} bytes are available"
+            )))
+        }
         _ => Ok(()),
     }
 }

@@ -41,9 +41,10 @@ impl Writer {
         let (backlog, backlog_grew) = Default::default();
         let outgoing = Rc::new(Outgoing { socket, backlog, backlog_grew });
         let flushed = Rc::clone(&outgoing);
-        let (activity, room, link) = (link.activity(), link.room(), Rc::downgrade(link));
+        let (activity, backlog_shrank, link) =
+            (link.activity(), link.backlog_shrank(), Rc::downgrade(link));
         let flushing = tokio::task::spawn_local(async move {
-            let Err(error) = flushed.flush_for_ever(&activity, &room).await;
+            let Err(error) = flushed.flush_for_ever(&activity, &backlog_shrank).await;
             if let Some(link) = link.upgrade() {
                 link.close(write_failed(error));
             }
@@ -114,7 +115,11 @@ impl Outgoing {
         rustix::net::sendmsg(&*self.socket, slices, nothing, SendFlags::NOSIGNAL)
     }
 
-    async fn flush_for_ever(&self, activity: &Activity, room: &Notify) -> io::Result<Infallible> {
+    async fn flush_for_ever(
+        &self,
+        activity: &Activity,
+        backlog_shrank: &Notify,
+    ) -> io::Result<Infallible> {
         loop {
             self.backlog_grew.notified().await;
             while !self.backlog.borrow().is_empty() {
@@ -127,7 +132,7 @@ impl Outgoing {
                 };
                 self.socket.async_io(Interest::WRITABLE, flush).await?;
                 if self.backlog.borrow().len() < CONGESTED_BYTES {
-                    room.notify_one();
+                    backlog_shrank.notify_one();
                 }
             }
             // A burst of large messages would otherwise keep its memory for good.

@@ -35,12 +35,12 @@ mod tests {
 
     #[test]
     fn damage_is_caught() {
-        let mut sealed = Envelope::new(b"address");
-        assert_eq!(sealed.open().unwrap(), b"address");
+        let mut envelope = Envelope::new(b"address");
+        assert_eq!(envelope.open().unwrap(), b"address");
         // Earlier releases check this same sum.
-        assert_eq!(sealed.checksum, 0x0d4e_6f81);
-        sealed.bytes.pop();
-        assert!(sealed.open().is_err());
+        assert_eq!(envelope.checksum, 0x0d4e_6f81);
+        envelope.bytes.pop();
+        assert!(envelope.open().is_err());
         assert!(Envelope::new(b"").open().is_err());
     }
 }

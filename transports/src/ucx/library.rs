@@ -96,7 +96,7 @@ impl Library {
         action: &'static str,
         status: ucs_status_t,
     ) -> Result<(), TransportError> {
-        let logged = logging::take_complaints();
+        let logged = logging::take_warnings();
         if status == UCS_OK {
             return Ok(());
         }

@@ -168,7 +168,8 @@ impl PendingLink {
             local_end.worker.drain();
             local_end.inbox.fail(reason);
         });
-        let sender = Sender::new(endpoint, inbox, labels, link.room(), doorbell, watching);
+        let sender =
+            Sender::new(endpoint, inbox, labels, link.backlog_shrank(), doorbell, watching);
         let carrier: Rc<dyn Carrier> = Rc::new(sender);
         link.attach(carrier, route.name.clone(), chunk_bytes, route.is_over_tcp());
     }

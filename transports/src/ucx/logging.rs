@@ -28,7 +28,7 @@ unsafe extern "C" {
 }
 
 thread_local! {
-    static COMPLAINTS: RefCell<String> = const { RefCell::new(String::new()) };
+    static WARNINGS: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
 /// Takes over UCX's log, unless the user has set it up.
@@ -45,8 +45,8 @@ pub(super) fn capture(library: &Handle) {
 }
 
 /// What UCX has complained of on this thread since the last call.
-pub(super) fn take_complaints() -> String {
-    COMPLAINTS.try_with(RefCell::take).unwrap_or_default()
+pub(super) fn take_warnings() -> String {
+    WARNINGS.try_with(RefCell::take).unwrap_or_default()
 }
 
 unsafe extern "C" fn forward(
@@ -68,7 +68,7 @@ unsafe extern "C" fn forward(
         return STOP;
     }
     background::log_without_waiting(move || tracing::warn!(target: "kvferry::ucx", "{event}"));
-    let _ = COMPLAINTS.try_with(|kept| {
+    let _ = WARNINGS.try_with(|kept| {
         let mut kept = kept.borrow_mut();
         if kept.len() < MAX_KEPT_BYTES {
             let separator = if kept.is_empty() { "" } else { "; " };

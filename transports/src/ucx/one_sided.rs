@@ -75,9 +75,9 @@ impl OneSided {
             (Some((Segment::SystemV(_), _)), Some(mapped)) if !self.is_over_tcp() => {
                 PutPath::SharedMemory(mapped)
             }
-            _ => PutPath::Imitated,
+            _ => PutPath::Emulated,
         };
-        self.0.introduce.update(|pending| pending || self.has_rdma());
+        self.0.announce_pairing.update(|pending| pending || self.has_rdma());
         RemoteRegion::attach(&self.0.endpoint, exports, path)
     }
 

@@ -32,7 +32,7 @@ pub(super) enum PutPath {
     SharedMemory(Arc<Region>),
     /// UCX's own CUDA IPC.
     BetweenDevices,
-    Imitated,
+    Emulated,
 }
 
 struct RemoteSpan {
@@ -51,7 +51,7 @@ impl RemoteRegion {
         let span = |export: &Export| {
             export.address.checked_add(export.len).ok_or(TransportError::OutOfBounds)?;
             let key = match &path {
-                PutPath::Imitated => None,
+                PutPath::Emulated => None,
                 PutPath::SharedMemory(mapped) => {
                     Some(RemoteKey::unpack(endpoint, export, Some(Arc::clone(mapped)))?)
                 }
@@ -68,7 +68,7 @@ impl RemoteRegion {
 
     /// Whether UCX can write it without the peer's help.
     pub(super) fn is_direct(&self) -> bool {
-        !matches!(self.path, PutPath::Imitated)
+        !matches!(self.path, PutPath::Emulated)
     }
 
     /// Whether puts can get here from that kind of memory.

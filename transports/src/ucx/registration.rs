@@ -12,7 +12,7 @@ use super::packed_key::{self, Segment};
 use super::{Context, Envelope, devices};
 use crate::TransportError;
 use crate::machine::{self, SharedMemory, Size};
-use crate::memory::{Region, RegionPermit, Span, check_room};
+use crate::memory::{Region, RegionPermit, Span, check_available_memory};
 
 /// What a peer needs to map one span of a region, or to put into it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl Context {
         len: usize,
         _: RegionPermit,
     ) -> Result<Region, TransportError> {
-        check_room(len)?;
+        check_available_memory(len)?;
         let (registration, span, export) = Registration::new(self, None, len)?;
         span.populate()?;
         if self.inventory().has_shared_memory() && !export.is_shared_memory() {
@@ -136,7 +136,9 @@ impl Registration {
         let (library, mut handle) = (context.library, ptr::null_mut());
         // SAFETY: the context is live (U3), `params` follows U1, and a given span is valid (M1).
         let status = unsafe { library.api().ucp_mem_map(context.handle, &params, &raw mut handle) };
-        library.check("register the memory", status).map_err(|error| blame_memlock(error, len))?;
+        library
+            .check("register the memory", status)
+            .map_err(|error| explain_memlock_limit(error, len))?;
         let registration = Self { context: Arc::clone(context), handle };
         let span = Span { start: start.map_or_else(|| registration.address(), Ok)?, len };
         let (address, key) = (span.start.addr().get() as u64, registration.key()?);
@@ -169,9 +171,9 @@ impl Registration {
             let status =
                 library.api().ucp_rkey_pack(context, self.handle, &raw mut key, &raw mut len);
             library.check("pack a memory key", status)?;
-            let sealed = Envelope::new(slice::from_raw_parts(key.cast(), len));
+            let envelope = Envelope::new(slice::from_raw_parts(key.cast(), len));
             library.api().ucp_rkey_buffer_release(key);
-            Ok(sealed)
+            Ok(envelope)
         }
     }
 }
@@ -184,7 +186,7 @@ impl Drop for Registration {
 }
 
 /// RDMA pins what it registers, and UCX reports the limit on that as a mere I/O error.
-pub(super) fn blame_memlock(error: TransportError, needed: usize) -> TransportError {
+pub(super) fn explain_memlock_limit(error: TransportError, needed: usize) -> TransportError {
     match rdma_memlock_limit() {
         Some(limit) => TransportError::LockedMemory { error: error.into(), limit, needed },
         None => error,

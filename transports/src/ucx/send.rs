@@ -42,12 +42,12 @@ pub(super) struct Sender {
     pub(super) inbox: Rc<Inbox>,
     token: u64,
     sent: Rc<SentFrames>,
-    unread: Rc<Unread>,
+    unsent: Rc<Unsent>,
     /// Chunks that UCX will gather when it has room.
     ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
     pub(super) puts: Rc<Puts>,
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
-    pub(super) introduce: Cell<bool>,
+    pub(super) announce_pairing: Cell<bool>,
     /// Takes a byte after each send, where UCX cannot wake the peer.
     doorbell: Option<Rc<TcpStream>>,
     watching: JoinHandle<()>,
@@ -55,11 +55,11 @@ pub(super) struct Sender {
 
 /// What UCX has yet to send.
 #[derive(Default)]
-struct Unread {
+struct Unsent {
     chunks: Cell<usize>,
     bytes: Cell<usize>,
     /// Told when the link stops being congested.
-    room: Rc<Notify>,
+    backlog_shrank: Rc<Notify>,
 }
 
 /// Everything that UCX may read until it completes a send (U4).
@@ -69,7 +69,7 @@ struct Posted {
     bytes: Vec<u8>,
     vector: Vec<sys::ucp_dt_iov_t>,
     chunk: Option<Rc<RefCell<Chunk>>>,
-    unread: Rc<Unread>,
+    unsent: Rc<Unsent>,
     is_over_tcp: bool,
 }
 
@@ -83,24 +83,24 @@ impl Sender {
         endpoint: Endpoint,
         inbox: Rc<Inbox>,
         (token, sent): (u64, Rc<SentFrames>),
-        room: Rc<Notify>,
+        backlog_shrank: Rc<Notify>,
         doorbell: Option<Rc<TcpStream>>,
         watching: JoinHandle<()>,
     ) -> Self {
-        let unread = Rc::new(Unread { room, ..Unread::default() });
+        let unsent = Rc::new(Unsent { backlog_shrank, ..Unsent::default() });
         // An introduction starts UCX's own handshake, as the first frame that had to wait would.
         // It would then wait too, and UCX 1.13 aborts if the peer has died when its turn comes.
-        let introduce = Cell::new(endpoint.route.is_over_tcp());
+        let announce_pairing = Cell::new(endpoint.route.is_over_tcp());
         let (ungathered, puts) = Default::default();
         Self {
             endpoint,
             inbox,
             token,
             sent,
-            unread,
+            unsent,
             ungathered,
             puts,
-            introduce,
+            announce_pairing,
             doorbell,
             watching,
         }
@@ -116,12 +116,12 @@ impl Sender {
             }
             Body::Batch(bytes) => {
                 posted.bytes = std::mem::take(bytes);
-                self.unread.bytes.update(|unread| unread + posted.bytes.len());
+                self.unsent.bytes.update(|unsent| unsent + posted.bytes.len());
                 return Ok((BYTES, Some(posted.bytes.as_ptr().cast()), posted.bytes.len()));
             }
         };
         check_bounds(region, boxes)?;
-        self.unread.chunks.update(|chunks| chunks + 1);
+        self.unsent.chunks.update(|chunks| chunks + 1);
         let chunk = Chunk { region: Arc::clone(region), boxes: Vec::new() };
         let chunk = posted.chunk.insert(Rc::new(RefCell::new(chunk)));
         // Only TCP gains by sending long runs straight from the pool: shared memory copies anyway,
@@ -150,13 +150,13 @@ pub(super) fn send_path_test(endpoint: &Endpoint, token: u64) -> Result<(), Tran
 }
 
 impl Posted {
-    fn new(label: Label, header: &[u8], unread: Rc<Unread>) -> Self {
+    fn new(label: Label, header: &[u8], unsent: Rc<Unsent>) -> Self {
         let (mut labelled, header_len) = ([0; _], Label::BYTES + header.len());
         labelled[..Label::BYTES].copy_from_slice(&label.to_bytes());
         labelled[Label::BYTES..header_len].copy_from_slice(header);
-        unread.bytes.update(|unread| unread + POSTED_OVERHEAD);
+        unsent.bytes.update(|unsent| unsent + POSTED_OVERHEAD);
         let (bytes, vector, chunk) = Default::default();
-        Self { header: labelled, header_len, bytes, vector, chunk, unread, is_over_tcp: false }
+        Self { header: labelled, header_len, bytes, vector, chunk, unsent, is_over_tcp: false }
     }
 
     /// Gives itself back if UCX is done with it at once.
@@ -200,12 +200,12 @@ impl Operation for Posted {
 impl Carrier for Sender {
     fn send(&self, header: &[u8], mut body: Body<'_>) -> Result<(), TransportError> {
         let label = Label { token: self.token, sequence: self.sent.next() };
-        let mut posted = Posted::new(label, header, Rc::clone(&self.unread));
+        let mut posted = Posted::new(label, header, Rc::clone(&self.unsent));
         let buffer = self.describe(&mut body, &mut posted)?;
-        let reply = if self.introduce.take() { sys::UCP_AM_SEND_FLAG_REPLY } else { 0 };
+        let reply = if self.announce_pairing.take() { sys::UCP_AM_SEND_FLAG_REPLY } else { 0 };
         let sent = posted.send(&self.endpoint, buffer, reply)?;
         if let (Some(mut posted), Body::Batch(bytes)) = (sent, body) {
-            self.unread.bytes.update(|unread| unread - posted.bytes.len());
+            self.unsent.bytes.update(|unsent| unsent - posted.bytes.len());
             *bytes = std::mem::take(&mut posted.bytes);
         }
         // A full socket has bytes enough to wake the peer, and a failed one closes the link.
@@ -214,7 +214,7 @@ impl Carrier for Sender {
     }
 
     fn is_drained(&self) -> bool {
-        self.unread.chunks.get() == 0 && self.puts.has_room()
+        self.unsent.chunks.get() == 0 && self.puts.has_room()
     }
 
     fn stop_reading(&self) {
@@ -226,7 +226,7 @@ impl Carrier for Sender {
     }
 
     fn backlog(&self) -> usize {
-        self.unread.bytes.get()
+        self.unsent.bytes.get()
     }
 
     fn flush_puts(&self, done: oneshot::Sender<bool>) {
@@ -254,11 +254,11 @@ impl Chunk {
 
 impl Drop for Posted {
     fn drop(&mut self) {
-        self.unread.chunks.update(|chunks| chunks - usize::from(self.chunk.is_some()));
-        let before = self.unread.bytes.get();
-        self.unread.bytes.set(before - self.bytes.len() - POSTED_OVERHEAD);
-        if before >= CONGESTED_BYTES && self.unread.bytes.get() < CONGESTED_BYTES {
-            self.unread.room.notify_one();
+        self.unsent.chunks.update(|chunks| chunks - usize::from(self.chunk.is_some()));
+        let before = self.unsent.bytes.get();
+        self.unsent.bytes.set(before - self.bytes.len() - POSTED_OVERHEAD);
+        if before >= CONGESTED_BYTES && self.unsent.bytes.get() < CONGESTED_BYTES {
+            self.unsent.backlog_shrank.notify_one();
         }
     }
 }

@@ -5,13 +5,13 @@ use std::env;
 use super::resource_check;
 
 /// Room in a segment for UCX's headers and ours.
-const HEADER_ROOM: usize = 512;
+const HEADER_RESERVE: usize = 512;
 /// As many runs of 32 KiB, the commonest page of a cache, as UCX sends in one piece.
-const TCP_SEGMENT: usize = (448 << 10) + HEADER_ROOM;
+const TCP_SEGMENT: usize = (448 << 10) + HEADER_RESERVE;
 /// Buffers in one system call. UCX's default of 6 would cut most chunks into several.
 const TCP_BUFFERS: usize = 32;
 /// UCX takes larger ones, but keeps a shared-memory message's length in 16 bits.
-const SHARED_SEGMENT: usize = (60 << 10) + HEADER_ROOM;
+const SHARED_SEGMENT: usize = (60 << 10) + HEADER_RESERVE;
 const RAILS: usize = 2;
 const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
 
@@ -102,10 +102,10 @@ impl Settings {
         let chunk = |names: &[&str], ours: usize| {
             let sizes = names.iter().filter_map(|name| user(name));
             let smallest = sizes.map(|size| parse_size(&size).unwrap_or(UCX_DEFAULT_SEGMENT)).min();
-            smallest.unwrap_or(ours).saturating_sub(HEADER_ROOM).max(HEADER_ROOM)
+            smallest.unwrap_or(ours).saturating_sub(HEADER_RESERVE).max(HEADER_RESERVE)
         };
         let tcp_chunk = chunk(TCP_SIZES, TCP_SEGMENT);
-        let shared_chunk = chunk(SHARED_SIZES, SHARED_SEGMENT).min(SHARED_SEGMENT - HEADER_ROOM);
+        let shared_chunk = chunk(SHARED_SIZES, SHARED_SEGMENT).min(SHARED_SEGMENT - HEADER_RESERVE);
         Self { overrides, tcp_chunk, shared_chunk }
     }
 }

@@ -6,7 +6,7 @@ use std::{ptr, slice};
 use kvferry_ucx_sys as sys;
 use tokio::sync::watch;
 
-use super::registration::{blame_memlock, check_lockable};
+use super::registration::{check_lockable, explain_memlock_limit};
 use super::{Context, Envelope, resource_check};
 use crate::TransportError;
 
@@ -28,7 +28,7 @@ unsafe impl Send for WorkerHandle {}
 
 impl WorkerHandle {
     pub(super) fn create(context: Arc<Context>) -> Result<Self, TransportError> {
-        let _turn = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
         // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
         check_lockable(&context, QUEUE_BYTES)?;
         resource_check::check_for_a_worker(context.inventory())?;
@@ -43,7 +43,7 @@ impl WorkerHandle {
             unsafe { library.api().ucp_worker_create(context.handle, &params, &raw mut handle) };
         library
             .check("create a worker", status)
-            .map_err(|error| blame_memlock(error, QUEUE_BYTES))?;
+            .map_err(|error| explain_memlock_limit(error, QUEUE_BYTES))?;
         Ok(Self { context, handle, alive: watch::Sender::new(()) })
     }
 
@@ -54,9 +54,9 @@ impl WorkerHandle {
             let status =
                 library.api().ucp_worker_get_address(self.handle, &raw mut address, &raw mut len);
             library.check("give its address", status)?;
-            let sealed = Envelope::new(slice::from_raw_parts(address.cast(), len));
+            let envelope = Envelope::new(slice::from_raw_parts(address.cast(), len));
             library.api().ucp_worker_release_address(self.handle, address);
-            Ok(sealed)
+            Ok(envelope)
         }
     }
 }

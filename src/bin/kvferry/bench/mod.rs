@@ -151,7 +151,7 @@ fn shut_down(
     let (dropped, peaks): (Vec<u64>, _) =
         group.all_gather(&(dropped.sum::<u64>(), peak_bytes()))?.into_iter().unzip();
     let dropped = dropped.into_iter().sum();
-    crate::notes::conclude(group, dropped)?;
+    crate::notes::finish(group, dropped)?;
     Ok((dropped, peaks))
 }
 

@@ -3,9 +3,9 @@
 //! A killed process cannot clean up, so there are two: the launcher, and under it a keeper that
 //! starts the ranks. Whichever outlives the other ends everything below it.
 
-mod keeper;
 mod orphans;
 mod output;
+mod supervisor;
 
 use std::env;
 use std::ffi::OsString;
@@ -17,7 +17,7 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::Failure;
-pub(crate) use keeper::keep;
+pub(crate) use supervisor::supervise;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -71,8 +71,8 @@ impl Ranks {
     /// Runs the ranks to their end, with `variables` added to their environment.
     pub(crate) fn launch(&self, variables: &[(&str, &str)]) -> Result<(), Failure> {
         let mut signals = signals().map_err(cannot_launch)?;
-        let guardian = orphans::Guardian::new().map_err(cannot_launch)?;
-        let mut keeper = Command::new(own_program()?)
+        let subreaper = orphans::Subreaper::new().map_err(cannot_launch)?;
+        let mut supervisor = Command::new(own_program()?)
             .arg("keep-ranks")
             .args([self.first, self.count, self.size].map(|number| number.to_string()))
             .args([&self.address, &self.labelled.to_string(), "--"])
@@ -85,17 +85,17 @@ impl Ranks {
             .spawn()
             .map_err(cannot_launch)?;
         let status = loop {
-            if let Some(status) = keeper.try_wait().map_err(cannot_launch)? {
+            if let Some(status) = supervisor.try_wait().map_err(cannot_launch)? {
                 break status;
             }
             let forwarded = signals.wait().filter(|&signal| signal != SIGCHLD);
             for signal in forwarded.filter_map(Signal::from_named_raw) {
-                let _ = kill_process(Pid::from_child(&keeper), signal);
+                let _ = kill_process(Pid::from_child(&supervisor), signal);
             }
         };
         // A keeper that ended by itself has left nothing of the ranks'.
         if status.code().is_none() {
-            guardian.end_all();
+            subreaper.end_all();
         }
         match status.code().unwrap_or(128 + status.signal().unwrap_or(0)) {
             0 => Ok(()),

@@ -7,9 +7,9 @@ use rustix::process::{
 };
 
 /// The children that were there before any rank, as they are after a shell's `exec`.
-pub(super) struct Guardian(Vec<Pid>);
+pub(super) struct Subreaper(Vec<Pid>);
 
-impl Guardian {
+impl Subreaper {
     /// Makes this process the parent of any descendant whose own parent ends.
     pub(super) fn new() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;

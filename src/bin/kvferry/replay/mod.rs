@@ -86,7 +86,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let (args, mut group) = (job.args, Group::join()?);
     let is_prefill = group.rank() == PREFILL;
-    let speaks = !is_prefill;
+    let is_reporter = !is_prefill;
     let folder = args.disk_dir.clone().or_else(|| env::var_os(SCRATCH_VARIABLE).map(Into::into));
     // Another launcher makes no folder for us.
     let scratch = is_prefill && folder.is_none() && job.needs_scratch();
@@ -99,7 +99,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         _ => config,
     };
     let setup = (config, &job.pool_spec());
-    let (engine, pool, addresses) = args.engine.start_together(&mut group, setup, speaks)?;
+    let (engine, pool, addresses) = args.engine.start_together(&mut group, setup, is_reporter)?;
 
     let schedule = Schedule::start(job, &pool, &mut group)?;
     let (prefill, decode) = match is_prefill {
@@ -117,11 +117,11 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let dropped_telemetry = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
     let report = Report { job, prefill, decode, dropped_telemetry };
 
-    notes::conclude(&mut group, dropped_telemetry)?;
-    if speaks {
+    notes::finish(&mut group, dropped_telemetry)?;
+    if is_reporter {
         print(if args.json { report.json().to_string() } else { table::render(&report) })?;
     }
-    fail_together(&mut group, report.verdict(), speaks)
+    fail_together(&mut group, report.verdict(), is_reporter)
 }
 
 fn make_scratch() -> Result<TempDir, Failure> {

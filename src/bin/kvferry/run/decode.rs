@@ -14,17 +14,18 @@ use crate::{Failure, cache};
 const STALL: Duration = Duration::from_secs(1);
 
 pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>, Failure> {
-    let (job, dealt) = (own.job, own.deal(wave));
+    let (job, assigned) = (own.job, own.assign_slots(wave));
     let source_groups = job.prefill.dp_groups();
     // One rank starts each request's trace, and the others join it.
     let (first, outer) = (own.peers.rank() == 0, std::env::var("TRACEPARENT").unwrap_or_default());
     let root = |request| {
         own.engine.trace_request(Request::new(job.request_id(request)).traceparent(&outer))
     };
-    let roots: Vec<_> = dealt.iter().filter(|_| first).map(|(request, _)| root(*request)).collect();
+    let roots: Vec<_> =
+        assigned.iter().filter(|_| first).map(|(request, _)| root(*request)).collect();
     let parents = roots.iter().map(|root| root.as_ref().map(RequestSpan::traceparent));
     let parents = own.peers.broadcast(first.then(|| parents.collect::<Vec<_>>()))?;
-    for (request, _) in &dealt {
+    for (request, _) in &assigned {
         let group = &source_groups[*request as usize % source_groups.len()];
         let sources: Vec<_> = group.iter().map(|&rank| own.addresses[rank as usize]).collect();
         own.engine.hint(&job.request_id(*request), &sources)?;
@@ -37,7 +38,7 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     own.world.barrier()?;
 
     let mut transfers = Vec::new();
-    for ((request, placements), parent) in dealt.iter().zip(parents) {
+    for ((request, placements), parent) in assigned.iter().zip(parents) {
         let id = Request::new(job.request_id(*request)).traceparent(&parent.unwrap_or_default());
         let id = if job.args.stage == Some(Fault::Deadline) { id.timeout(STALL) } else { id };
         let blocks = own.blocks(*request, job.args.shape.tokens, placements);
@@ -50,8 +51,8 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     own.world.barrier()?;
     drop(roots);
 
-    let (mut sessions, stray) = (Vec::new(), find_stray_write(own, &dealt)?);
-    for ((request, placements), outcome) in dealt.iter().zip(&outcomes) {
+    let (mut sessions, stray) = (Vec::new(), find_stray_write(own, &assigned)?);
+    for ((request, placements), outcome) in assigned.iter().zip(&outcomes) {
         if outcome.quarantine.as_ref().is_some_and(|held| !held.wait_timeout(job.timeout())) {
             return Err(Failure::Transfer(
                 "a source stalled, and holds slots in quarantine".into(),
@@ -104,11 +105,11 @@ fn check(
 /// Checks the slots that no request named.
 fn find_stray_write(
     own: &Rank<'_>,
-    dealt: &[(u32, Vec<Placement<'_>>)],
+    assigned: &[(u32, Vec<Placement<'_>>)],
 ) -> Result<Option<String>, Error> {
     for (index, component) in own.job.model.components().iter().enumerate() {
         let mut unused = vec![true; own.job.slots(own.side, component) as usize];
-        let named = dealt.iter().flat_map(|(_, placements)| &placements[index].slots);
+        let named = assigned.iter().flat_map(|(_, placements)| &placements[index].slots);
         named.for_each(|&slot| unused[slot as usize] = false);
         for (slot, _) in (0..).zip(unused).filter(|&(_, unused)| unused) {
             if let fault @ Some(_) =

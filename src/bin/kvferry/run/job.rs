@@ -193,23 +193,23 @@ impl<'a> Job<'a> {
 
 impl<'a> Rank<'a> {
     /// Deals shuffled slots to those of the wave's requests that this rank serves.
-    pub(super) fn deal(&self, wave: Range<u32>) -> Vec<(u32, Vec<Placement<'a>>)> {
+    pub(super) fn assign_slots(&self, wave: Range<u32>) -> Vec<(u32, Vec<Placement<'a>>)> {
         let (job, side) = (self.job, self.side);
         let mut random =
             fastrand::Rng::with_seed(cache::hash([wave.start, self.world.rank()].map(u64::from)));
         let groups = job.parallelism(side).dp_groups().len() as u32;
         let served = wave.filter(|request| request % groups == self.dp_group);
-        let mut dealt: Vec<_> = served.map(|request| (request, Vec::new())).collect();
+        let mut assigned: Vec<_> = served.map(|request| (request, Vec::new())).collect();
         for component in job.model.components() {
             let mut free: Vec<_> = (0..job.slots(side, component)).collect();
             random.shuffle(&mut free);
-            for (_, placements) in &mut dealt {
+            for (_, placements) in &mut assigned {
                 let (placement, needed) = job.placement(side, component);
                 let slots = free.split_off(free.len() - needed as usize);
                 placements.push(Placement { slots, ..placement });
             }
         }
-        dealt
+        assigned
     }
 
     /// The first `tokens` of a request, in these places.

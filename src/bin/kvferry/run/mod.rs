@@ -119,14 +119,14 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let (args, mut world) = (job.args, Group::join()?);
     let (side, rank) = job.place(world.rank());
-    let speaks = rank == 0 && (side == Side::Decode || args.listen.is_some());
+    let is_reporter = rank == 0 && (side == Side::Decode || args.listen.is_some());
     let agreed = job.check_agreement(&world.all_gather(&job.description())?);
-    fail_together(&mut world, agreed, speaks)?;
+    fail_together(&mut world, agreed, is_reporter)?;
 
     let config = args.engine.config(&job.model, job.shard(side, rank)?, &world);
     let config = config.listen((world.host(), args.engine_port(world.rank())?).into());
     let setup = (config.timeout(job.timeout()), &job.pool_spec(side, rank));
-    let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, speaks)?;
+    let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, is_reporter)?;
     let dp_group = job.dp_group(side, rank);
     let peers = world.split(2 * dp_group + side as u32)?;
     let mut own = Rank { job, side, dp_group, engine, pool, addresses, world, peers };
@@ -134,7 +134,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         prefill::prepare(&own)?;
     }
 
-    let (mut report, mut progress) = (Report::default(), Progress::new(args.requests, speaks));
+    let (mut report, mut progress) = (Report::default(), Progress::new(args.requests, is_reporter));
     for first in (0..args.requests).step_by(args.in_flight as usize) {
         let wave = first..first.saturating_add(args.in_flight).min(args.requests);
         let sessions = match side {
@@ -149,9 +149,9 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let Rank { engine, mut world, .. } = own;
     let totals = report::Totals::at_shutdown(engine);
     report.finish(job, &world.all_gather(&totals)?);
-    notes::conclude(&mut world, report.dropped_telemetry)?;
-    if speaks {
+    notes::finish(&mut world, report.dropped_telemetry)?;
+    if is_reporter {
         print(if args.json { report.json(job).to_string() } else { table::render(job, &report) })?;
     }
-    fail_together(&mut world, report.verdict(), speaks)
+    fail_together(&mut world, report.verdict(), is_reporter)
 }

@@ -19,7 +19,7 @@ pub(super) fn prepare(own: &Rank<'_>) -> Result<(), Error> {
 pub(super) fn serve(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>, Failure> {
     let (job, tokens) = (own.job, own.job.source_tokens());
     let (mut offers, mut stalled) = (Vec::new(), Vec::new());
-    for (request, placements) in own.deal(wave) {
+    for (request, placements) in own.assign_slots(wave) {
         for placement in &placements {
             for (index, &slot) in placement.slots_for(tokens, job).iter().enumerate() {
                 let contents = placement.contents(job, request, index);

@@ -181,7 +181,7 @@ impl Stream {
     }
 
     /// The span that an engine writes last, as it shuts down.
-    pub(super) fn seal(&self) -> Option<&Span> {
+    pub(super) fn summary_span(&self) -> Option<&Span> {
         self.spans.iter().rfind(|span| span.name == "kvferry.engine")
     }
 }

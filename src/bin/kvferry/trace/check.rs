@@ -51,7 +51,7 @@ fn missing_streams(capture: &Capture) -> Vec<String> {
 
 fn check_stream(stream: &Stream, sessions: &Sessions<'_>) -> Vec<String> {
     let mut problems = Vec::new();
-    match stream.seal().map(|seal| seal.number("kvferry.spans")) {
+    match stream.summary_span().map(|summary_span| summary_span.number("kvferry.spans")) {
         None => problems.push("it is cut short; its engine is still running, or crashed".into()),
         Some(written) if written != Some(stream.spans.len() as i64 - 1) => {
             let (found, written) = (stream.spans.len() - 1, written.unwrap_or(0));
@@ -59,7 +59,9 @@ fn check_stream(stream: &Stream, sessions: &Sessions<'_>) -> Vec<String> {
         }
         Some(_) => {}
     }
-    if let Some(lost @ 1..) = stream.seal().and_then(|seal| seal.number("kvferry.records.dropped"))
+    if let Some(lost @ 1..) = stream
+        .summary_span()
+        .and_then(|summary_span| summary_span.number("kvferry.records.dropped"))
     {
         problems.push(format!("its engine dropped {lost} records, because the disk was slow"));
     }
@@ -185,7 +187,8 @@ fn check_join<'a>(
     } else if bytes > written || (finished.is_some() && bytes < written) {
         Some(format!("{bytes} bytes arrived, and {file} says that {written} were written"))
     } else if finished.is_some_and(|(sent, heard)| {
-        slack(session, other).is_some_and(|slack| sent - heard > slack)
+        clock_tolerance(session, other)
+            .is_some_and(|clock_tolerance| sent - heard > clock_tolerance)
     }) {
         Some(format!("its last write_done arrived before {file} finished writing"))
     } else {
@@ -194,9 +197,9 @@ fn check_join<'a>(
 }
 
 /// How far two ranks' clocks may differ. Only the ranks of one group share a clock.
-fn slack(one: &Session<'_>, other: &Session<'_>) -> Option<i64> {
+fn clock_tolerance(one: &Session<'_>, other: &Session<'_>) -> Option<i64> {
     let error = |stream: &Stream| {
-        let drift = stream.seal().map_or(0, |seal| seal.duration() / DRIFT);
+        let drift = stream.summary_span().map_or(0, |summary_span| summary_span.duration() / DRIFT);
         Some(stream.resource.number("kvferry.clock.uncertainty_ns")?.saturating_add(drift))
     };
     (one.stream.job() == other.stream.job())

@@ -113,15 +113,15 @@ impl Conversion {
         }
         let folder =
             path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-        let draft = new_draft(folder).map_err(|error| refuse(&error))?;
-        write(&capture, draft.path()).map_err(|error| refuse(&error))?;
-        draft.persist(&path).map_err(|error| refuse(&error))?;
+        let temp_file = new_temp_file(folder).map_err(|error| refuse(&error))?;
+        write(&capture, temp_file.path()).map_err(|error| refuse(&error))?;
+        temp_file.persist(&path).map_err(|error| refuse(&error))?;
         print(path.display())
     }
 }
 
 /// With the mode that the umask gives any other file.
-fn new_draft(folder: &Path) -> std::io::Result<NamedTempFile> {
+fn new_temp_file(folder: &Path) -> std::io::Result<NamedTempFile> {
     use std::os::unix::fs::PermissionsExt;
     tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder)
 }

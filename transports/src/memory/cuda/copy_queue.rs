@@ -5,54 +5,57 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::deferred_free::Reaped;
-use super::staging_buffer::{Lent, StagingBuffer};
+use super::deferred_free::DeferredFree;
+use super::staging_buffer::{PooledBuffer, StagingBuffer};
 use super::{CudaError, Device, Repeated};
 use crate::TransportError;
 use crate::memory::{Region, Strided, total_len};
 
 /// Launches that may be in flight: enough to fill one bay while others are copied and emptied.
-const BAYS: usize = 4;
+const STAGING_BUFFERS: usize = 4;
 
 /// A conveyor's streams and buffers, made on a thread that may wait for the device.
-pub struct CopyBuffers(Vec<Lent>);
+pub struct CopyBuffers(Vec<PooledBuffer>);
 
 impl CopyBuffers {
     /// It takes some 6 MiB of pinned memory, and 2 MiB on the device.
     pub fn new(device: &'static Device) -> Result<Self, CudaError> {
-        (0..BAYS).map(|_| StagingBuffer::take(device)).collect::<Result<_, _>>().map(Self)
+        (0..STAGING_BUFFERS)
+            .map(|_| StagingBuffer::take(device))
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
 /// Runs launches side by side, and reports them in the order in which they started.
 pub struct CopyQueue {
-    pub(super) free: Vec<Lent>,
-    flying: VecDeque<Flight>,
+    pub(super) free: Vec<PooledBuffer>,
+    in_flight: VecDeque<Launch>,
     /// Loads so far. A launch carries one or more.
-    pub(super) loads: u64,
+    pub(super) copies: u64,
     progress: watch::Sender<Progress>,
 }
 
-struct Flight {
+struct Launch {
     /// It comes first, since dropping it waits for the kernel that needs the regions (C3).
-    cargo: (Lent, Vec<Arc<Region>>),
-    last_load: u64,
+    resources: (PooledBuffer, Vec<Arc<Region>>),
+    last_copy: u64,
     /// A gather's length, and who takes its bytes unless something fails after the mark.
-    unload: Option<(usize, Mark, Unload)>,
+    on_gathered: Option<(usize, Mark, OnGathered)>,
 }
 
-type Unload = Box<dyn FnOnce(&[u8])>;
+type OnGathered = Box<dyn FnOnce(&[u8])>;
 
 #[derive(Debug, Default)]
 struct Progress {
-    loads_done: u64,
+    copies_done: u64,
     /// The latest load that may have failed, and why.
     failure: Option<(u64, CudaError)>,
 }
 
 impl Progress {
     fn since(&self, Mark(mark): Mark) -> Result<(), CudaError> {
-        let failure = self.failure.as_ref().filter(|(load, _)| *load > mark);
+        let failure = self.failure.as_ref().filter(|(copy, _)| *copy > mark);
         failure.map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 }
@@ -73,7 +76,7 @@ impl Fence {
     /// it never resolves.
     pub async fn passed(mut self) -> Result<(), CudaError> {
         let passed =
-            self.0.wait_for(|now| now.loads_done >= self.1).await.map(|now| now.since(self.2));
+            self.0.wait_for(|now| now.copies_done >= self.1).await.map(|now| now.since(self.2));
         match passed {
             Ok(result) => result,
             Err(_) => std::future::pending().await,
@@ -84,24 +87,24 @@ impl Fence {
 impl CopyQueue {
     /// One that has done nothing yet.
     pub fn new(CopyBuffers(free): CopyBuffers) -> Self {
-        Self { free, flying: VecDeque::new(), loads: 0, progress: watch::Sender::default() }
+        Self { free, in_flight: VecDeque::new(), copies: 0, progress: watch::Sender::default() }
     }
 
     /// For a session that starts now.
     pub fn mark(&self) -> Mark {
-        Mark(self.loads)
+        Mark(self.copies)
     }
 
     /// After everything so far.
     pub fn fence(&self, since: Mark) -> Fence {
-        Fence(self.progress.subscribe(), self.loads, since)
+        Fence(self.progress.subscribe(), self.copies, since)
     }
 
     /// After the oldest launch, whose bay is then free.
     pub fn next_landing(&self, since: Mark) -> Fence {
         Fence(
             self.progress.subscribe(),
-            self.flying.front().map_or(0, |flight| flight.last_load),
+            self.in_flight.front().map_or(0, |launch| launch.last_copy),
             since,
         )
     }
@@ -113,28 +116,28 @@ impl CopyQueue {
 
     /// Whether a launch is in flight.
     pub fn is_busy(&self) -> bool {
-        !self.flying.is_empty()
+        !self.in_flight.is_empty()
     }
 
     /// Starts to gather at most [`STAGED_BYTES`](super::STAGED_BYTES) into pinned memory. Unless
-    /// that fails, a later [`poll`](Self::poll) hands them to `unload`. There must be room.
+    /// that fails, a later [`poll`](Self::poll) hands them to `on_gathered`. There must be room.
     pub fn gather(
         &mut self,
         region: &Arc<Region>,
         boxes: &[Strided<1>],
         since: Mark,
-        unload: impl FnOnce(&[u8]) + 'static,
+        on_gathered: impl FnOnce(&[u8]) + 'static,
     ) -> Result<(), TransportError> {
         let len = total_len(boxes);
-        let bay = self.fill(since, |bay| {
-            let (device, buffer) = (bay.device(), bay.on_device(0..len));
-            bay.table.push_dense((device, region), boxes, buffer, false)
+        let staging = self.fill(since, |staging| {
+            let (device, buffer) = (staging.device(), staging.on_device(0..len));
+            staging.table.push_dense((device, region), boxes, buffer, false)
         })?;
         self.launch(
-            bay,
+            staging,
             vec![Arc::clone(region)],
-            self.loads,
-            Some((len, since, Box::new(unload))),
+            self.copies,
+            Some((len, since, Box::new(on_gathered))),
         );
         Ok(())
     }
@@ -147,77 +150,77 @@ impl CopyQueue {
         since: Mark,
     ) -> Result<usize, TransportError> {
         let mut bytes = 0;
-        let bay = self.fill(since, |bay| {
+        let staging = self.fill(since, |staging| {
             while let Some(next) = work.pop_front_if(|next| {
-                bytes == 0 || bay.table.has_room(next.boxes.len(), next.slots.len())
+                bytes == 0 || staging.table.has_room(next.boxes.len(), next.slots.len())
             }) {
-                let device = bay.device();
-                bay.table.push_repeated(device, regions.map(Arc::as_ref), &next)?;
+                let device = staging.device();
+                staging.table.push_repeated(device, regions.map(Arc::as_ref), &next)?;
                 bytes += next.bytes();
             }
             Ok(())
         })?;
-        self.launch(bay, regions.map(Arc::clone).into(), self.loads, None);
+        self.launch(staging, regions.map(Arc::clone).into(), self.copies, None);
         Ok(bytes)
     }
 
     /// Returns whether any launch has finished.
     pub fn poll(&mut self) -> bool {
-        let mut landed = false;
-        while let Some(flight) = self.flying.front_mut() {
-            let idle = flight.cargo.0.is_idle();
-            let Some(Flight { cargo: (mut bay, _), last_load, unload }) =
-                self.flying.pop_front_if(|_| idle != Ok(false))
+        let mut finished = false;
+        while let Some(launch) = self.in_flight.front_mut() {
+            let idle = launch.resources.0.is_idle();
+            let Some(Launch { resources: (mut staging, _), last_copy, on_gathered }) =
+                self.in_flight.pop_front_if(|_| idle != Ok(false))
             else {
                 break;
             };
-            self.note(last_load, idle.map(drop));
-            if let Some((len, since, unload)) = unload
+            self.record_failure(last_copy, idle.map(drop));
+            if let Some((len, since, on_gathered)) = on_gathered
                 && self.progress.borrow().since(since).is_ok()
             {
-                unload(&bay.buffer()[..len]);
+                on_gathered(&staging.buffer()[..len]);
             }
-            self.progress.send_modify(|now| now.loads_done = last_load);
-            self.free.push(bay);
-            landed = true;
+            self.progress.send_modify(|now| now.copies_done = last_copy);
+            self.free.push(staging);
+            finished = true;
         }
-        landed
+        finished
     }
 
     fn fill(
         &mut self,
         since: Mark,
-        fill: impl FnOnce(&mut Lent) -> Result<(), TransportError>,
-    ) -> Result<Lent, TransportError> {
+        fill: impl FnOnce(&mut PooledBuffer) -> Result<(), TransportError>,
+    ) -> Result<PooledBuffer, TransportError> {
         self.progress.borrow().since(since)?;
-        let mut bay = self.free.pop().ok_or(TransportError::OutOfBounds)?;
-        if let Err(error) = fill(&mut bay) {
-            bay.table.clear();
-            self.free.push(bay);
+        let mut staging = self.free.pop().ok_or(TransportError::OutOfBounds)?;
+        if let Err(error) = fill(&mut staging) {
+            staging.table.clear();
+            self.free.push(staging);
             return Err(error);
         }
-        self.loads += 1;
-        Ok(bay)
+        self.copies += 1;
+        Ok(staging)
     }
 
     /// `regions` must be all that the bay's table names.
     pub(super) fn launch(
         &mut self,
-        mut bay: Lent,
+        mut staging: PooledBuffer,
         regions: Vec<Arc<Region>>,
-        last_load: u64,
-        unload: Option<(usize, Mark, Unload)>,
+        last_copy: u64,
+        on_gathered: Option<(usize, Mark, OnGathered)>,
     ) {
         // SAFETY: a bay is idle from `poll` until here (C4), and its flight keeps the regions (C3).
-        self.note(last_load, unsafe { bay.launch() });
-        self.flying.push_back(Flight { cargo: (bay, regions), last_load, unload });
+        self.record_failure(last_copy, unsafe { staging.launch() });
+        self.in_flight.push_back(Launch { resources: (staging, regions), last_copy, on_gathered });
     }
 
-    pub(super) fn note(&self, load: u64, result: Result<(), CudaError>) {
+    pub(super) fn record_failure(&self, copy: u64, result: Result<(), CudaError>) {
         if let Err(error) = result {
             self.progress.send_modify(|now| {
-                now.failure.take_if(|(known, _)| *known < load);
-                now.failure.get_or_insert((load, error));
+                now.failure.take_if(|(known, _)| *known < copy);
+                now.failure.get_or_insert((copy, error));
             });
         }
     }
@@ -225,6 +228,6 @@ impl CopyQueue {
 
 impl Drop for CopyQueue {
     fn drop(&mut self) {
-        self.flying.drain(..).for_each(|flight| drop(Reaped::new(flight.cargo)));
+        self.in_flight.drain(..).for_each(|launch| drop(DeferredFree::new(launch.resources)));
     }
 }

@@ -5,15 +5,15 @@ use std::thread;
 use crate::background;
 
 /// Each drop gets a thread of its own, since a stalled device would hold up a queue for good.
-pub(super) struct Reaped<T: Send + 'static>(Option<T>);
+pub(super) struct DeferredFree<T: Send + 'static>(Option<T>);
 
-impl<T: Send + 'static> Reaped<T> {
+impl<T: Send + 'static> DeferredFree<T> {
     pub(super) fn new(value: T) -> Self {
         Self(Some(value))
     }
 }
 
-impl<T: Send + 'static> Drop for Reaped<T> {
+impl<T: Send + 'static> Drop for DeferredFree<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.take().filter(|_| background::is_an_engines_thread()) {
             // Without a thread the closure, and so the value, is dropped here.

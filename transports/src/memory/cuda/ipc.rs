@@ -35,12 +35,12 @@ impl Device {
     }
 
     /// Maps a peer's region for this device's kernels, if the two devices can reach each other.
-    /// `witness` is dropped once it has been unmapped. The driver may block, so call it off the
+    /// `unmap_guard` is dropped once it has been unmapped. The driver may block, so call it off the
     /// engine's thread.
     pub fn map(
         &'static self,
         exports: &[IpcExport],
-        witness: impl Send + Sync + 'static,
+        unmap_guard: impl Send + Sync + 'static,
         _: RegionPermit,
     ) -> Result<Region, TransportError> {
         let (mut opened, mut spans) = (Vec::<(&[u8; HANDLE_BYTES], Opened)>::new(), Vec::new());
@@ -61,7 +61,7 @@ impl Device {
         let opened: Vec<_> = opened.into_iter().map(|(_, opened)| opened).collect();
         // SAFETY: the spans are mapped until `opened` drops (M1), and the peer leases the slots
         // that it asks for (M3).
-        Ok(unsafe { self.region(spans, (opened, witness)) })
+        Ok(unsafe { self.region(spans, (opened, unmap_guard)) })
     }
 
     fn open_handle(&'static self, handle: [u8; HANDLE_BYTES]) -> Result<Opened, TransportError> {

@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 
-use super::deferred_free::Reaped;
+use super::deferred_free::DeferredFree;
 use super::staging_buffer::StagingBuffer;
 use crate::cuda::{Device, Pinned, driver};
 use crate::error::CudaError;
@@ -15,13 +15,13 @@ const MAPPING_GRANULE: usize = 2 << 20;
 impl Device {
     /// Allocates `len` zeroed bytes.
     pub fn allocate(&'static self, len: usize, _: RegionPermit) -> Result<Region, CudaError> {
-        let (bay, mut address) = (StagingBuffer::take(self)?, 0);
+        let (staging, mut address) = (StagingBuffer::take(self)?, 0);
         // SAFETY: the call writes one address (C1, C2).
         self.call("allocate device memory", || unsafe {
             sys::cuMemAlloc_v2(&raw mut address, len)
         })?;
         let allocation = Allocation(self, address);
-        bay.zero(address, len)?;
+        staging.zero(address, len)?;
         // SAFETY: the memory lives until `allocation` drops (M1), and the permit vouches for M3.
         Ok(self.share(unsafe { self.region(vec![span_at(address, len)?], allocation) }))
     }
@@ -48,7 +48,7 @@ impl Device {
         owner: impl Send + Sync + 'static,
     ) -> Region {
         // SAFETY: the caller vouches for M1 and M3, and the host refuses a region on a device.
-        unsafe { Region::new(spans, Reaped::new(owner)) }.on_device(self)
+        unsafe { Region::new(spans, DeferredFree::new(owner)) }.on_device(self)
     }
 
     fn check_span(&self, span: &Span) -> Result<(), CudaError> {

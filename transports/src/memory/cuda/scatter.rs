@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::staging_buffer::Lent;
+use super::staging_buffer::PooledBuffer;
 use super::{CopyBuffers, CopyQueue, CudaError, Fence, Mark, Repeated, STAGED_BYTES};
 use crate::TransportError;
 use crate::memory::{Region, Strided, total_len};
@@ -13,7 +13,7 @@ const ALIGNMENT: usize = 16;
 
 /// Chunks gather in one bay while the launch before is running, and then go in one launch.
 pub struct ScatterQueue {
-    conveyor: CopyQueue,
+    queue: CopyQueue,
     filling: Option<Filling>,
     /// Chunks that found no bay. A chunk cannot wait where it arrives, so it is copied.
     overflow: VecDeque<(Vec<u8>, Arc<Region>, Vec<Strided<1>>)>,
@@ -22,15 +22,15 @@ pub struct ScatterQueue {
 }
 
 struct Filling {
-    bay: Lent,
+    staging: PooledBuffer,
     regions: Vec<Arc<Region>>,
     len: usize,
 }
 
 impl ScatterQueue {
     /// One that has done nothing yet.
-    pub fn new(kit: CopyBuffers) -> Self {
-        Self { conveyor: CopyQueue::new(kit), filling: None, overflow: VecDeque::new(), staged: 0 }
+    pub fn new(buffers: CopyBuffers) -> Self {
+        Self { queue: CopyQueue::new(buffers), filling: None, overflow: VecDeque::new(), staged: 0 }
     }
 
     /// Takes `dense` for the windows of `boxes`. It is in place once a later fence has passed.
@@ -46,7 +46,7 @@ impl ScatterQueue {
         {
             return Err(TransportError::OutOfBounds);
         }
-        self.conveyor.loads += 1;
+        self.queue.copies += 1;
         if self.is_behind() || !self.stage(dense, region, boxes) {
             self.overflow.push_back((dense.to_vec(), Arc::clone(region), boxes.to_vec()));
         }
@@ -60,64 +60,67 @@ impl ScatterQueue {
 
     /// Whether any chunk is not in place yet.
     pub fn is_busy(&self) -> bool {
-        self.conveyor.is_busy() || self.filling.is_some()
+        self.queue.is_busy() || self.filling.is_some()
     }
 
     /// For a session that starts now.
     pub fn mark(&self) -> Mark {
-        self.conveyor.mark()
+        self.queue.mark()
     }
 
     /// After every chunk so far.
     pub fn fence(&self, since: Mark) -> Fence {
-        self.conveyor.fence(since)
+        self.queue.fence(since)
     }
 
     /// Returns whether any launch has finished.
     pub fn poll(&mut self) -> bool {
-        let landed = self.conveyor.poll();
+        let finished = self.queue.poll();
         while let Some(chunk) = self.overflow.pop_front() {
             if !self.stage(&chunk.0, &chunk.1, &chunk.2) {
                 self.overflow.push_front(chunk);
                 break;
             }
         }
-        if !self.conveyor.is_busy() {
+        if !self.queue.is_busy() {
             self.launch();
         }
-        landed
+        finished
     }
 
     /// False if there is no bay for it.
     fn stage(&mut self, dense: &[u8], region: &Arc<Region>, boxes: &[Strided<1>]) -> bool {
         let fits = |it: &Filling| {
-            it.len + dense.len() <= STAGED_BYTES && it.bay.table.has_room(boxes.len(), 0)
+            it.len + dense.len() <= STAGED_BYTES && it.staging.table.has_room(boxes.len(), 0)
         };
         if !self.filling.as_ref().is_some_and(fits) {
             self.launch();
-            self.filling =
-                self.conveyor.free.pop().map(|bay| Filling { bay, regions: Vec::new(), len: 0 });
+            self.filling = self.queue.free.pop().map(|staging| Filling {
+                staging,
+                regions: Vec::new(),
+                len: 0,
+            });
         }
-        let Some(Filling { bay, regions, len }) = &mut self.filling else { return false };
-        let (device, bytes) = (bay.device(), *len..*len + dense.len());
-        bay.buffer()[bytes.clone()].copy_from_slice(dense);
+        let Some(Filling { staging, regions, len }) = &mut self.filling else { return false };
+        let (device, bytes) = (staging.device(), *len..*len + dense.len());
+        staging.buffer()[bytes.clone()].copy_from_slice(dense);
         if !regions.iter().any(|known| Arc::ptr_eq(known, region)) {
             regions.push(Arc::clone(region));
         }
-        let buffer = bay.on_device(bytes.clone());
-        let listed = bay.table.push_dense((device, region), boxes, buffer, true);
+        let buffer = staging.on_device(bytes.clone());
+        let listed = staging.table.push_dense((device, region), boxes, buffer, true);
         let failed = |error: TransportError| CudaError::Failed {
             action: "place a chunk",
             reason: error.to_string(),
         };
-        self.conveyor.note(self.staged + 1, listed.map_err(failed));
+        self.queue.record_failure(self.staged + 1, listed.map_err(failed));
         (*len, self.staged) = (bytes.end.next_multiple_of(ALIGNMENT), self.staged + 1);
         true
     }
 
     fn launch(&mut self) {
-        if let Some(Filling { bay, regions, .. }) = self.filling.take() {
-            self.conveyor.launch(bay, regions, self.staged, None);
+        if let Some(Filling { staging, regions, .. }) = self.filling.take() {
+            self.queue.launch(staging, regions, self.staged, None);
         }
     }
 }

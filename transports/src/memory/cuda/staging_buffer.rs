@@ -37,9 +37,9 @@ pub(super) struct StagingBuffer {
 unsafe impl Send for StagingBuffer {}
 
 /// A bay on loan. Dropping it waits for its stream, and gives it back.
-pub(super) struct Lent {
+pub(super) struct PooledBuffer {
     device: &'static Device,
-    bay: Option<StagingBuffer>,
+    staging: Option<StagingBuffer>,
     running: bool,
 }
 
@@ -53,9 +53,13 @@ impl Device {
 
 impl StagingBuffer {
     /// Making a new one can wait for the device, so the engine thread never calls this.
-    pub(super) fn take(device: &'static Device) -> Result<Lent, CudaError> {
+    pub(super) fn take(device: &'static Device) -> Result<PooledBuffer, CudaError> {
         let idle = with_idle(device, Vec::pop);
-        Ok(Lent { device, bay: Some(idle.map_or_else(|| Self::new(device), Ok)?), running: false })
+        Ok(PooledBuffer {
+            device,
+            staging: Some(idle.map_or_else(|| Self::new(device), Ok)?),
+            running: false,
+        })
     }
 
     fn new(device: &Device) -> Result<Self, CudaError> {
@@ -106,7 +110,7 @@ impl StagingBuffer {
     }
 }
 
-impl Lent {
+impl PooledBuffer {
     pub(super) fn device(&self) -> &'static Device {
         self.device
     }
@@ -198,24 +202,24 @@ impl Lent {
     }
 }
 
-impl Deref for Lent {
+impl Deref for PooledBuffer {
     type Target = StagingBuffer;
 
     fn deref(&self) -> &StagingBuffer {
-        self.bay.as_ref().expect("it is taken only by `drop`")
+        self.staging.as_ref().expect("it is taken only by `drop`")
     }
 }
 
-impl DerefMut for Lent {
+impl DerefMut for PooledBuffer {
     fn deref_mut(&mut self) -> &mut StagingBuffer {
-        self.bay.as_mut().expect("it is taken only by `drop`")
+        self.staging.as_mut().expect("it is taken only by `drop`")
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
         let _ = self.wait();
         self.table.clear();
-        with_idle(self.device, |idle| idle.extend(self.bay.take()));
+        with_idle(self.device, |idle| idle.extend(self.staging.take()));
     }
 }

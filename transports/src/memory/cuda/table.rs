@@ -186,14 +186,14 @@ fn end<const N: usize>(
     (highest_slot, slot_stride): (u32, usize),
 ) -> Result<End, TransportError> {
     let place = runs.places[side];
-    let room = || {
+    let usable_len = || {
         region
             .spans()
             .get(place.span)?
             .len
             .checked_sub(slot_stride.checked_mul(highest_slot as usize)?)
     };
-    runs.check(side, room())?;
+    runs.check(side, usable_len())?;
     let start = device.address_of(region, place.span).ok_or(TransportError::OutOfReach)?;
     Ok((start + place.offset as u64, place.strides, slot_stride))
 }

@@ -25,7 +25,7 @@ enum Event {
 }
 
 #[derive(Default)]
-struct Keeper {
+struct Supervisor {
     /// Ranks that have not been reaped, so their ids still name them.
     running: Vec<(u32, Pid)>,
     relays: Vec<JoinHandle<()>>,
@@ -33,17 +33,17 @@ struct Keeper {
     stopping: Option<(u8, Instant)>,
 }
 
-pub(crate) fn keep(ranks: &Ranks) -> Result<(), Failure> {
-    let guardian = orphans::Guardian::new().map_err(cannot_launch)?;
+pub(crate) fn supervise(ranks: &Ranks) -> Result<(), Failure> {
+    let subreaper = orphans::Subreaper::new().map_err(cannot_launch)?;
     let events = listen().map_err(cannot_launch)?;
-    let mut keeper = Keeper::default();
-    let started = (0..ranks.count).try_for_each(|index| keeper.start(ranks, index));
+    let mut supervisor = Supervisor::default();
+    let started = (0..ranks.count).try_for_each(|index| supervisor.start(ranks, index));
     if started.is_ok() {
-        keeper.watch(&events, ranks.labelled);
+        supervisor.watch(&events, ranks.labelled);
     }
-    guardian.end_all();
-    keeper.relays.into_iter().for_each(|relay| drop(relay.join()));
-    started.and(keeper.stopping.map_or(Ok(()), |(status, _)| Err(Failure::Reported(status))))
+    subreaper.end_all();
+    supervisor.relays.into_iter().for_each(|relay| drop(relay.join()));
+    started.and(supervisor.stopping.map_or(Ok(()), |(status, _)| Err(Failure::Reported(status))))
 }
 
 fn listen() -> io::Result<mpsc::Receiver<Event>> {
@@ -59,7 +59,7 @@ fn listen() -> io::Result<mpsc::Receiver<Event>> {
     Ok(events)
 }
 
-impl Keeper {
+impl Supervisor {
     fn start(&mut self, ranks: &Ranks, index: u32) -> Result<(), Failure> {
         let rank = ranks.first + index;
         let (program, arguments) = (&ranks.command[0], &ranks.command[1..]);
