@@ -12,7 +12,7 @@ pub(crate) struct Mirror {
     /// Disjoint ranges of device addresses, rising, with where each starts in `bytes`.
     ranges: Vec<(Range<usize>, usize)>,
     bytes: Vec<u8>,
-    /// Those that have been lent for writing.
+    /// The ranges that have been borrowed for writing.
     written: Vec<Range<usize>>,
 }
 
@@ -31,7 +31,7 @@ impl Mirror {
         })
     }
 
-    /// `plane` is one of those that were downloaded.
+    /// `plane` must be one of the ranges that were downloaded.
     pub(crate) fn get(&self, plane: &Range<usize>) -> &[u8] {
         &self.bytes[self.locate(plane)]
     }

@@ -53,7 +53,8 @@ impl PlanSide {
 pub struct Plan {
     /// One for each pair of ranks between which bytes move, by source and then by target.
     pub transfers: Vec<PlannedTransfer>,
-    /// Their sum. It counts every copy, where several targets hold the same head.
+    /// The bytes of all the transfers. This counts every copy, where several targets hold the same
+    /// head.
     pub total_bytes: u64,
 }
 

@@ -1,5 +1,5 @@
-//! The lane that each kind of peer would get. Those between host pools on this host are what the
-//! self-test saw, and the others follow from UCX's transports.
+//! The lane that each kind of peer would get. Lanes between host pools on this host come from the
+//! self-test. The others are inferred from UCX's transports.
 
 use kvferry_transports::memory::cuda::Device;
 use kvferry_transports::ucx::{Context, Inventory};
@@ -9,7 +9,7 @@ use crate::{Lane, Transmission, Transport};
 
 const BUILT_IN: &str = "packed, over the built-in TCP";
 
-/// `ways` are those into an engine's pool and into a caller's.
+/// `ways` are the self-test's transmissions into an engine's pool and into a caller's.
 pub(super) fn examine(
     context: Option<&Context>,
     ways: Option<[Transmission; 2]>,

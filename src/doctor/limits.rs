@@ -15,7 +15,7 @@ pub fn available_memory() -> Option<u64> {
     machine::available_memory()
 }
 
-/// A limit is a problem only where UCX would meet it.
+/// A limit is a problem only if UCX would run into it.
 pub(super) fn examine(context: Option<&Context>) -> [Finding; 4] {
     let inventory = context.map(Context::inventory);
     let memory = available_memory().map(|bytes| format!("{} available", Size(bytes)));

@@ -19,7 +19,8 @@ use crate::telemetry::probe_collector;
 ///
 /// It reads the same environment as an engine with the default [`Config`](crate::Config). It moves
 /// a few blocks between two engines on loopback, opens the first GPU if there is one, and contacts
-/// a collector only if one is configured. That takes a second, or several if something is mute.
+/// a collector only if one is configured. That takes a second, or several if something does not
+/// answer.
 ///
 /// ```
 /// for finding in kvferry::diagnose() {

@@ -9,7 +9,7 @@ use crate::{
 };
 
 const KEYS: [&str; 4] = ["a", "b", "c", "d"];
-/// They differ, so that a block in the wrong slot is caught.
+/// The source's slots differ from the target's, so that a block in the wrong slot is caught.
 const SOURCE_SLOTS: [u32; 4] = [0, 1, 2, 3];
 const TARGET_SLOTS: [u32; 4] = [2, 0, 3, 1];
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,8 +24,8 @@ enum Fault {
     Unexplained(String),
 }
 
-/// Also returns how the bytes reached a pool of the engine's, and one of the caller's.
-/// Where UCX has started and an engine still falls back, no other check has said why.
+/// Also returns how the bytes reached a pool of the engine's, and one of the caller's. If UCX has
+/// started and an engine still falls back, this check reports it, since no other check does.
 pub(super) fn run(ucx_has_started: bool) -> (Option<[Transmission; 2]>, Finding) {
     let found = |text: &str| Finding::new("self_test", text);
     match both_ways() {
@@ -42,7 +42,7 @@ fn both_ways() -> Result<([Transmission; 2], Option<String>), Fault> {
     let attention = Component::attention(0..2, 8, 128, Dtype::Bf16);
     let model = Model::new("doctor", 2, vec![attention]).map_err(Error::from)?;
     let mut config = Config::new(model).timeout(TIMEOUT);
-    // It must not replace the timing files of a real job, nor show up in its traces.
+    // The self-test must not replace the timing files of a real job, nor show up in its traces.
     config.telemetry.disabled = true;
     let engines = [Engine::start(config.clone())?, Engine::start(config)?];
     let [source, target] = &engines;
@@ -94,7 +94,7 @@ fn places(pool: &Pool) -> impl Iterator<Item = (&Plane, usize)> {
     pool.planes().iter().flat_map(|plane| (0..KEYS.len()).map(move |block| (plane, block)))
 }
 
-/// Never zero, as a new pool is, and with a period that no stride shares.
+/// Test bytes that are never zero, unlike a new pool's, and whose period matches no stride.
 fn pattern(plane: &Plane, block: usize) -> impl Iterator<Item = u8> {
     (plane.offset + block as u64..).map(|position| (position % 251) as u8 + 1)
 }

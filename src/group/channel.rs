@@ -15,7 +15,7 @@ use socket2::{Socket, TcpKeepalive};
 use super::GroupError;
 
 const MAX_GATHERED_BYTES: usize = 64 << 20;
-/// Room for the lengths around the gathered values.
+/// The longest frame: the gathered values, plus their length prefixes.
 const MAX_FRAME_BYTES: usize = MAX_GATHERED_BYTES + (1 << 20);
 
 #[derive(Debug)]
@@ -41,7 +41,7 @@ impl Channel {
         Some(self.socket.local_addr().ok()?.as_socket()?.ip().to_canonical())
     }
 
-    /// Any user may reach a local socket, so the kernel is asked who did.
+    /// Any user can connect to a local socket, so this asks the kernel for the peer's user.
     pub(super) fn is_another_users(&self) -> bool {
         let peer = || rustix::net::sockopt::socket_peercred(&self.socket);
         self.local_ip().is_none()
@@ -105,7 +105,8 @@ impl Channel {
     }
 }
 
-/// Takes them as they come, so that a rank's exit is seen while another is still busy.
+/// Receives a value from each channel in order of arrival, so that a rank's exit is seen while
+/// another is still busy.
 pub(super) fn receive_from_all(
     channels: &mut [Channel],
     by: Instant,

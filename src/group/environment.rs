@@ -16,7 +16,7 @@ struct Launcher {
     size: &'static str,
     /// Ranks on this host, or for Slurm the count for each host.
     local_size: &'static str,
-    /// Together these tell two jobs on one host apart.
+    /// The variables that together distinguish two jobs on one host.
     job: &'static [&'static str],
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Membership {
     pub(super) rank: u32,
     pub(super) size: u32,
     pub(super) job: String,
-    /// A group of one needs none.
+    /// Where rank 0 listens. A group of one ignores an error here.
     pub(super) group_address: Result<GroupAddress, GroupError>,
 }
 
@@ -90,7 +90,7 @@ pub(super) fn timeout() -> Result<Option<Duration>, GroupError> {
 fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<GroupAddress, GroupError> {
     let slurm_hosts = variables("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
     let (host, port) = match (variables("MASTER_ADDR"), slurm_hosts) {
-        // PyTorch's own store has the port itself.
+        // PyTorch's own store listens on `MASTER_PORT`, so we take the next port.
         (Some(host), None) => (host, number(variables, "MASTER_PORT", 1, 65_534)? + 1),
         (_, Some(hosts)) => {
             let id = |name| number(variables, name, 0, u32::MAX.into());

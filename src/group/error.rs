@@ -12,7 +12,7 @@ pub enum GroupError {
     /// Rank 0 cannot listen, or this rank cannot reach it. The text says why.
     #[error("cannot meet the group: {0}")]
     Rendezvous(String),
-    /// Rank 0 turned this rank away, or failed to prove the shared secret.
+    /// Rank 0 rejected this rank, or failed to prove the shared secret.
     #[error("the group was refused: {0}")]
     Refused(String),
     /// This rank did not arrive in time.

@@ -28,7 +28,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 ///
 /// Every rank must make the same calls in the same order. They block until all have, so in async
 /// code make them on a blocking thread. A rank that exits fails the call on all the others, and
-/// after any failure the group is spent.
+/// after any failure the group cannot be used again.
 ///
 /// ```
 /// let mut group = kvferry::Group::join()?;
@@ -40,7 +40,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub struct Group {
     rank: u32,
     size: u32,
-    /// At rank 0, the others in order. Elsewhere, rank 0.
+    /// Rank 0 has a channel to each other rank, in order. Any other rank has one, to rank 0.
     channels: Result<Vec<Channel>, GroupError>,
     clock: Clock,
     /// Random, and the same on every rank.
@@ -116,7 +116,8 @@ impl Group {
         let gathered = encode(value).and_then(|own| match self.rank {
             0 => gather_at_root(channels, own, deadline),
             _ => {
-                // Rank 0 knows which rank is late or lost, so hear it out even if it has gone.
+                // Rank 0 knows which rank is late or lost, so read its answer even if this send
+                // fails.
                 let _ = channels[0].send(&ByteBuf::from(own), deadline);
                 channels[0].receive(deadline + Duration::from_secs(2))?
             }
@@ -185,7 +186,8 @@ impl Group {
         Ok(())
     }
 
-    /// Rank 0 reads its clock for each rank a few times, and the quickest round trip counts.
+    /// Rank 0 reads its clock for each rank a few times, and the reading with the shortest round
+    /// trip is used.
     fn calibrate(&mut self) -> Result<(), GroupError> {
         const ROUND_TRIPS: usize = 8;
         let (deadline, mut readings) = (Instant::now() + self.timeout, Vec::new());
@@ -226,7 +228,7 @@ fn gather_at_root(
         all.insert(0, own.into());
         channel::check_size(all.iter().map(|bytes| bytes.len()).sum()).map(|()| all)
     });
-    // The others hear of a failure too, and all of them, even if one has gone.
+    // The result goes to every other rank, even if it is a failure or one of them has gone.
     let told = channels.iter_mut().map(|channel| channel.send(&gathered, deadline));
     let told = told.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
     gathered.and_then(|all| told.map(|()| all))

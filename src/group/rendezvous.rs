@@ -13,12 +13,13 @@ use socket2::{SockAddr, Socket, Type};
 use super::GroupError;
 use super::channel::{Channel, wait};
 
-/// This, the version and the challenge go out before the other's version is known, so no release may
-/// change their form.
+/// The magic, the version and the challenge are sent before the peer's version is known, so no
+/// release may change their form.
 const MAGIC: [u8; 7] = *b"kvgroup";
-/// The newest that this release speaks. Two ranks use the lower of theirs, so none is refused.
+/// The newest version that this release speaks. Two ranks use the lower of their versions, so no
+/// version is refused.
 const VERSION: u8 = 1;
-/// The longest that one visitor keeps the others waiting.
+/// The longest that one connection's handshake can delay the others.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
 
@@ -179,7 +180,7 @@ pub(super) fn join(
     let connect = |address: &SockAddr| {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
         socket.connect_timeout(address, HANDSHAKE_TIMEOUT)?;
-        // A free port in the ephemeral range can answer its own call.
+        // A socket can connect to itself if the port is free and in the ephemeral range.
         let itself = socket.local_addr()? == socket.peer_addr()?;
         if itself { Err(io::ErrorKind::ConnectionRefused.into()) } else { Channel::new(socket) }
     };

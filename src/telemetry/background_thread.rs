@@ -1,4 +1,4 @@
-//! A thread that a shutdown waits for, but not for ever.
+//! A thread that a shutdown waits for, up to a timeout.
 
 use std::sync::{Mutex, mpsc};
 use std::thread;
@@ -25,7 +25,8 @@ impl BackgroundThread {
         Ok(Self(ended.into()))
     }
 
-    /// Whatever the thread has left to do after that counts as one loss.
+    /// Waits for the thread to end. If that times out, its unfinished work counts as one dropped
+    /// item.
     pub(super) fn wait(&self, losses: &Backlog) {
         let waited = self.0.lock().map(|ended| ended.recv_timeout(SHUTDOWN_TIMEOUT));
         if waited.is_ok_and(|waited| waited == Err(mpsc::RecvTimeoutError::Timeout)) {

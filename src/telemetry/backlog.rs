@@ -11,9 +11,9 @@ use opentelemetry::global::BoxedSpan;
 
 use crate::Outcome;
 
-/// More are dropped and counted, never waited for (S8).
+/// Entries beyond this many are dropped and counted, so the engine never waits (S8).
 const MAX_ENTRIES: usize = 32_768;
-/// This many are taken without lingering.
+/// A batch of this many entries is taken without waiting for more.
 const FULL_BATCH: usize = 2048;
 
 pub(super) enum Entry {
@@ -26,7 +26,7 @@ pub(super) enum Entry {
 pub(super) struct Backlog {
     state: Mutex<State>,
     changed: Condvar,
-    /// Of every kind of telemetry.
+    /// Dropped items, of every kind of telemetry.
     dropped: AtomicU64,
 }
 
@@ -38,7 +38,7 @@ struct State {
 }
 
 impl Backlog {
-    /// It makes a system call only twice a batch.
+    /// Queues an entry. This makes a system call only twice a batch.
     pub(super) fn push(&self, entry: Entry) {
         let mut state = self.lock();
         if state.closed || state.entries.len() == MAX_ENTRIES {
@@ -53,7 +53,8 @@ impl Backlog {
         }
     }
 
-    /// Sleeps until there is an entry, and lingers for more. `None` once closed and empty.
+    /// Sleeps until there is an entry, then waits up to `linger` for more. `None` once closed and
+    /// empty.
     pub(super) fn take(&self, linger: Duration) -> Option<Vec<Entry>> {
         let fewer_than =
             |count| move |state: &mut State| !state.closed && state.entries.len() < count;
@@ -63,7 +64,7 @@ impl Backlog {
         Some(std::mem::take(&mut state.entries)).filter(|entries| !entries.is_empty())
     }
 
-    /// Entries that found no room.
+    /// How many entries were dropped because the backlog was full or closed.
     pub(super) fn refused(&self) -> u64 {
         self.lock().refused
     }

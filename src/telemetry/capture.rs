@@ -12,7 +12,7 @@ use opentelemetry_sdk::trace::SpanData;
 
 use crate::Error;
 
-/// A reader refuses a later one.
+/// The capture format's version. A reader refuses later versions.
 pub(super) const FORMAT_VERSION: u32 = 1;
 
 pub(super) struct Capture {
@@ -21,7 +21,7 @@ pub(super) struct Capture {
 }
 
 impl Capture {
-    /// The incarnation in its name keeps an earlier run's file safe.
+    /// The file's name includes the incarnation, so an earlier run's file is never overwritten.
     pub(super) fn create(
         folder: &Path,
         (rank, incarnation): (u32, u64),

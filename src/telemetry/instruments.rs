@@ -7,7 +7,7 @@ use opentelemetry::metrics::{Histogram, Meter};
 
 use crate::Stats;
 
-/// `None` once the engine is gone.
+/// Reads the engine's statistics. It returns `None` once the engine is gone.
 pub(super) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
 
 /// A name, a unit, a description, and how to read it.

@@ -54,7 +54,7 @@ impl Options {
             .capture
             .or_else(|| path_in("KVFERRY_CAPTURE_PATH").filter(|_| self.tracer.is_none()));
         let elsewhere = self.capture.is_some() || self.tracer.is_some() || self.meter.is_some();
-        // A level with nowhere else to go means the collector's standard port.
+        // If a level is set and no destination is, telemetry goes to the collector's standard port.
         let by_default = level.is_some() && !elsewhere;
         let otlp = [
             self.tracer.is_none() && wants_otlp("TRACES", by_default),

@@ -38,7 +38,7 @@ pub(super) struct Collector {
     losses: Arc<Losses>,
 }
 
-/// The exporters need a runtime, and the stack's own may not exist or may be busy.
+/// A runtime for the exporters, since the serving stack's own may not exist or may be busy.
 pub(super) struct ExportRuntime {
     runtime: Runtime,
     timeout: Duration,

@@ -70,7 +70,8 @@ impl Pipeline {
         let tracer = options.tracer.clone().unwrap_or_else(|| {
             Arc::new(BoxedTracer::new(match capture.is_some() || plan.otlp[0] {
                 true => Box::new(ended.provider(None).tracer_with_scope(scope())),
-                // It passes the caller's context on, so that traced sources still join it.
+                // The no-op tracer passes the caller's context on, so traced sources still join
+                // that trace.
                 false => Box::new(NoopTracer::new()),
             }))
         });

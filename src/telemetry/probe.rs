@@ -15,7 +15,7 @@ use crate::Error;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The endpoints that answered, or else the first that did not and the exporter's word on it.
+/// The endpoints that answered, or else the first that did not and the exporter's error.
 type Answer = Result<Vec<String>, (Unreachable, OTelSdkError)>;
 
 /// Contacts only the endpoints to which an engine with the default `Config` would export.

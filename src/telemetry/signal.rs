@@ -27,7 +27,8 @@ impl Signal {
         Unreachable(self.endpoint())
     }
 
-    /// The exporters would take these in silence, and then send nothing that a collector can read.
+    /// Refuses settings that the exporters would silently accept, and then send nothing that a
+    /// collector can read.
     pub(super) fn check_settings(self) -> Result<(), Error> {
         let endpoint = self.endpoint();
         let reason = match self.protocol().as_deref() {

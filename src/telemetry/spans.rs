@@ -65,7 +65,8 @@ impl Spans {
             let span = trace_record.span.take().and_then(|span| span.downcast::<BoxedSpan>().ok());
             return span.map_or((), |span| self.fill(*span, outcome, &trace_record, |_| true));
         }
-        // Targets with no common `traceparent` have a trace each, and each gets this session.
+        // Targets with no common `traceparent` have separate traces, and this session appears in
+        // each.
         let mut parents: Vec<_> =
             trace_record.counterparts.iter().map(|peer| peer.context).collect();
         let trace_of = |context: &Option<TraceContext>| context.map(|context| context.trace_id);
@@ -292,7 +293,7 @@ fn amounts(outcome: &Outcome, trace_record: &TraceRecord) -> Vec<KeyValue> {
         amounts.push(count("kvferry.bytes.local", trace_record.local_bytes));
     }
     if matches!(outcome.role, Role::Target | Role::Fetch) {
-        // Without every source's last word, a count of none would be a guess.
+        // A count of zero is reported only if every source sent its final count.
         let last =
             |(_, event): &&(_, Event)| matches!(event, Event::WriteDoneReceived { last: true, .. });
         let known =

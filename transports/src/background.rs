@@ -90,7 +90,7 @@ pub fn serves_a_queue() -> bool {
     SERVES_A_QUEUE.get()
 }
 
-/// Queues `job`. It runs in place off an engine's thread, and if the system has no thread to give.
+/// Queues `job`. It runs in place off an engine's thread, and if no thread can be spawned.
 pub fn defer(work: Work, job: impl FnOnce() + Send + 'static) {
     let mut job = Some(Box::new(job) as Job);
     let _ = QUEUES.try_with(|queues| {
@@ -162,7 +162,7 @@ impl Queue {
         self.len.get().is_none_or(|len| len.load(Relaxed) < MAX_QUEUED_EVENTS)
     }
 
-    /// Gives the job back if the system has no thread to give.
+    /// Gives the job back if no thread can be spawned.
     fn push(&self, job: Job) -> Result<(), Job> {
         let Some(jobs) = self.jobs.get().or_else(|| self.start()) else { return Err(job) };
         let len = Arc::clone(self.len.get_or_init(Arc::default));

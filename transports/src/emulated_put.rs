@@ -1,8 +1,8 @@
 //! Puts as frames, for the put lane forced where nothing can write the peer's memory directly.
 //!
-//! UCX can imitate puts itself, but if the source dies while they are being acknowledged it crashes
-//! the target, over TCP (1.13 and 1.22) and shared memory (1.22). Like real ones, these land
-//! whatever their session is doing, until the link closes.
+//! UCX can emulate puts itself, but if the source dies while they are being acknowledged it crashes
+//! the target, over TCP (1.13 and 1.22) and shared memory (1.22). Like real puts, these are written
+//! whatever state their session is in, until the link closes.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;

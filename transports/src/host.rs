@@ -21,7 +21,7 @@ pub struct ProcessIdentity {
 }
 
 impl ProcessIdentity {
-    /// This process's, unless `/proc` is missing or shows another PID namespace.
+    /// This process's identity, unless `/proc` is missing or shows another PID namespace.
     pub fn own() -> Option<Self> {
         let pid = rustix::process::getpid().as_raw_nonzero().get();
         (fs::read_link("/proc/self").ok()?.to_str()? == pid.to_string()).then_some(())?;

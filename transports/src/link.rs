@@ -1,10 +1,10 @@
 //! An ordered, flow-controlled channel to one peer, over either transport.
 //!
 //! A transport carries frames: a short header and a bounded body. The header's first byte says
-//! whether the frame is a part of a control message, a chunk of data, a return of credit, a
-//! step of an imitated put, or a batch of such frames.
+//! whether the frame is a part of a control message, a chunk of data, a return of credit, a step of
+//! an emulated put, or a batch of such frames.
 //!
-//! Small frames wait in a batch until the engine's loop next comes round, so that many sessions'
+//! Small frames wait in a batch until the next pass of the engine's loop, so that many sessions'
 //! messages, or a small request's data and its `write_done`, cost one send.
 
 use std::any::Any;
@@ -23,18 +23,19 @@ use crate::{Activity, TransportError, frame};
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// The longest frame header.
 pub(crate) const MAX_HEADER_BYTES: usize = 96;
-/// What may be on its way: the less of these. More would only lengthen the queue in front of a
-/// small request.
+/// The send window is the smaller of these two limits. A larger one would only lengthen the queue
+/// in front of a small request.
 const WINDOW_CHUNKS: usize = 16;
 const WINDOW_BYTES: usize = 4 << 20;
 
-/// The longest body that is worth copying into a batch: to save a send, and to save a system call.
+/// The longest body that is copied into a batch. The limit is higher on a socket, where batching
+/// also saves a system call.
 const BATCHED_BYTES: usize = 8 << 10;
 const BATCHED_BYTES_ON_A_SOCKET: usize = 96 << 10;
 
-/// With this much unsent, sessions wait before they send a request or a payload.
+/// When this many bytes are unsent, sessions wait before they send a request or a payload.
 pub(crate) const CONGESTED_BYTES: usize = 16 << 20;
-/// A peer that stalls must not cost us memory without end (S8).
+/// A link closes at this many unsent bytes, so that a stalled peer cannot exhaust memory (S8).
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 const MESSAGE: u8 = 0;
@@ -50,10 +51,10 @@ const BATCH: u8 = 7;
 pub trait Receiver {
     /// A whole control message.
     fn message(&self, bytes: &[u8]);
-    /// A chunk of data, which lasts only for this call. No receive is ever posted into a pool, so
+    /// A chunk of data, valid only during this call. No receive is ever posted into a pool, so
     /// ignoring a chunk is all it takes to keep it out (S3).
     fn data(&self, header: &[u8], body: &[u8]);
-    /// The link has failed or the peer has closed it. Nothing follows.
+    /// The link has failed or the peer has closed it. This is the last call.
     fn closed(&self, reason: TransportError);
 }
 
@@ -100,7 +101,7 @@ pub struct Link {
     credit_held: Cell<bool>,
     partial_message: RefCell<Vec<u8>>,
     emulated_puts: EmulatedPuts,
-    /// The carrier tells this when its backlog falls below [`CONGESTED_BYTES`].
+    /// The carrier notifies this when its backlog falls below [`CONGESTED_BYTES`].
     backlog_shrank: Rc<Notify>,
 }
 
@@ -147,7 +148,7 @@ impl Link {
         Rc::clone(&self.backlog_shrank)
     }
 
-    /// Names who takes what arrives. Call it before yielding to the runtime.
+    /// Sets the receiver of incoming frames. Call it before yielding to the runtime.
     pub fn deliver_to(&self, receiver: impl Receiver + 'static) {
         self.receiver.get_or_init(|| Box::new(receiver));
     }
@@ -172,13 +173,13 @@ impl Link {
         self.carrier().is_some_and(|carrier| carrier.is_drained())
     }
 
-    /// Call this before giving back memory that a chunk may not have left yet (M3). The kernel or
-    /// an adapter may still read what it was handed, but no code of this process will.
+    /// Call this before releasing memory from which a queued chunk may still be read (M3). The
+    /// kernel or an adapter may still read what it was handed, but no code of this process will.
     pub fn stop_reading(&self) {
         self.carrier().inspect(|carrier| carrier.stop_reading());
     }
 
-    /// Whether there is room for another chunk.
+    /// Whether the send window allows another chunk.
     pub fn has_credit(&self) -> bool {
         self.unacknowledged.get() < self.window()
     }
@@ -192,8 +193,8 @@ impl Link {
         self.carrier.borrow().as_ref().is_some_and(|carrier| carrier.backlog() >= CONGESTED_BYTES)
     }
 
-    /// Resolves once the link has room or has closed. Waiters resume one at a time, so each that
-    /// sends before it yields is counted when the next looks.
+    /// Resolves once the link is not congested, or has closed. Waiters resume one at a time, so
+    /// whatever one sends before it yields is in the backlog that the next one checks.
     pub fn uncongested(self: &Rc<Self>) -> impl Future<Output = ()> + use<> {
         let link = Rc::clone(self);
         async move {
@@ -221,7 +222,8 @@ impl Link {
         self.send_chunk(header, total_len(boxes), Body::Runs(region, boxes));
     }
 
-    /// As [`send_data`](Self::send_data), for bytes of any length that last only for this call.
+    /// As [`send_data`](Self::send_data), for bytes of any length that are borrowed only during
+    /// this call.
     pub fn send_dense(&self, header: &[u8], bytes: &[u8]) {
         let empty = bytes.is_empty().then_some(bytes);
         for chunk in bytes.chunks(self.chunk_bytes()).chain(empty) {
@@ -248,7 +250,7 @@ impl Link {
         }
     }
 
-    /// Lets the peer's imitated puts reach `region`. Real ones need only its exports.
+    /// Lets the peer's emulated puts reach `region`. Real ones need only its exports.
     pub fn expose(&self, region: &Arc<Region>) {
         self.emulated_puts.expose(region);
     }
@@ -404,7 +406,8 @@ impl Link {
             self.close(TransportError::Malformed("far more chunks than its credit allows"));
         } else if !self.credit_held.get() && self.credit_due.get() >= self.window() / 2 {
             let [a, b, c, d] = (self.credit_due.take() as u32).to_le_bytes();
-            // Many more chunks may be taken in before the loop comes round.
+            // Credit skips the batch, since many more chunks may arrive before the loop next sends
+            // it.
             self.send_now(&[CREDIT, a, b, c, d], Body::Bytes(&[]));
         }
     }

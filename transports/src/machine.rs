@@ -21,7 +21,7 @@ pub const RAISE_DESCRIPTORS: &str =
 const ENLARGE_SHARED_MEMORY: &str = "enlarge it with `mount -o remount,size=16g /dev/shm`, or \
                                      `--shm-size=16g` for a container";
 
-/// Something of which there is too little, with its remedy.
+/// A resource that is too small or exhausted. The message includes the remedy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum Shortage {
     /// The size of `/dev/shm`.
@@ -59,14 +59,14 @@ impl fmt::Display for Size {
 /// The file system behind POSIX shared memory.
 #[derive(Debug, Clone, Copy)]
 pub struct SharedMemory {
-    /// In all.
+    /// The total size.
     pub size: Size,
-    /// What is left of that.
+    /// The free space.
     pub free: Size,
 }
 
 impl SharedMemory {
-    /// `None` if it has no limit. One that is missing has no room.
+    /// `None` if `/dev/shm` has no size limit. If it is missing, its size is zero.
     pub fn measure() -> Option<Self> {
         let Ok(found) = rustix::fs::statvfs("/dev/shm") else {
             return Some(Self { size: Size(0), free: Size(0) });
@@ -76,7 +76,8 @@ impl SharedMemory {
         (size > 0).then_some(Self { size: Size(size), free: Size(free) })
     }
 
-    /// Whether a host full of ranks would run out. Half may be in use, as by those very ranks.
+    /// Whether a host full of ranks would run out. Half of the needed space may already be in use,
+    /// for example by those ranks.
     pub fn shortage() -> Option<Shortage> {
         let is_small = Self::measure()?.size.0 < ENOUGH_SHARED_MEMORY;
         Self::too_little_for(if is_small { u64::MAX } else { ENOUGH_SHARED_MEMORY / 2 })
@@ -94,7 +95,7 @@ impl SharedMemory {
 /// The bytes that the kernel can still give, within the control group's limit.
 pub fn available_memory() -> Option<u64> {
     let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    // The page cache counts against the limit too, but gives way.
+    // The page cache counts against the limit too, but the kernel reclaims it.
     let held = ["anon ", "\nshmem "].map(|kind| number("/sys/fs/cgroup/memory.stat", kind));
     let left = |limit: u64| limit.saturating_sub(held.into_iter().flatten().sum());
     available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "").map(left)).min()

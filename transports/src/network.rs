@@ -24,12 +24,12 @@ const QUIET_INTERVAL: Duration = Duration::from_micros(200);
 /// The transports of one engine. It lives on the engine thread, inside a tokio `LocalSet`.
 pub struct Network {
     context: Option<Arc<Context>>,
-    /// Those that have an endpoint. UCX has no port open until a peer has been admitted.
+    /// The workers that have an endpoint. UCX has no port open until a peer has been admitted.
     workers: RefCell<Vec<Rc<Worker>>>,
-    /// The one that peers reached by RDMA share. It stays, since UCX could not make another while
-    /// any of its devices is down.
+    /// The worker that all RDMA peers share. It is never destroyed early, since UCX could not make
+    /// another while any of its devices is down.
     shared: OnceCell<Rc<Worker>>,
-    /// Each closes once a worker that had RDMA has been destroyed.
+    /// One channel for each RDMA worker that is being destroyed. It closes when that has finished.
     being_destroyed: RefCell<Vec<watch::Receiver<()>>>,
     /// When every worker was last polled.
     all_polled: Cell<Instant>,
@@ -69,9 +69,9 @@ impl Network {
 
     /// Begins a UCX link, on the `shared` worker or on one of its own.
     ///
-    /// Only RDMA is safe to share. All who send to a worker through shared memory write one queue,
-    /// which a sender that stops in mid-message blocks. Over TCP, a dead peer's sockets and buffers
-    /// are freed safely only with the worker.
+    /// Only RDMA is safe to share. All senders to a worker through shared memory write to one
+    /// queue, and a sender that stops in mid-message blocks it. Over TCP, a dead peer's sockets and
+    /// buffers are freed safely only with the worker.
     pub async fn local_end(&self, shared: bool) -> Result<LocalEnd, TransportError> {
         let context = self.context.as_ref().ok_or(TransportError::OutOfReach)?;
         let create = || Worker::create(Arc::clone(context), shared);
@@ -99,7 +99,7 @@ impl Network {
         Ok(pending)
     }
 
-    /// Makes a new socket fit for a handshake and a link.
+    /// Sets the options that a new socket needs for a handshake and a link.
     pub fn prepare(socket: &TcpStream) -> Result<(), TransportError> {
         set_options(socket).map_err(TransportError::system("set up the socket"))
     }
@@ -155,13 +155,14 @@ impl Network {
         self.activity.noted.take() | progressed
     }
 
-    /// Takes in what has already arrived over UCX, before a link to a dead peer is closed.
+    /// Receives the frames that have already arrived over UCX, before a link to a dead peer is
+    /// closed.
     pub fn drain(&self) {
         self.workers.borrow().iter().for_each(|worker| worker.drain());
     }
 
-    /// Resolves once UCX reports that it has closed the endpoint of every closed link. It gives no
-    /// later signal than this that their puts are over (S3).
+    /// Resolves once UCX reports that it has closed the endpoint of every closed link. This is the
+    /// last signal that UCX gives that their puts have ended (S3).
     pub async fn closes_finished(&self) {
         let closing: Vec<_> =
             self.workers.borrow().iter().map(|one| one.closes_finished()).collect();
@@ -204,7 +205,8 @@ fn is_open(link: &Weak<Link>) -> bool {
 
 fn set_options(socket: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
-    // A host that vanishes closes no socket. Probes find that out in about ten seconds.
+    // A host that vanishes does not close its sockets. Keepalive probes detect that in about ten
+    // seconds.
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;

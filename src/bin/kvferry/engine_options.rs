@@ -111,8 +111,8 @@ impl EngineOptions {
         }
     }
 
-    /// Starts an engine and a pool on every rank, and returns them with all the addresses. Only a
-    /// rank that `is_reporter` says what went wrong, wherever it did.
+    /// Starts an engine and a pool on every rank, and returns them with all the addresses. Only the
+    /// reporting rank prints an error, whichever rank had it.
     pub(crate) fn start_together(
         &self,
         group: &mut Group,
@@ -158,8 +158,8 @@ impl EngineOptions {
     }
 }
 
-/// Ends all ranks on a failure that all know of. None exits before it has been said, since the
-/// first exit stops the others.
+/// Ends all ranks after a failure that all of them know. No rank exits before the error is printed,
+/// since the first exit stops the others.
 pub(crate) fn fail_together<T>(
     group: &mut Group,
     result: Result<T, Failure>,

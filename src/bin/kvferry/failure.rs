@@ -13,7 +13,7 @@ pub(crate) enum Failure {
     Input(String),
     /// A failed transfer or check.
     Transfer(String),
-    /// Another process has said why. This is the exit status.
+    /// Another process has printed the error. This is the exit status.
     Reported(u8),
 }
 
@@ -64,7 +64,7 @@ pub(crate) fn say(line: impl Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// A command's result on stdout. A reader that has left is no failure.
+/// A command's result on stdout. A closed pipe is not an error.
 pub(crate) fn print(text: impl Display) -> Result<(), Failure> {
     match writeln!(io::stdout().lock(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {

@@ -22,8 +22,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use failure::Failure;
 
-/// Sessions are made on one thread and freed on another, at which glibc's allocator is slow. A debug
-/// build keeps glibc's, since memcheck cannot see into this one.
+/// Sessions are made on one thread and freed on another, at which glibc's allocator is slow. A
+/// debug build keeps glibc's, since memcheck cannot track mimalloc's blocks.
 #[cfg(not(debug_assertions))]
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

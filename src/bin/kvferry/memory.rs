@@ -2,7 +2,7 @@
 
 use crate::Failure;
 
-/// Refuses what would get a rank killed for want of memory.
+/// Fails if `bytes` exceeds the available memory, since the kernel would then kill a rank.
 pub(crate) fn check_memory(bytes: u64, remedy: &str) -> Result<(), Failure> {
     match kvferry::available_memory() {
         Some(free) if free < bytes => {

@@ -12,13 +12,15 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use crate::Failure;
 use crate::failure::say;
 
-/// Whoever can reach a port can cause warnings, and more would bury the first.
+/// Notes are limited, since anyone who can reach a port can cause warnings, and many would hide the
+/// first.
 const MAX_NOTES: usize = 20;
 
 static NOTES: Mutex<Notes> = Mutex::new(Notes { is_reporter: true, all: Vec::new() });
 
 struct Notes {
-    /// Otherwise they wait to be gathered by the rank that does.
+    /// Whether this rank prints its notes. If not, they are kept until the reporting rank gathers
+    /// them.
     is_reporter: bool,
     all: Vec<String>,
 }
@@ -42,14 +44,14 @@ pub(crate) fn add(note: String) {
     }
 }
 
-/// Has the rank that speaks say what the others have noted.
+/// Sends every rank's notes to the reporting rank, which prints them.
 pub(crate) fn gather(group: &mut Group) -> Result<(), Failure> {
     let own = notes().all.clone();
     group.all_gather(&own)?.into_iter().flatten().for_each(add);
     Ok(())
 }
 
-/// The last notes, once every engine has shut down.
+/// Prints the last notes, once every engine has shut down.
 pub(crate) fn finish(group: &mut Group, dropped_telemetry: u64) -> Result<(), Failure> {
     gather(group)?;
     if dropped_telemetry > 0 {
@@ -65,7 +67,7 @@ fn notes() -> MutexGuard<'static, Notes> {
 struct Warnings;
 
 impl Subscriber for Warnings {
-    /// UCX's own complaints are left out: those that matter are part of an error.
+    /// UCX's own log messages are left out: those that matter are part of an error.
     fn enabled(&self, event: &Metadata<'_>) -> bool {
         let is_ours = event.target().starts_with("kvferry") && event.target() != "kvferry::ucx";
         is_ours && event.is_event() && *event.level() <= Level::WARN
@@ -75,7 +77,7 @@ impl Subscriber for Warnings {
         Some(LevelFilter::WARN)
     }
 
-    /// Other fields, such as a peer's port, would make each repeat look new.
+    /// Leaves out fields such as a peer's port, which would make each repeated warning look new.
     fn event(&self, event: &Event<'_>) {
         let mut parts = Vec::new();
         event.record(&mut |field: &Field, value: &dyn Debug| match field.name() {

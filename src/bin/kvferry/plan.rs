@@ -10,9 +10,9 @@ use crate::Failure;
 use crate::failure::print;
 use crate::spec::{Shape, Spec};
 
-/// Below this, a copy spends much of its time between runs.
+/// With runs shorter than this, a copy spends much of its time between runs.
 const SHORT_RUN: u64 = 1024;
-/// So few runs take microseconds, however short they are.
+/// Fewer runs than this take only microseconds to copy, however short they are.
 const FEW_RUNS: u64 = 4096;
 
 #[derive(clap::Args, Debug)]

@@ -11,7 +11,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Progress {
     bar: ProgressBar,
-    /// When the next line is due, for the rank that speaks.
+    /// When the next line is due, on the reporting rank.
     next_line: Option<Duration>,
 }
 

@@ -79,7 +79,7 @@ pub(crate) fn finished(action: &'static str, result: CUresult) -> Result<bool, C
     }
 }
 
-/// The driver also knows codes that are newer than the bindings.
+/// Asks the driver for the name, since it also knows codes that are newer than the bindings.
 fn name_of(result: CUresult) -> String {
     let mut name = ptr::null();
     // SAFETY: the driver is loaded, since it gave `result`, and its names are static strings.

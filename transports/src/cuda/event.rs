@@ -13,7 +13,8 @@ use crate::error::CudaError;
 
 /// An event that a caller has recorded.
 ///
-/// It is polled. A stream that waited for it could hold up others that share its hardware queue.
+/// The engine polls the event. A stream that waited for it could block other streams that share its
+/// hardware queue.
 #[derive(Clone)]
 pub struct Event {
     device: &'static Device,

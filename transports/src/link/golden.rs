@@ -17,7 +17,7 @@ const CHUNK_BYTES: usize = 32;
 const CREDIT_BYTES: usize = 256;
 const PUT_ADDRESS: u64 = 0x0102_0304_0506_0708;
 
-/// Stands at both sides of a link, and keeps what it sends and what it delivers.
+/// Acts as a link's carrier and its receiver, and records what the link sends and delivers.
 #[derive(Default)]
 struct Recorder {
     sent: RefCell<Vec<u8>>,
@@ -82,7 +82,7 @@ fn a_link_sends_the_golden_frames() {
     let mut check = |name, act: &dyn Fn(&Link)| {
         let (link, recorder) = recorded_link();
         act(&link);
-        // Sent, this would be wrapped in a batch's frame.
+        // The batch is taken unsent, since sending would wrap it in a batch frame.
         let waiting = link.batch.take();
         golden.compare(name, &[recorder.sent.take(), waiting].concat());
     };

@@ -12,11 +12,12 @@ use super::kernel::store_fence;
 use super::{Region, Stores, Strided};
 use crate::TransportError;
 
-/// Below this, waking a helper costs more than it saves.
+/// For a copy smaller than this, waking a helper costs more than it saves.
 const MIN_SHARED_BYTES: usize = 512 << 10;
-/// What a thread takes at a time, and so about the longest that one waits for another.
+/// The bytes that a thread copies at a time. This also bounds how long one thread waits for
+/// another.
 const SHARE_BYTES: usize = 64 << 10;
-/// Long enough to bridge the gap between two slices of a transfer.
+/// How long an idle helper spins. This covers the gap between two slices of a transfer.
 const HELPER_SPIN: Duration = Duration::from_micros(100);
 
 /// Copies on the calling thread and some helpers at once.
@@ -95,7 +96,7 @@ impl Drop for CopyPool {
     }
 }
 
-/// Keeps a job on the board, and on drop waits until no helper can still see it (M4).
+/// Publishes a job to the helpers. Dropping it waits until no helper can still see it (M4).
 struct Posted<'a>(&'a Shared);
 
 impl<'a> Posted<'a> {
@@ -123,8 +124,8 @@ impl Shared {
             if posted != seen {
                 seen = posted;
                 self.active_helpers.fetch_add(1, SeqCst);
-                // SAFETY: we counted ourselves in before loading the pointer, so `Posted` keeps
-                // the job alive until we count ourselves out (M4).
+                // SAFETY: we incremented `active_helpers` before loading the pointer, so `Posted`
+                // keeps the job alive until we decrement it (M4).
                 if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                     job.work();
                 }

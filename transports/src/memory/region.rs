@@ -28,7 +28,8 @@ unsafe impl Sync for Span {}
 
 /// One pool's memory: some spans, and whatever keeps them alive.
 ///
-/// The engine's thread leaves the freeing to another, which keeps the order of the fields.
+/// When the engine's thread drops a region, a background thread frees its fields, in their declared
+/// order.
 pub struct Region {
     spans: Vec<Span>,
     queue: Work,
@@ -136,7 +137,7 @@ impl Span {
     /// Backs a new allocation with pages now, so that transfers take no page faults and a lack of
     /// memory is an error here rather than a SIGBUS later.
     pub(crate) fn populate(self) -> Result<(), TransportError> {
-        // Huge pages are a bonus.
+        // Huge pages are optional, so a failure is ignored.
         let _ = self.advise(Advice::LinuxHugepage);
         match self.advise(Advice::LinuxPopulateWrite) {
             // Linux before 5.14 lacks the call, and faults pages in on first use.
@@ -160,7 +161,8 @@ impl Span {
     }
 }
 
-/// Linux grants more memory than it has, and kills a process once the pages are touched.
+/// Fails if less than `len` is available. Linux grants more memory than it has, and kills a process
+/// once the pages are touched.
 pub(crate) fn check_available_memory(len: usize) -> Result<(), TransportError> {
     match machine::available_memory() {
         Some(available) if available < len as u64 => {

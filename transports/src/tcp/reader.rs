@@ -10,8 +10,8 @@ use super::CHUNK_BYTES;
 use crate::frame::{self, PREFIX_BYTES};
 use crate::{Link, TransportError};
 
-/// How far to read past the current frame: it batches small frames, yet leaves little to move
-/// to the buffer's front.
+/// How far to read past the current frame: enough to get several small frames in one call, while
+/// leaving few bytes to move to the buffer's front.
 const READ_AHEAD: usize = 8 << 10;
 
 pub(super) async fn run(socket: Rc<TcpStream>, link: Weak<Link>) {

@@ -20,7 +20,7 @@ use crate::{Activity, Link, TransportError, frame};
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
 
-/// Enough for a few chunks.
+/// The capacity that an empty backlog keeps, which is enough for a few chunks.
 const KEPT_BACKLOG_BYTES: usize = 1 << 20;
 
 pub(super) struct Writer {
@@ -31,7 +31,8 @@ pub(super) struct Writer {
 
 struct Outgoing {
     socket: Rc<TcpStream>,
-    /// What the socket has not taken yet. It is a copy, so no send outlasts a pin (S4).
+    /// The bytes that the socket has not accepted yet. They are a copy, so no send outlasts a pin
+    /// (S4).
     backlog: RefCell<VecDeque<u8>>,
     backlog_grew: Notify,
 }
@@ -135,7 +136,7 @@ impl Outgoing {
                     backlog_shrank.notify_one();
                 }
             }
-            // A burst of large messages would otherwise keep its memory for good.
+            // A burst of large messages would otherwise keep its memory permanently.
             self.backlog.borrow_mut().shrink_to(KEPT_BACKLOG_BYTES);
             activity.note();
         }

@@ -16,7 +16,7 @@ use crate::cuda::Device;
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);
 
-/// Before this, UCX's default put is for host memory only.
+/// Before this version, UCX's default put is for host memory only.
 pub(super) const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
 
 /// One engine's UCX. Pools that it allocated keep it alive.
@@ -24,7 +24,7 @@ pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: sys::ucp_context_h,
     pub(super) settings: Settings,
-    /// The bytes that UCX needs for a request in memory of ours.
+    /// The size of a UCX request, for the requests that we allocate ourselves.
     pub(super) request_size: usize,
     inventory: Inventory,
     absent_devices: Option<AbsentDevices>,
@@ -109,17 +109,17 @@ impl Context {
         library.check("give the size of a request", status).map(|()| context)
     }
 
-    /// The transports and devices that it may use.
+    /// The transports and devices that this context may use.
     pub fn inventory(&self) -> &Inventory {
         &self.inventory
     }
 
-    /// Those of the named network devices that it does without.
+    /// The network devices that the user named and this context cannot use.
     pub fn absent_devices(&self) -> Option<&AbsentDevices> {
         self.absent_devices.as_ref()
     }
 
-    /// Whether it has an RDMA device.
+    /// Whether this context has an RDMA device.
     pub fn has_rdma(&self) -> bool {
         self.inventory.has(Inventory::RDMA)
     }

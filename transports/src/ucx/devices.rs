@@ -1,6 +1,6 @@
 //! The network devices that UCX may use, unless the user has named them.
 //!
-//! Left alone, UCX takes the TCP interface that claims the best speed, even one that no peer can
+//! By default, UCX takes the TCP interface that claims the best speed, even one that no peer can
 //! reach, such as a container bridge. Peers are known to reach the one that the engine listens on.
 
 use std::ffi::CStr;
@@ -33,7 +33,7 @@ impl AbsentDevices {
         present: Vec<String>,
         known: &[&str],
     ) -> Option<Self> {
-        // Later versions of UCX take exclusions and patterns, which only they can judge.
+        // Later versions of UCX take exclusions and patterns, which are left for UCX to check.
         if named.contains(['^', '[', '*']) {
             return None;
         }

@@ -17,7 +17,8 @@ pub(super) struct Endpoint {
     pub(super) worker: Rc<Worker>,
     pub(super) handle: sys::ucp_ep_h,
     pub(super) route: Route,
-    /// Whether UCX may be copying a put in the background, which only polling sees the end of.
+    /// Whether UCX may be copying a put in the background. Only polling detects that such a put has
+    /// ended.
     pub(super) puts_in_background: Cell<bool>,
 }
 
@@ -57,7 +58,8 @@ impl Endpoint {
             ..Default::default()
         };
         let (library, mut handle) = (worker.library(), ptr::null_mut());
-        // SAFETY: `params` follows U1, the address is sealed (U5), and `arg` outlives us (U3).
+        // SAFETY: `params` follows U1, the address's checksum matched (U5), and `arg` outlives us
+        // (U3).
         let status =
             unsafe { library.api().ucp_ep_create(worker.handle, &params, &raw mut handle) };
         library.check("connect to the peer", status)?;
@@ -107,7 +109,7 @@ impl Drop for Endpoint {
     }
 }
 
-/// UCX 1.13 tells an endpoint's transports only in print.
+/// Parses `ucp_ep_print_info`, the only place where UCX 1.13 reports an endpoint's transports.
 fn read_report(report: &str) -> Route {
     let route = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
     // Only a reliable connection is known to take no more puts once its endpoint has closed (S3).

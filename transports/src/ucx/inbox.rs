@@ -10,12 +10,12 @@ use tokio::sync::watch;
 
 use crate::{Link, MAX_MESSAGE_BYTES, TransportError};
 
-/// What a peer can send before it hears from us: a message, a window, and their overheads.
+/// The most that a peer can send before it hears from us: a message, a window, and their overheads.
 const MAX_EARLY_BYTES: usize = 2 * MAX_MESSAGE_BYTES;
 const EARLY_FRAME_OVERHEAD: usize = 128;
 
-/// Leads every frame. The token picks the link; the sequence number restores the order, which
-/// UCX does not promise.
+/// The prefix of every frame's header. The token picks the link; the sequence number restores the
+/// order, which UCX does not promise.
 #[derive(Clone, Copy)]
 pub(super) struct Label {
     pub(super) token: u64,
@@ -42,7 +42,8 @@ impl Label {
 pub(super) struct Inbox {
     link: RefCell<Weak<Link>>,
     pub(super) endpoint: Cell<sys::ucp_ep_h>,
-    /// The endpoint on which the peer's frames and puts arrive, once the peer has shown it.
+    /// The endpoint on which the peer's frames and puts arrive. It is null until the peer announces
+    /// it.
     pub(super) counterpart: Cell<sys::ucp_ep_h>,
     /// `Ok` once the peer's test frame has come, or what failed before the link was open.
     pub(super) path: watch::Sender<Option<Result<(), TransportError>>>,
@@ -65,7 +66,7 @@ impl Inbox {
         })
     }
 
-    /// Starts to pass frames on, those that came early first.
+    /// Starts to pass frames to the link, beginning with those that arrived early.
     pub(super) fn open(&self, link: Weak<Link>) {
         self.link.replace(link);
         self.release_early();

@@ -10,7 +10,7 @@ impl Inventory {
     /// How the names of UCX's RDMA transports begin.
     pub const RDMA: &[&str] = &["rc_", "dc_", "ud_", "srd"];
 
-    /// Reads `ucp_context_print_info`, the only way in which UCX 1.13 tells.
+    /// Reads `ucp_context_print_info`, the only place where UCX 1.13 reports its resources.
     pub(super) fn read(report: &str) -> Self {
         let lines =
             report.lines().filter(|line| line.split_whitespace().nth(1) == Some("resource"));
@@ -18,7 +18,7 @@ impl Inventory {
         Self(pairs.map(|(transport, device)| (transport.into(), device.into())).collect())
     }
 
-    /// The devices of the transports whose names begin in one of these ways, each once.
+    /// The distinct devices of the transports whose names start with one of these prefixes.
     pub fn devices_of(&self, transports: &[&str]) -> Vec<&str> {
         let mut devices = Vec::new();
         for (transport, device) in &self.0 {
@@ -30,7 +30,7 @@ impl Inventory {
         devices
     }
 
-    /// Whether some transport's name begins in one of these ways.
+    /// Whether some transport's name starts with one of these prefixes.
     pub fn has(&self, transports: &[&str]) -> bool {
         !self.devices_of(transports).is_empty()
     }

@@ -53,7 +53,8 @@ impl Library {
             let name = env::var_os("KVFERRY_UCX_LIB").filter(|name| !name.is_empty());
             let name = name.unwrap_or_else(|| "libucp.so.0".into());
             let library = name.to_string_lossy().into_owned();
-            // libucs replaces the signal stack of the thread that loads it, so spare the caller's.
+            // libucs replaces the signal stack of the thread that loads it, so a temporary thread
+            // loads it.
             let loader = thread::Builder::new().spawn(move || Self::load(&name));
             let loaded = loader.map_err(|error| error.to_string()).and_then(|loader| {
                 loader.join().unwrap_or_else(|_| Err("the loading thread panicked".into()))
@@ -122,7 +123,8 @@ pub(super) fn printed(print: impl FnOnce(*mut FILE)) -> String {
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into()
 }
 
-/// Seen as a deadlock in UCX 1.13, and as a corrupt heap in 1.22.
+/// Whether UCX is set to replace `malloc`. That has caused a deadlock in UCX 1.13, and a corrupt
+/// heap in 1.22.
 fn would_replace_malloc() -> bool {
     let is = |name, values: &[&str]| {
         env::var(name).is_ok_and(|set| values.iter().any(|value| set.eq_ignore_ascii_case(value)))
@@ -130,7 +132,8 @@ fn would_replace_malloc() -> bool {
     is("UCX_MEM_MMAP_HOOK_MODE", &["reloc"]) && !is("UCX_MEM_MALLOC_RELOC", &["n", "no", "0"])
 }
 
-/// Setting UCX's variables instead would race with the host's other threads.
+/// Restores the host's signal handlers after `load`. Setting UCX's variables instead would race
+/// with the host's other threads.
 fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
     let unasked = CLAIMED_SIGNALS.iter().filter(|(variable, _)| env::var_os(variable).is_none());
     let saved: Vec<_> = (unasked.flat_map(|(_, signals)| *signals))

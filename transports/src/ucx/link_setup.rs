@@ -101,7 +101,7 @@ impl Drop for LocalEnd {
 }
 
 impl PendingLink {
-    /// What its messages would take.
+    /// The kind of transport that the link's messages would use.
     pub fn route_kind(&self) -> RouteKind {
         match &self.endpoint.route {
             route if route.is_shared_memory() => RouteKind::SharedMemory,
@@ -132,8 +132,8 @@ impl PendingLink {
 
     /// Says that the peer is in another network namespace. Both ends must call it, or neither.
     ///
-    /// UCX's shared memory wakes a sleeping peer through a Unix socket, which does not reach that
-    /// far. So each send is followed by a byte on the link's own socket.
+    /// UCX's shared memory wakes a sleeping peer through a Unix socket, which does not cross
+    /// network namespaces. So each send is followed by a byte on the link's own socket.
     pub fn cross_network_namespaces(&mut self) {
         self.wakes_by_socket = self.endpoint.route.is_shared_memory();
     }

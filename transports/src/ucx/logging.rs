@@ -44,7 +44,7 @@ pub(super) fn capture(library: &Handle) {
     }
 }
 
-/// What UCX has complained of on this thread since the last call.
+/// The warnings and errors that UCX has logged on this thread since the last call.
 pub(super) fn take_warnings() -> String {
     WARNINGS.try_with(RefCell::take).unwrap_or_default()
 }

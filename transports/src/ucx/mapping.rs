@@ -112,7 +112,8 @@ impl Drop for Attachment {
     }
 }
 
-/// A fault for each page would make the first transfers several times slower.
+/// Fills the page tables ahead of use. A fault for each page would make the first transfers several
+/// times slower.
 fn prefault(span: Span, alive: &Arc<()>) {
     let alive = Arc::downgrade(alive);
     let prefault = move || {

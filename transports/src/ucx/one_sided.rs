@@ -18,8 +18,8 @@ impl Link {
         carrier.downcast().ok().map(OneSided)
     }
 
-    /// Starts to copy each box from its first place to its second. Nothing can recall that.
-    /// A failure closes the link.
+    /// Starts to copy each box from its first place to its second. A put cannot be cancelled. A
+    /// failure closes the link.
     pub fn put(&self, (from, to): (&Arc<Region>, &RemoteRegion), boxes: &[Strided<2>]) {
         self.send_batch();
         let Some(OneSided(sender)) = self.one_sided() else { return };
@@ -43,7 +43,7 @@ impl Link {
 pub struct OneSided(Rc<Sender>);
 
 impl OneSided {
-    /// Whether puts take RDMA. Elsewhere they are imitated, more slowly than chunks travel.
+    /// Whether puts take RDMA. Elsewhere they are emulated, more slowly than chunks travel.
     pub fn has_rdma(&self) -> bool {
         self.0.endpoint.route.puts_take_rdma
     }
@@ -81,7 +81,8 @@ impl OneSided {
         RemoteRegion::attach(&self.0.endpoint, exports, path)
     }
 
-    /// Whether messages go through a socket, so that no lane may take a short cut.
+    /// Whether messages go through a socket, in which case no lane may bypass it through shared
+    /// memory.
     pub fn is_over_tcp(&self) -> bool {
         self.0.endpoint.route.is_over_tcp()
     }

@@ -2,7 +2,8 @@
 //!
 //! A firewall or NAT can drop UCX's connection and leave the socket alone. UCX's TCP then retries
 //! for a quarter of an hour. So from wire version 2, a side with unconfirmed frames asks the other
-//! how many have arrived. A round takes both engines, so a stopped peer is never taken for this.
+//! how many have arrived. A round needs both engines to run, so a stopped peer is never mistaken
+//! for a stalled path.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -17,10 +18,12 @@ use super::inbox::Inbox;
 use crate::TransportError;
 
 const ROUND: Duration = Duration::from_secs(1);
-/// The path gets as long as the socket itself does.
+/// The path fails after this many rounds without an arrival, which matches the socket's own
+/// timeout.
 const STALLED_ROUNDS: u32 = 10;
 
-/// The socket carries little-endian words. Any but these two answers `ASK` with a count of frames.
+/// The socket carries little-endian words. Any word other than these two is a count of frames, in
+/// answer to `ASK`.
 pub(super) const ASK: u64 = u64::MAX;
 pub(super) const STALLED: u64 = u64::MAX - 1;
 

@@ -38,7 +38,7 @@ pub(super) enum PutPath {
 struct RemoteSpan {
     address: u64,
     len: usize,
-    /// Imitated puts need none.
+    /// Emulated puts need no key.
     key: Option<RemoteKey>,
 }
 
@@ -66,12 +66,12 @@ impl RemoteRegion {
         Ok(Self { spans: exports.iter().map(span).collect::<Result<_, _>>()?, path })
     }
 
-    /// Whether UCX can write it without the peer's help.
+    /// Whether UCX can write the region without the peer's help.
     pub(super) fn is_direct(&self) -> bool {
         !matches!(self.path, PutPath::Emulated)
     }
 
-    /// Whether puts can get here from that kind of memory.
+    /// Whether puts can reach this region from the kind of memory that `region` has.
     pub fn takes_puts_from(&self, region: &Region) -> bool {
         let known_to_ucx = Registration::of(region, 0).is_some();
         match (&self.path, region.device()) {

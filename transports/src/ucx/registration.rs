@@ -52,8 +52,8 @@ impl Context {
 
     /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
     ///
-    /// A region on a device stays unregistered unless UCX itself finds that it is device memory.
-    /// One that took it for the host's would crash on the first put.
+    /// A region on a device stays unregistered unless UCX itself finds that it is device memory. If
+    /// UCX mistook it for host memory, the first put would crash.
     pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
         let register = |span: &Span| {
             let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
@@ -64,7 +64,7 @@ impl Context {
         let registrations = match region.device() {
             None => register_all()?,
             Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
-            // UCX would imitate the puts, and crash the target if the source died.
+            // UCX would emulate the puts, and crash the target if the source died.
             Some(device) if !devices::rdma_ports().is_empty() && !device.has_gpudirect() => {
                 Vec::new()
             }
@@ -78,7 +78,7 @@ impl Context {
     }
 }
 
-/// UCX takes private memory in silence when no shared memory has room.
+/// UCX silently falls back to private memory when shared memory is full.
 fn warn_of_private_pool(len: usize) {
     let reason = SharedMemory::shortage().or_else(|| SharedMemory::too_little_for(len as u64));
     let pool = Size(len as u64);
@@ -193,8 +193,9 @@ pub(super) fn explain_memlock_limit(error: TransportError, needed: usize) -> Tra
     }
 }
 
-/// Tries whether `len` more bytes can be locked, where that is in doubt. Only a trial takes account
-/// of what is locked already, of privileges, and of which devices UCX uses.
+/// If RDMA is subject to a memory lock limit, checks that `len` more bytes can be locked. Only a
+/// trial registration takes account of what is locked already, of privileges, and of which devices
+/// UCX uses.
 pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), TransportError> {
     rdma_memlock_limit().map_or(Ok(()), |_| Registration::new(context, None, len).map(drop))
 }

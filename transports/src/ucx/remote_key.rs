@@ -24,8 +24,9 @@ pub(super) struct RemoteKey {
 }
 
 impl RemoteKey {
-    /// UCX crashes if it cannot attach a segment that a key names. So it is shown only a System V
-    /// segment that is `mapped` here already, which stays attachable whatever the peer does.
+    /// UCX crashes if it cannot attach a segment that a key names. So the segment is removed from
+    /// the key, unless it is a System V segment that is already `mapped` here, which stays
+    /// attachable whatever the peer does.
     pub(super) fn unpack(
         endpoint: &Endpoint,
         export: &Export,
@@ -38,7 +39,7 @@ impl RemoteKey {
             None => export.key.open()?,
         };
         let (library, mut handle) = (endpoint.worker.library(), ptr::null_mut());
-        // SAFETY: the endpoint is live (U3), and the key was sealed (U5).
+        // SAFETY: the endpoint is live (U3), and the key's checksum matched (U5).
         let status = unsafe {
             library.api().ucp_ep_rkey_unpack(endpoint.handle, key.as_ptr().cast(), &raw mut handle)
         };

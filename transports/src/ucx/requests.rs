@@ -18,7 +18,8 @@ pub(super) trait Operation: 'static {
     ///
     /// UCX's TCP transport does that to a half-written send, and aborts if the count of completions
     /// in its request is then zero. So such a request lives in our memory, which is filled with a
-    /// large count after the first completion. The second then only lowers that.
+    /// large count after the first completion. The second completion then only decrements that
+    /// count.
     fn may_fail_twice(&self) -> bool {
         false
     }
@@ -26,7 +27,7 @@ pub(super) trait Operation: 'static {
 
 /// Memory for UCX's own record of an operation, aligned as `malloc` would.
 type RequestMemory = Vec<u128>;
-/// Every integer that lies in these bytes is large and positive.
+/// A fill pattern that reads as a large positive number at any integer width.
 const LARGE_COUNTS: u128 = u128::from_ne_bytes([0x7f; 16]);
 
 /// Completes and frees an [`Entry`] whose type is known only to this function.

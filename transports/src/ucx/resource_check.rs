@@ -1,22 +1,23 @@
 //! Keeps UCX from running out of `/dev/shm` or descriptors.
 //!
-//! It keeps a queue in each kind of shared memory for each peer. Version 1.22 allocates that only
-//! once the peer connects, and crashes if there is no room.
+//! UCX keeps a queue in each kind of shared memory for each peer. Version 1.22 allocates that only
+//! once the peer connects, and crashes if the memory is full.
 
 use std::env;
 
 use super::Inventory;
 use crate::machine::{self, SharedMemory, Shortage};
 
-/// What a worker takes with a few devices, and some to spare.
+/// The descriptors that a worker with a few devices needs, plus a margin.
 const DESCRIPTORS: u64 = 32;
-/// Several workers' queues, since other ranks may be counting on the same free bytes.
+/// The free bytes that a new worker requires. This covers several workers' queues, since other
+/// ranks may be counting on the same free bytes.
 const SHARED_BYTES: u64 = 64 << 20;
 
 /// What to use in place of the user's `UCX_TLS`, which is `asked`, to leave `/dev/shm` alone.
 ///
 /// System V memory is as fast, and UCX prefers it. With both, each worker also fills 5 MiB of
-/// `/dev/shm` that it never uses, which is most of what meeting a peer costs.
+/// `/dev/shm` that it never uses, which is most of the cost of connecting to a peer.
 pub(super) fn transports(asked: &str) -> Option<String> {
     let allowed = without_posix(asked);
     let Some(reason) = SharedMemory::shortage() else {
@@ -33,7 +34,7 @@ pub(super) fn check_descriptors() -> Result<(), Shortage> {
     machine::too_few_descriptors_for(DESCRIPTORS).map_or(Ok(()), Err)
 }
 
-/// Refuses a worker that might not fit.
+/// Fails if a new worker might run out of descriptors, ports or shared memory.
 pub(super) fn check_for_a_worker(inventory: &Inventory) -> Result<(), Shortage> {
     let uses_posix = inventory.has(&["posix"]);
     check_descriptors()?;

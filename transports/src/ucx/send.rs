@@ -29,7 +29,7 @@ use crate::memory::{
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
-/// About what a waiting send costs beyond its bytes, here and in UCX.
+/// The approximate memory that a queued send takes besides its bytes, here and in UCX.
 const POSTED_OVERHEAD: usize = 512;
 /// `ucp_dt_make_contig(1)`.
 const BYTES: sys::ucp_datatype_t = 1 << sys::UCP_DATATYPE_SHIFT;
@@ -43,12 +43,12 @@ pub(super) struct Sender {
     token: u64,
     sent: Rc<SentFrames>,
     unsent: Rc<Unsent>,
-    /// Chunks that UCX will gather when it has room.
+    /// Chunks that UCX will gather when it has a free send buffer.
     ungathered: RefCell<Vec<Weak<RefCell<Chunk>>>>,
     pub(super) puts: Rc<Puts>,
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
     pub(super) announce_pairing: Cell<bool>,
-    /// Takes a byte after each send, where UCX cannot wake the peer.
+    /// Where UCX cannot wake the peer, a byte is written to this socket after each send.
     doorbell: Option<Rc<TcpStream>>,
     watching: JoinHandle<()>,
 }
@@ -58,7 +58,7 @@ pub(super) struct Sender {
 struct Unsent {
     chunks: Cell<usize>,
     bytes: Cell<usize>,
-    /// Told when the link stops being congested.
+    /// Notified when the link stops being congested.
     backlog_shrank: Rc<Notify>,
 }
 
@@ -88,8 +88,9 @@ impl Sender {
         watching: JoinHandle<()>,
     ) -> Self {
         let unsent = Rc::new(Unsent { backlog_shrank, ..Unsent::default() });
-        // An introduction starts UCX's own handshake, as the first frame that had to wait would.
-        // It would then wait too, and UCX 1.13 aborts if the peer has died when its turn comes.
+        // Over TCP the first frame announces the pairing, which starts UCX's own handshake.
+        // Otherwise the first frame that had to queue would start it, the handshake would queue
+        // too, and UCX 1.13 aborts if the peer has died by the time it is sent.
         let announce_pairing = Cell::new(endpoint.route.is_over_tcp());
         let (ungathered, puts) = Default::default();
         Self {
@@ -143,7 +144,7 @@ impl Sender {
     }
 }
 
-/// Sends the frame by which the peer tells that this endpoint reaches it.
+/// Sends the test frame that shows the peer that this endpoint reaches it.
 pub(super) fn send_path_test(endpoint: &Endpoint, token: u64) -> Result<(), TransportError> {
     let posted = Posted::new(Label { token, sequence: Label::PATH_TEST }, &[], Rc::default());
     posted.send(endpoint, (BYTES, None, 0), 0).map(drop)
@@ -159,7 +160,7 @@ impl Posted {
         Self { header: labelled, header_len, bytes, vector, chunk, unsent, is_over_tcp: false }
     }
 
-    /// Gives itself back if UCX is done with it at once.
+    /// Returns `self` if UCX completes the send immediately.
     fn send(
         mut self,
         endpoint: &Endpoint,
@@ -208,7 +209,8 @@ impl Carrier for Sender {
             self.unsent.bytes.update(|unsent| unsent - posted.bytes.len());
             *bytes = std::mem::take(&mut posted.bytes);
         }
-        // A full socket has bytes enough to wake the peer, and a failed one closes the link.
+        // Errors can be ignored: a full socket already wakes the peer, and a failed one closes the
+        // link.
         self.doorbell.iter().for_each(|socket| drop(socket.try_write(&[0])));
         Ok(())
     }

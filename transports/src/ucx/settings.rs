@@ -4,13 +4,14 @@ use std::env;
 
 use super::resource_check;
 
-/// Room in a segment for UCX's headers and ours.
+/// The bytes of a segment that are reserved for UCX's headers and ours.
 const HEADER_RESERVE: usize = 512;
-/// As many runs of 32 KiB, the commonest page of a cache, as UCX sends in one piece.
+/// A TCP segment holds as many runs of 32 KiB, the commonest page size of a cache, as UCX sends in
+/// one piece.
 const TCP_SEGMENT: usize = (448 << 10) + HEADER_RESERVE;
 /// Buffers in one system call. UCX's default of 6 would cut most chunks into several.
 const TCP_BUFFERS: usize = 32;
-/// UCX takes larger ones, but keeps a shared-memory message's length in 16 bits.
+/// UCX accepts larger segments, but keeps a shared-memory message's length in 16 bits.
 const SHARED_SEGMENT: usize = (60 << 10) + HEADER_RESERVE;
 const RAILS: usize = 2;
 const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
@@ -75,7 +76,7 @@ impl Settings {
             keys.iter().for_each(|key| set(key, &TCP_SEGMENT));
         }
         for (key, value) in [
-            // Closing an endpoint stops the puts that UCX imitates, but not TCP's own (S3).
+            // Closing an endpoint stops the puts that UCX emulates, but not TCP's own (S3).
             ("PUT_ENABLE", &"n" as &dyn ToString),
             // By default UCX waits in `connect`, for minutes if a firewall drops the packets.
             ("CONN_NB", &"y"),

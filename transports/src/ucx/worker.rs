@@ -25,7 +25,8 @@ use crate::background::{self, DeferredDrop, Work};
 
 /// The one active-message id that all frames use.
 pub(super) const FRAME_ID: u32 = 0;
-/// Refusals to arm, with no progress between, after which we sleep rather than spin.
+/// After UCX refuses to arm this many times in a row with no progress, we sleep instead of
+/// spinning.
 const ARM_ATTEMPTS: usize = 64;
 /// Other peers may keep the worker busy for ever, so draining is bounded.
 const DRAIN_POLLS: usize = 1024;
@@ -45,18 +46,20 @@ pub(crate) struct Worker {
     /// Endpoints that are unwanted, or that UCX is still closing.
     closing: watch::Sender<usize>,
     stopped: Cell<bool>,
-    /// When it last had work, or `None` if that was since `poll` last looked.
+    /// When the worker last had work. `None` means that it has had some since `last_active` was
+    /// last called.
     last_active: Cell<Option<Instant>>,
     events: OnceCell<AsyncFd<RawFd>>,
     owner: DeferredDrop<WorkerHandle>,
 }
 
-/// What UCX's handlers reach. It has an allocation of its own, since they also run while
-/// `Worker::drop` holds the one reference that may exist to the worker.
+/// The state that UCX's callbacks use. It is allocated separately, since the callbacks also run
+/// while `Worker::drop` holds the one reference that may exist to the worker.
 #[derive(Default)]
 pub(super) struct HandlerState {
     pub(super) inboxes: RefCell<HashMap<u64, Weak<Inbox>>>,
-    /// Endpoints that UCX has reported. Their links close after `progress`, not inside it.
+    /// Endpoints that UCX has reported as failed. Their links close after `progress`, not inside
+    /// it.
     failed: RefCell<Vec<(sys::ucp_ep_h, sys::ucs_status_t)>>,
 }
 
@@ -192,7 +195,7 @@ impl Worker {
         self.last_active.set(None);
     }
 
-    /// When it last sent or received anything, as of `now`.
+    /// When the worker last sent or received anything, as of `now`.
     pub(crate) fn last_active(&self, now: Instant) -> Instant {
         let last = self.last_active.get().unwrap_or(now);
         self.last_active.set(Some(last));
@@ -223,7 +226,7 @@ impl Worker {
         events > 0
     }
 
-    /// Takes in what a peer sent before it left, which still counts.
+    /// Receives the frames that a peer sent before it disconnected. They are still valid.
     pub(crate) fn drain(&self) {
         (0..DRAIN_POLLS).find(|_| !self.progress());
     }
@@ -244,8 +247,8 @@ impl Worker {
                 return;
             }
         }
-        // Shared memory refuses for as long as a stalled receiver has our sends backed up. The
-        // caller's bound, which grows with the stall, then ends the wait.
+        // The shared-memory transport refuses to arm while our sends wait for a stalled receiver.
+        // The caller's timeout, which grows during the stall, then ends the wait.
         let _ = events.readable().await;
         self.note_activity();
     }

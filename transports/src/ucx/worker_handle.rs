@@ -13,7 +13,8 @@ use crate::TransportError;
 /// Roughly what a worker locks for an RDMA device's queues.
 const QUEUE_BYTES: usize = 16 << 20;
 
-/// Engines of one process take turns, so that two never count on the same free descriptors.
+/// Engines of one process create workers one at a time, so that two never count on the same free
+/// descriptors.
 static CREATING: Mutex<()> = Mutex::new(());
 
 pub(super) struct WorkerHandle {

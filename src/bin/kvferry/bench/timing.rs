@@ -95,7 +95,7 @@ fn time_each(work: &Work, group: &mut Group, ends: &[End]) -> Result<Timed, Fail
     Ok(Timed { times, whole: None, last: last.ok_or_else(none_timed)?, bulk_bytes: 0 })
 }
 
-/// The source's offers, and the hints, are on the clock too.
+/// The source's offers, and the hints, are included in the time.
 fn time_many(work: &Work, (engine, pool, addresses): &End) -> Result<Timed, Failure> {
     let deliver = |request: u64| {
         let id = request.to_string();

@@ -12,7 +12,7 @@ pub(super) const TARGET: u32 = 1;
 /// The one component of the small workloads, and that of the models.
 const PAGES: &str = "pages";
 const ATTENTION: &str = "attention";
-/// Of `llama`.
+/// The blocks in one `llama` request.
 const BULK_BLOCKS: u32 = 256;
 
 #[derive(ValueEnum, Clone, Copy, PartialEq, Serialize)]
@@ -41,7 +41,7 @@ pub(super) struct Work {
     /// The slots from which each of the requests in flight draws its own.
     slots_each: u32,
     pub(super) warm_ups: u64,
-    /// Warm-ups included.
+    /// How many requests to make, including warm-ups.
     pub(super) requests: u64,
 }
 
@@ -99,7 +99,7 @@ impl Work {
         self.slots_each.saturating_mul(self.in_flight)
     }
 
-    /// No two of any `in_flight` consecutive requests share one.
+    /// A request's slots. No two of any `in_flight` consecutive requests share a slot.
     fn drawn_slots(&self, request: u64, side: u32) -> Vec<u32> {
         let first = (request % u64::from(self.in_flight)) as u32 * self.slots_each;
         let mut slots: Vec<_> = (first..first + self.slots_each).collect();
@@ -119,7 +119,7 @@ impl Work {
         Blocks::new(pool, (0..BULK_BLOCKS).map(u32::to_le_bytes), 0..BULK_BLOCKS).without(PAGES)
     }
 
-    /// Writes every slot, so that no page is first touched on the clock.
+    /// Writes every slot, so that no page is first touched while timing.
     pub(super) fn fill(&self, pool: &Pool, side: u32) -> Result<(), Error> {
         let bulk = (0..BULK_BLOCKS).filter(|_| self.has_bulk).map(|slot| (ATTENTION, slot));
         (0..self.slots()).map(|slot| (self.component, slot)).chain(bulk).try_for_each(

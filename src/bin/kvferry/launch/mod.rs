@@ -1,7 +1,7 @@
 //! `kvferry launch`, and the ranks of `run` and `bench`.
 //!
-//! A killed process cannot clean up, so there are two: the launcher, and under it a keeper that
-//! starts the ranks. Whichever outlives the other ends everything below it.
+//! A killed process cannot clean up, so there are two processes: the launcher, and under it a
+//! supervisor that starts the ranks. Whichever outlives the other ends everything below it.
 
 mod orphans;
 mod output;
@@ -93,7 +93,7 @@ impl Ranks {
                 let _ = kill_process(Pid::from_child(&supervisor), signal);
             }
         };
-        // A keeper that ended by itself has left nothing of the ranks'.
+        // A supervisor that exited normally has already ended all of the ranks' processes.
         if status.code().is_none() {
             subreaper.end_all();
         }

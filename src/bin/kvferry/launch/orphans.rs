@@ -6,7 +6,8 @@ use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid,
 };
 
-/// The children that were there before any rank, as they are after a shell's `exec`.
+/// Holds the children that existed before any rank started, as after a shell's `exec`. Those are
+/// left running.
 pub(super) struct Subreaper(Vec<Pid>);
 
 impl Subreaper {

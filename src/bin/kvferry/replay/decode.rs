@@ -18,7 +18,7 @@ pub(super) struct Received {
     /// From each request's arrival to the end of its delivery.
     pub(super) latencies: Vec<Duration>,
     pub(super) elapsed: Duration,
-    /// The first, which tells how the bytes travel.
+    /// The first transmission, which shows how the bytes travel.
     pub(super) transmission: Option<Transmission>,
     /// The first place that held a wrong byte.
     pub(super) fault: Option<String>,

@@ -29,9 +29,9 @@ pub(super) struct Job<'a> {
     pub(super) requests: Vec<TracedRequest>,
     pub(super) blocks: u64,
     pub(super) distinct_blocks: u64,
-    /// The room that a block takes in a tier.
+    /// The bytes that a block takes in a tier.
     pub(super) block_bytes: u64,
-    /// In each rank's pool.
+    /// The slots in each rank's pool.
     pub(super) slots: u32,
 }
 
@@ -79,7 +79,8 @@ impl<'a> Job<'a> {
         self.has_store().then_some(store)
     }
 
-    /// A tier takes all its room at the start, so it gets none that the trace cannot use.
+    /// Limits a tier's size to what the trace can fill, since a tier allocates all of its space at
+    /// the start.
     fn fillable(&self, asked: u64) -> u64 {
         asked.min(self.distinct_blocks.max(1).saturating_mul(self.block_bytes))
     }
@@ -116,7 +117,8 @@ impl<'a> Job<'a> {
         self.paged().find_map(check).transpose()
     }
 
-    /// Prompts share blocks, so what a slot held before might pass for a write that never came.
+    /// Prompts share blocks, so a slot's old contents could hide a missing write unless it is
+    /// poisoned.
     pub(super) fn poison(&self, pool: &Pool, slot: u32) -> Result<(), Error> {
         for name in self.paged() {
             let mut guard = pool.write(name, slot)?;
@@ -155,7 +157,7 @@ fn check_tiers(args: &Args, block_bytes: u64) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Configs of one family and shape differ only in where they lie, and must not share a disk tier.
+/// Configs of one family and shape differ only in their paths, and must not share a disk tier.
 fn revision(model: &str) -> String {
     let place = fs::canonicalize(model).unwrap_or_else(|_| model.into());
     let bytes = place.into_os_string().into_encoded_bytes();

@@ -17,7 +17,7 @@ pub(super) type Key = [u8; 16];
 
 pub(super) struct Line {
     pub(super) keys: Vec<Key>,
-    /// Only an open loop needs this, and so only it minds the error.
+    /// The timestamp. Only an open loop needs it, so only an open loop reports the error.
     pub(super) milliseconds: Result<f64, LineError>,
 }
 

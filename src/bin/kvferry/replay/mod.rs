@@ -88,7 +88,7 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let is_prefill = group.rank() == PREFILL;
     let is_reporter = !is_prefill;
     let folder = args.disk_dir.clone().or_else(|| env::var_os(SCRATCH_VARIABLE).map(Into::into));
-    // Another launcher makes no folder for us.
+    // Under another launcher, no temporary folder has been made yet.
     let scratch = is_prefill && folder.is_none() && job.needs_scratch();
     let scratch = scratch.then(make_scratch).transpose()?;
     let folder = folder.or_else(|| scratch.as_ref().map(|made| made.path().into()));

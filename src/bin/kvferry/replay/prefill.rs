@@ -84,7 +84,7 @@ impl<'a> Prefill<'a> {
         let offer = self.engine.offer(request.id(), request.blocks(self.pool))?;
         self.steps.insert((Step::Offer, Rc::clone(request)), offer);
         if self.job.has_store() {
-            // The whole chain, so that the store evicts its tail before its head.
+            // The whole chain is deposited, so that the store evicts its tail before its head.
             let deposit = self.engine.deposit(request.id(), request.blocks(self.pool))?;
             self.steps.insert((Step::Deposit, Rc::clone(request)), deposit);
         }

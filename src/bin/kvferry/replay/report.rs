@@ -178,7 +178,7 @@ impl From<Traffic> for Flow {
 }
 
 impl Percentiles {
-    /// By nearest rank, so each is a time that some request took.
+    /// Percentiles by nearest rank, so each is a time that some request took.
     fn of(mut times: Vec<Duration>) -> Option<Self> {
         times.sort_unstable();
         let at = |percent: usize| {

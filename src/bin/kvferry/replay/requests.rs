@@ -10,11 +10,11 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use super::line::{Key, Line, LineError};
 
 const MAX_LINE_MIB: u64 = 16;
-/// Requests and their ids together. Each process holds them all.
+/// The limit on requests and ids together, since each process holds them all in memory.
 const MAX_ITEMS: usize = 1 << 26;
-/// Anything longer comes of a wrong unit or speed.
+/// The longest trace. A longer one must have a wrong unit or speed.
 const MAX_SPAN: Duration = Duration::from_secs(7 * 24 * 3600);
-/// Enough to tell what else a file might be.
+/// The bytes read to recognise a file of another format.
 const SIGNATURE_BYTES: u64 = 32;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -70,7 +70,7 @@ pub(super) fn read(
             read if read as u64 > MAX_LINE_MIB << 20 => return Err(TraceError::LongLine(line)),
             _ => {}
         }
-        // Files that were joined have a mark at the start of each.
+        // Concatenated files have a byte order mark at the start of each part.
         let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii();
         if text.is_empty() {
             continue;

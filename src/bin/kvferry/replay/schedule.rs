@@ -1,6 +1,6 @@
 //! When each request may start, and in which slots.
 //!
-//! Both ranks admit requests in the same order, so the oldest unfinished one always has room at
+//! Both ranks admit requests in the same order, so the oldest unfinished one always has slots at
 //! both ends, and neither can wait for the other for ever.
 
 use std::thread;
@@ -22,7 +22,7 @@ pub(super) struct Schedule<'a> {
     group: &'a mut Group,
     waiting: &'a [TracedRequest],
     in_flight: usize,
-    /// All poisoned.
+    /// Every free slot is poisoned.
     free_slots: Vec<u32>,
     /// The same moment on both ranks.
     origin: Instant,
@@ -59,13 +59,13 @@ impl<'a> Schedule<'a> {
         self.origin.elapsed()
     }
 
-    /// The next request, if it is due and there is room for it.
+    /// The next request, if it is due and within the limits on slots and requests.
     pub(super) fn admit(&mut self) -> Result<Option<Admitted<'a>>, Failure> {
         let Some(mut arrival) = self.next_start().filter(|start| *start <= Instant::now()) else {
             return Ok(None);
         };
         if self.job.args.speed.is_none() {
-            // It arrives once the other rank, too, is done with the one before.
+            // The request arrives once both ranks have finished the previous one.
             self.group.barrier()?;
             arrival = Instant::now();
         }
@@ -91,7 +91,7 @@ impl<'a> Schedule<'a> {
         Ok(())
     }
 
-    /// When the next request is due, if there is one and it has room.
+    /// When the next request is due, if there is one and it is within the limits.
     fn next_start(&self) -> Option<Instant> {
         let most = if self.job.args.speed.is_some() { MAX_IN_FLIGHT } else { 1 };
         let next = self.waiting.first()?;

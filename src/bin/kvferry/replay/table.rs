@@ -71,7 +71,7 @@ fn latencies(report: &Report<'_>) -> Vec<String> {
     grid("latency ms", ["p50", "p90", "p99", "max"], rows)
 }
 
-/// Without rows it has no heading either.
+/// A table with no rows has no heading either.
 fn grid<'a, const N: usize>(
     title: &'a str,
     columns: [&str; N],

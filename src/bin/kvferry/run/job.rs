@@ -39,7 +39,7 @@ pub(super) struct Rank<'a> {
     pub(super) dp_group: u32,
     pub(super) engine: Engine,
     pub(super) pool: Pool,
-    /// Of every engine, prefill's first.
+    /// The address of every engine, prefill's first.
     pub(super) addresses: Vec<SocketAddr>,
     pub(super) world: Group,
     /// The ranks of this side that serve the same requests.
@@ -138,7 +138,7 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// In host memory.
+    /// The host memory that a rank's pool takes.
     pub(super) fn pool_bytes(&self, world_rank: u32) -> Result<u64, Error> {
         let (side, rank) = self.place(world_rank);
         let bytes = self.pool_spec(side, rank).bytes(&self.model, &self.shard(side, rank)?)?;
@@ -192,7 +192,7 @@ impl<'a> Job<'a> {
 }
 
 impl<'a> Rank<'a> {
-    /// Deals shuffled slots to those of the wave's requests that this rank serves.
+    /// Assigns shuffled slots to those of the wave's requests that this rank serves.
     pub(super) fn assign_slots(&self, wave: Range<u32>) -> Vec<(u32, Vec<Placement<'a>>)> {
         let (job, side) = (self.job, self.side);
         let mut random =

@@ -19,7 +19,7 @@ pub(super) struct Session {
     pub(super) request: u32,
     side: Side,
     whole: bool,
-    /// Its name and its text.
+    /// The cause's name and its text.
     cause: Option<(String, String)>,
     requested_blocks: u32,
     committed_blocks: u32,

@@ -141,7 +141,8 @@ impl Capture {
                     let remedy = "each line must be one whole export";
                     let damage =
                         format!("{file}: line {number} is not OTLP JSON: {error}; {remedy}");
-                    // A file that was reformatted would give one of these for every line.
+                    // Only a file's first damaged line is reported, since a reformatted file would
+                    // report every line.
                     self.damage.extend((self.damage.len() == earlier_damage).then_some(damage));
                     continue;
                 }

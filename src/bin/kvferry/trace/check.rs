@@ -11,7 +11,7 @@ use super::sessions::{Session, Sessions, heard_last, is_session};
 const DRIFT: i64 = 10_000;
 const MAX_RANKS: i64 = 4096;
 
-/// Each names a file, or the rank whose file is missing.
+/// The problems found. Each names a file, or the rank whose file is missing.
 pub(super) fn problems(capture: &Capture, sessions: &Sessions<'_>) -> Vec<String> {
     let mut problems = capture.damage.clone();
     problems.extend(missing_streams(capture));

@@ -14,7 +14,7 @@ use crate::Failure;
 use crate::failure::{print, say};
 use capture::Capture;
 
-/// More would bury the first, which usually explains the rest.
+/// How many problems are printed. More would hide the first, which usually explains the rest.
 const PROBLEMS_SHOWN: usize = 20;
 
 #[derive(clap::Subcommand)]
@@ -120,7 +120,7 @@ impl Conversion {
     }
 }
 
-/// With the mode that the umask gives any other file.
+/// Creates a temporary file with the mode that the umask gives any other file.
 fn new_temp_file(folder: &Path) -> std::io::Result<NamedTempFile> {
     use std::os::unix::fs::PermissionsExt;
     tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder)

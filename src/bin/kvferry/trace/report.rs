@@ -92,8 +92,8 @@ impl<'a> Request<'a> {
         targets.find_map(|session| session.span.text("kvferry.cause.detail"))
     }
 
-    /// The longest stretch on the way to the last outcome. While that target was waiting in
-    /// transmission, the stretches are those of the source that it heard from last.
+    /// The longest interval on the critical path to the last outcome. While that target was waiting
+    /// in transmission, the intervals are those of the source that it heard from last.
     fn held_up_by(&self, sessions: &Sessions<'a>) -> Option<(i64, &Session<'a>, &'static str)> {
         let target = self.last;
         let slowest = target.peers.iter().max_by_key(|peer| peer.end);

@@ -80,12 +80,13 @@ fn copy_through_host([from, to]: [&Region; 2], boxes: &[Strided<2>]) -> Result<(
 }
 
 fn run(staging: &mut PooledBuffer) -> Result<(), TransportError> {
-    // SAFETY: the bay has been waited for (C4), and is again before the regions' borrows end (C3).
+    // SAFETY: the staging buffer has been waited for (C4), and is again before the regions' borrows
+    // end (C3).
     let launched = unsafe { staging.launch() };
     Ok(staging.wait().and(launched)?)
 }
 
-/// Cuts `boxes` into loads that fit a bay, and gives each with its bytes.
+/// Cuts `boxes` into batches that fit a staging buffer, and passes each to `take` with its length.
 fn for_each_batch<const N: usize>(
     boxes: &[Strided<N>],
     mut take: impl FnMut(&[Strided<N>], usize) -> Result<(), TransportError>,

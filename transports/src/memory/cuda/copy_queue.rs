@@ -11,10 +11,11 @@ use super::{CudaError, Device, Repeated};
 use crate::TransportError;
 use crate::memory::{Region, Strided, total_len};
 
-/// Launches that may be in flight: enough to fill one bay while others are copied and emptied.
+/// Launches that may be in flight: enough to fill one staging buffer while others are copied and
+/// emptied.
 const STAGING_BUFFERS: usize = 4;
 
-/// A conveyor's streams and buffers, made on a thread that may wait for the device.
+/// A copy queue's streams and buffers, made on a thread that may wait for the device.
 pub struct CopyBuffers(Vec<PooledBuffer>);
 
 impl CopyBuffers {
@@ -31,16 +32,17 @@ impl CopyBuffers {
 pub struct CopyQueue {
     pub(super) free: Vec<PooledBuffer>,
     in_flight: VecDeque<Launch>,
-    /// Loads so far. A launch carries one or more.
+    /// How many copies have been submitted. A launch carries one or more.
     pub(super) copies: u64,
     progress: watch::Sender<Progress>,
 }
 
 struct Launch {
-    /// It comes first, since dropping it waits for the kernel that needs the regions (C3).
+    /// The buffer comes first, since dropping it waits for the kernel that needs the regions (C3).
     resources: (PooledBuffer, Vec<Arc<Region>>),
     last_copy: u64,
-    /// A gather's length, and who takes its bytes unless something fails after the mark.
+    /// For a gather: its length, its mark, and the callback that gets its bytes unless a copy after
+    /// the mark fails.
     on_gathered: Option<(usize, Mark, OnGathered)>,
 }
 
@@ -49,7 +51,7 @@ type OnGathered = Box<dyn FnOnce(&[u8])>;
 #[derive(Debug, Default)]
 struct Progress {
     copies_done: u64,
-    /// The latest load that may have failed, and why.
+    /// The latest copy that may have failed, and why.
     failure: Option<(u64, CudaError)>,
 }
 
@@ -60,20 +62,20 @@ impl Progress {
     }
 }
 
-/// Where a session's use of a conveyor began. It trusts nothing once any later load has failed, and
-/// earlier failures are not its own: a launch can be refused and leave the device working.
+/// The position in a queue at which a session began. Any later copy that fails also fails the
+/// session. Earlier failures do not, since a launch can be refused and leave the device working.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Mark(u64);
 
-/// A point in a conveyor's work.
+/// A position in a queue's work, which can be awaited.
 #[derive(Debug)]
 #[must_use]
 pub struct Fence(watch::Receiver<Progress>, u64, Mark);
 
 impl Fence {
     /// Resolves once no kernel from before the fence is running. After `Ok`, the bytes of those
-    /// since its mark are visible to the host and to any stream (S2). If the conveyor goes first,
-    /// it never resolves.
+    /// since its mark are visible to the host and to any stream (S2). If the queue is dropped
+    /// first, this never resolves.
     pub async fn passed(mut self) -> Result<(), CudaError> {
         let passed =
             self.0.wait_for(|now| now.copies_done >= self.1).await.map(|now| now.since(self.2));
@@ -85,22 +87,22 @@ impl Fence {
 }
 
 impl CopyQueue {
-    /// One that has done nothing yet.
+    /// An empty queue.
     pub fn new(CopyBuffers(free): CopyBuffers) -> Self {
         Self { free, in_flight: VecDeque::new(), copies: 0, progress: watch::Sender::default() }
     }
 
-    /// For a session that starts now.
+    /// The mark for a session that starts now.
     pub fn mark(&self) -> Mark {
         Mark(self.copies)
     }
 
-    /// After everything so far.
+    /// A fence after every copy submitted so far.
     pub fn fence(&self, since: Mark) -> Fence {
         Fence(self.progress.subscribe(), self.copies, since)
     }
 
-    /// After the oldest launch, whose bay is then free.
+    /// A fence after the oldest launch, whose staging buffer is then free.
     pub fn next_landing(&self, since: Mark) -> Fence {
         Fence(
             self.progress.subscribe(),
@@ -120,7 +122,8 @@ impl CopyQueue {
     }
 
     /// Starts to gather at most [`STAGED_BYTES`](super::STAGED_BYTES) into pinned memory. Unless
-    /// that fails, a later [`poll`](Self::poll) hands them to `on_gathered`. There must be room.
+    /// that fails, a later [`poll`](Self::poll) hands them to `on_gathered`.
+    /// [`has_room`](Self::has_room) must be true.
     pub fn gather(
         &mut self,
         region: &Arc<Region>,
@@ -142,7 +145,8 @@ impl CopyQueue {
         Ok(())
     }
 
-    /// Starts as many of `work` as one launch takes, and returns their bytes. There must be room.
+    /// Starts as many of `work` as one launch takes, and returns their bytes.
+    /// [`has_room`](Self::has_room) must be true.
     pub fn copy(
         &mut self,
         regions: [&Arc<Region>; 2],
@@ -203,7 +207,7 @@ impl CopyQueue {
         Ok(staging)
     }
 
-    /// `regions` must be all that the bay's table names.
+    /// `regions` must be all that the staging buffer's table names.
     pub(super) fn launch(
         &mut self,
         mut staging: PooledBuffer,
@@ -211,7 +215,8 @@ impl CopyQueue {
         last_copy: u64,
         on_gathered: Option<(usize, Mark, OnGathered)>,
     ) {
-        // SAFETY: a bay is idle from `poll` until here (C4), and its flight keeps the regions (C3).
+        // SAFETY: a staging buffer is idle from `poll` until here (C4), and its `Launch` keeps the
+        // regions (C3).
         self.record_failure(last_copy, unsafe { staging.launch() });
         self.in_flight.push_back(Launch { resources: (staging, regions), last_copy, on_gathered });
     }

@@ -4,7 +4,8 @@ use std::thread;
 
 use crate::background;
 
-/// Each drop gets a thread of its own, since a stalled device would hold up a queue for good.
+/// A value that an engine's thread drops on a new thread. A shared queue would be blocked
+/// permanently by a stalled device.
 pub(super) struct DeferredFree<T: Send + 'static>(Option<T>);
 
 impl<T: Send + 'static> DeferredFree<T> {

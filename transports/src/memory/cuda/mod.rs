@@ -5,7 +5,8 @@
 //!
 //! - C3. A kernel reaches only addresses that a `Table` has checked against regions (M2), and
 //!   whoever launches it keeps those regions until the stream has finished.
-//! - C4. The host touches a bay's pinned memory only while the bay's stream is idle.
+//! - C4. The host touches a staging buffer's pinned memory only while the staging buffer's stream
+//!   is idle.
 
 mod blocking;
 mod copy_queue;

@@ -8,16 +8,18 @@ use super::{CopyBuffers, CopyQueue, CudaError, Fence, Mark, Repeated, STAGED_BYT
 use crate::TransportError;
 use crate::memory::{Region, Strided, total_len};
 
-/// Each chunk starts here in its buffer, so that wide accesses stay possible.
+/// Each chunk starts at a multiple of this in its buffer, so that wide accesses stay possible.
 const ALIGNMENT: usize = 16;
 
-/// Chunks gather in one bay while the launch before is running, and then go in one launch.
+/// Chunks collect in one staging buffer while the previous launch is running, and then go in one
+/// launch.
 pub struct ScatterQueue {
     queue: CopyQueue,
     filling: Option<Filling>,
-    /// Chunks that found no bay. A chunk cannot wait where it arrives, so it is copied.
+    /// Chunks that found no staging buffer. A received chunk is only borrowed, so it is copied
+    /// here.
     overflow: VecDeque<(Vec<u8>, Arc<Region>, Vec<Strided<1>>)>,
-    /// Loads that have reached a bay.
+    /// How many chunks have reached a staging buffer.
     staged: u64,
 }
 
@@ -28,7 +30,7 @@ struct Filling {
 }
 
 impl ScatterQueue {
-    /// One that has done nothing yet.
+    /// An empty queue.
     pub fn new(buffers: CopyBuffers) -> Self {
         Self { queue: CopyQueue::new(buffers), filling: None, overflow: VecDeque::new(), staged: 0 }
     }
@@ -63,12 +65,12 @@ impl ScatterQueue {
         self.queue.is_busy() || self.filling.is_some()
     }
 
-    /// For a session that starts now.
+    /// The mark for a session that starts now.
     pub fn mark(&self) -> Mark {
         self.queue.mark()
     }
 
-    /// After every chunk so far.
+    /// A fence after every chunk received so far.
     pub fn fence(&self, since: Mark) -> Fence {
         self.queue.fence(since)
     }
@@ -88,7 +90,7 @@ impl ScatterQueue {
         finished
     }
 
-    /// False if there is no bay for it.
+    /// Copies a chunk into a staging buffer. Returns false if none is free.
     fn stage(&mut self, dense: &[u8], region: &Arc<Region>, boxes: &[Strided<1>]) -> bool {
         let fits = |it: &Filling| {
             it.len + dense.len() <= STAGED_BYTES && it.staging.table.has_room(boxes.len(), 0)

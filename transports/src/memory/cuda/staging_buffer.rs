@@ -12,7 +12,8 @@ use super::table::{TABLE_BYTES, THREADS, Table};
 use super::{CudaError, Device, STAGED_BYTES};
 use crate::cuda::driver::finished;
 
-/// Lower is more urgent, and the driver clamps it. A copy then need not wait for all of a prefill.
+/// A lower number is more urgent, and the driver clamps it. With this priority a copy need not wait
+/// for a whole prefill.
 const STREAM_PRIORITY: i32 = -100;
 
 /// Each device's unused buffers, by its ordinal. They are never freed, since that would wait for
@@ -33,10 +34,11 @@ pub(super) struct StagingBuffer {
     pub(super) table: Table,
 }
 
-// SAFETY: the stream may be used from any thread (C2), and the memory is this bay's alone.
+// SAFETY: the stream may be used from any thread (C2), and the memory is this staging buffer's
+// alone.
 unsafe impl Send for StagingBuffer {}
 
-/// A bay on loan. Dropping it waits for its stream, and gives it back.
+/// A staging buffer taken from the idle list. Dropping it waits for its stream, and puts it back.
 pub(super) struct PooledBuffer {
     device: &'static Device,
     staging: Option<StagingBuffer>,
@@ -52,7 +54,8 @@ impl Device {
 }
 
 impl StagingBuffer {
-    /// Making a new one can wait for the device, so the engine thread never calls this.
+    /// Takes an idle buffer, or makes one. Making one can wait for the device, so the engine thread
+    /// never calls this.
     pub(super) fn take(device: &'static Device) -> Result<PooledBuffer, CudaError> {
         let idle = with_idle(device, Vec::pop);
         Ok(PooledBuffer {
@@ -115,9 +118,10 @@ impl PooledBuffer {
         self.device
     }
 
-    /// It is empty while a kernel may be using it (C4).
+    /// The pinned bytes. The slice is empty while a kernel may be using them (C4).
     pub(super) fn buffer(&mut self) -> &mut [u8] {
-        // SAFETY: the buffer is initialised, lives for ever, and is this bay's alone (C4).
+        // SAFETY: the buffer is initialised, lives for ever, and is this staging buffer's alone
+        // (C4).
         unsafe {
             slice::from_raw_parts_mut(self.pinned, if self.running { 0 } else { STAGED_BYTES })
         }
@@ -126,7 +130,8 @@ impl PooledBuffer {
     /// Starts the table's copies, and empties it. Even after an error, some may be running.
     ///
     /// # Safety
-    /// The bay must be idle (C4), and the table's regions must live until it is idle again (C3).
+    /// The staging buffer must be idle (C4), and the table's regions must live until it is idle
+    /// again (C3).
     pub(super) unsafe fn launch(&mut self) -> Result<(), CudaError> {
         if self.table.boxes.is_empty() {
             return Ok(());
@@ -138,8 +143,8 @@ impl PooledBuffer {
         let mut addresses = [table_on_device, table_on_device + boxes as u64];
         let mut arguments =
             addresses.each_mut().map(|address| ptr::from_mut(address).cast::<c_void>());
-        // SAFETY: a table fits its room, which no copy is reading (C4). The arguments are those of
-        // `kvferry_copy`, and the driver copies them.
+        // SAFETY: a table fits in `TABLE_BYTES`, which no copy is reading (C4). The arguments are
+        // those of `kvferry_copy`, and the driver copies them.
         let launched = unsafe {
             let staged = pinned.add(STAGED_BYTES);
             staged.copy_from_nonoverlapping(table.boxes.as_ptr().cast(), boxes);
@@ -170,7 +175,8 @@ impl PooledBuffer {
         launched
     }
 
-    /// It does not wait. After an error the context has failed, and runs nothing more.
+    /// Whether the stream has finished. This does not wait. After an error the context has failed,
+    /// and runs nothing more.
     pub(super) fn is_idle(&mut self) -> Result<bool, CudaError> {
         if !self.running {
             return Ok(true);

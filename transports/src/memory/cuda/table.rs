@@ -6,13 +6,13 @@ use crate::memory::{AXES, Region, Strided};
 
 const MAX_BOXES: usize = 2048;
 const MAX_PAIRS: usize = 32 << 10;
-/// The room that a full table takes.
+/// The size of a full table.
 pub(super) const TABLE_BYTES: usize =
     MAX_BOXES * size_of::<KernelBox>() + (MAX_PAIRS + 1) * size_of::<[u32; 2]>();
 /// `THREADS` in `copy.cu`, and the units that a block moves at a time.
 pub(super) const THREADS: u32 = 128;
 const BLOCK_UNITS: u32 = 4 * THREADS;
-/// A few times what a large GPU runs at once. Beyond this, blocks loop.
+/// A few times as many blocks as a large GPU runs at once. Beyond this, blocks loop.
 const WANTED_BLOCKS: u32 = 8192;
 /// The kernel counts a box's units in 32 bits, and steps past its end.
 const MAX_BOX_BYTES: usize = 1 << 31;
