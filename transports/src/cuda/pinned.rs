@@ -32,8 +32,8 @@ impl Pinned {
         let start = start.as_ptr().cast();
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the caller keeps the span mapped until `drop` has unregistered it.
-        device
-            .call("pin host memory", || unsafe { sys::cuMemHostRegister_v2(start, len, flags) })?;
+        let register = || unsafe { sys::cuMemHostRegister_v2(start, len, flags) };
+        device.call("pin host memory", register)?;
         let mut pinned = Self { device, start, address: 0 };
         // SAFETY: the call writes one address (C2).
         device.call("map host memory", || unsafe {
