@@ -32,4 +32,5 @@ mod surroundings;
 mod telemetry;
 mod timing;
 mod transfer;
+mod transfer_set;
 mod verbs;
