@@ -1,6 +1,6 @@
 //! Words that the wire, the outcome and the configuration share.
 //!
-//! The wire names a variant by its position, so new ones go last.
+//! The serde derives are public API, and name a variant by its position, so new ones go last.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -85,6 +85,9 @@ pub enum Cause {
     /// A copy or an event on either end's GPU failed.
     #[error("a GPU failed: {0}")]
     Device(String),
+    /// `Engine::abort` ended the request at either end.
+    #[error("the request was aborted")]
+    Aborted,
 }
 
 impl Cause {
@@ -106,6 +109,7 @@ impl Cause {
             Self::StoreFull => "store_full",
             Self::Storage(_) => "storage",
             Self::Device(_) => "device",
+            Self::Aborted => "aborted",
         }
     }
 
@@ -137,6 +141,15 @@ pub enum Transport {
     Ucx,
     /// The built-in TCP transport, which has only the packed lane.
     Tcp,
+}
+
+/// The fields of a W3C `traceparent`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct TraceContext {
+    pub trace_id: [u8; 16],
+    pub span_id: [u8; 8],
+    pub sampled: bool,
 }
 
 impl fmt::Display for Status {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
 
 use super::layout::PoolLayout;
 use super::{Keys, Model, Retention, Share};
@@ -54,7 +53,7 @@ impl Extent {
 }
 
 /// The blocks of an offer or a delivery.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct BlockTable {
     /// One key for each `key_tokens` tokens.
     pub keys: Keys,

@@ -6,7 +6,6 @@
 use std::ops::Range;
 
 use kvferry_transports::memory::Strided;
-use serde::{Deserialize, Serialize};
 
 use super::plan::{ComponentPlan, PlanePlan};
 use super::{Extent, Plan, Retention, SlotTable};
@@ -17,7 +16,7 @@ const MAX_BOX_BYTES: usize = 128 << 10;
 const MAX_BOXES: usize = 2048;
 
 /// A part of a request that a source sends in one go.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Slice {
     /// Some layers of some target blocks, in every component that grows with the prompt.
     Paged { layers: Range<u32>, blocks: Range<u32> },

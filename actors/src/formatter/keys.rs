@@ -4,17 +4,15 @@ use std::hash::{BuildHasher, Hasher};
 
 use foldhash::fast::RandomState;
 use foldhash::{HashSet, HashSetExt};
-use serde::{Deserialize, Serialize};
 
 use crate::errors::check_limit;
 use crate::{Error, limits};
 
 /// An ordered list of opaque keys.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Keys {
-    #[serde(with = "serde_bytes")]
-    bytes: Vec<u8>,
-    lengths: Vec<u16>,
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) lengths: Vec<u16>,
 }
 
 impl<K: AsRef<[u8]>> FromIterator<K> for Keys {

@@ -10,10 +10,10 @@ use crate::{Error, limits};
 /// How one group of ranks splits a model. Ranks count tensor ranks first: `stage * tp + index`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Parallelism {
-    tp: u32,
-    pp: u32,
-    dp: u32,
-    stage_layers: Option<Vec<u32>>,
+    pub(crate) tp: u32,
+    pub(crate) pp: u32,
+    pub(crate) dp: u32,
+    pub(crate) stage_layers: Option<Vec<u32>>,
 }
 
 impl Default for Parallelism {
@@ -105,8 +105,8 @@ impl Parallelism {
 /// The layers and heads that one rank holds. [`Parallelism::shard`] makes one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shard {
-    parallelism: Parallelism,
-    rank: u32,
+    pub(crate) parallelism: Parallelism,
+    pub(crate) rank: u32,
 }
 
 impl Shard {

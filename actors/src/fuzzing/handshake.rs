@@ -14,11 +14,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use super::{MODEL, shards};
 use crate::formatter::{Share, counterparts, turns};
-use crate::peers::handshake::{
-    Attach, Greeting, Hello, attach, framed, greet, preamble, prove_secret, swap,
-};
-use crate::peers::link_setup::{Obstacle, PathState, Terms};
-use crate::wire::{decode, encode};
+use crate::peers::handshake::{Greeting, attach, framed, greet, preamble, prove_secret, swap};
+use crate::wire::decode;
+use crate::wire::handshake::{Attach, Hello, Obstacle, PathState, Terms};
 use crate::{Authentication, Shard, Transport};
 
 const WE_DIAL: u8 = 1;
@@ -144,9 +142,8 @@ fn invitation() -> Result<Invitation, Obstacle> {
 
 /// Makes what only UCX or the system otherwise could.
 fn from_fields<T: DeserializeOwned>(fields: impl Serialize) -> T {
-    let mut bytes = Vec::new();
-    encode(&fields, &mut bytes);
-    decode(&bytes).expect("the fields are those of the type")
+    let bytes = bincode::serde::encode_to_vec(fields, bincode::config::standard());
+    bytes.ok().and_then(|bytes| decode(&bytes)).expect("the fields are those of the type")
 }
 
 /// Each poll lets both sides speak, and a handshake has only a few exchanges.

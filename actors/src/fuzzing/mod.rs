@@ -10,6 +10,7 @@ pub mod wire;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use crate::wire::codec::{Wire, append};
 use crate::{Component, Dtype, Model, Packing, Parallelism, Part, Retention, Shard};
 
 /// Small, with every kind of retention and packing.
@@ -30,6 +31,12 @@ pub fn write_corpus(seeds: &[Vec<u8>]) {
         let path = Path::new(&folder).join(format!("seed-{index}"));
         std::fs::write(path, seed).expect("the corpus folder is writable");
     }
+}
+
+pub(crate) fn encoded(value: &impl Wire) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    assert!(append(value, &mut bytes));
+    bytes
 }
 
 fn shards() -> [Shard; 4] {

@@ -7,24 +7,33 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use fastrand::Rng;
 
 use super::{handshake, wire};
-use crate::wire::{Message, decode, encode};
+use crate::wire::{Message, WIRE_VERSIONS};
 
 #[test]
-fn every_kind_of_message_decodes_whole_or_not_at_all() {
-    let mut kinds = HashSet::new();
-    for bytes in wire::seeds() {
-        let Some(message) = decode::<Message>(&bytes) else { continue };
-        let mut again = Vec::new();
-        encode(&message, &mut again);
-        assert_eq!(again, bytes);
-        again.push(0);
-        assert_eq!(decode::<Message>(&again), None);
-        assert!((0..bytes.len()).all(|len| decode::<Message>(&bytes[..len]).is_none()));
-        kinds.insert(discriminant(&message));
+fn every_kind_of_message_has_a_seed() {
+    for version in WIRE_VERSIONS {
+        let decode = |bytes: &Vec<u8>| Message::decode(version, bytes).ok().flatten();
+        let kinds: HashSet<_> =
+            wire::seeds().iter().filter_map(decode).map(|it| discriminant(&it)).collect();
+        // Kinds are numbered from 0, so one past the last seed's must not exist.
+        let next = |len| [vec![kinds.len() as u8], vec![0; len]].concat();
+        assert!((0..64).all(|len| decode(&next(len)).is_none()), "a kind has no seed");
     }
-    // The wire names a variant by its position, so one past the last seed's must not exist.
-    let next = |len| [vec![kinds.len() as u8], vec![0; len]].concat();
-    assert!((0..64).all(|len| decode::<Message>(&next(len)).is_none()), "a kind has no seed");
+}
+
+#[test]
+fn a_message_of_version_1_decodes_whole_or_not_at_all() {
+    for bytes in wire::seeds() {
+        let Ok(Some(message)) = Message::decode(1, &bytes) else { continue };
+        for version in WIRE_VERSIONS {
+            let mut again = Vec::new();
+            assert!(message.encode(version, &mut again));
+            assert_eq!(again, bytes);
+            again.push(0);
+            assert!(Message::decode(version, &again).is_err());
+            assert!((0..bytes.len()).all(|len| Message::decode(version, &bytes[..len]).is_err()));
+        }
+    }
 }
 
 #[test]

@@ -1,20 +1,17 @@
 //! The decoder, the checks on what it returns, and the arithmetic that relies on those checks.
 
-use std::fmt::Debug;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-
-use super::{MODEL, shards};
+use super::{MODEL, encoded, shards};
 use crate::formatter::layout::{PoolLayout, arrange, planes};
 use crate::formatter::{BlockTable, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::formatter::{counterparts, turns};
 use crate::protocol::TargetAction;
 use crate::protocol::{TargetMachine, Watermarks};
+use crate::wire::codec::{parse, structs};
 use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId};
-use crate::wire::{WriteDone, decode, encode};
+use crate::wire::{WIRE_VERSIONS, WriteDone};
 use crate::{Cause, Lane, Layout, PoolSpec, Shard};
 
 const BLOCK: u32 = 4;
@@ -27,12 +24,14 @@ static RANKS: LazyLock<[Rank; 4]> = LazyLock::new(|| {
 });
 
 /// All that one peer says. Later messages are checked against earlier ones.
-#[derive(Serialize, Deserialize)]
 struct Script {
-    listener: u8,
+    listener: u16,
     shard: Shard,
     chunks: Vec<ChunkHeader>,
     messages: Vec<Message>,
+}
+structs! {
+    Script { listener: u16, shard: Shard, chunks: Vec<ChunkHeader>, messages: Vec<Message> };
 }
 
 struct Rank {
@@ -41,12 +40,11 @@ struct Rank {
     table: BlockTable,
 }
 
-/// Reads the input as a message, a chunk's header and a script. Returns the bytes that the script
-/// would have made this engine move.
+/// Reads the input as a message of each version, a chunk's header and a script. Returns the bytes
+/// that the script would have made this engine move.
 pub fn run(input: &[u8]) -> u64 {
-    round_trip::<Message>(input);
-    round_trip::<ChunkHeader>(input);
-    let Some(Script { listener, shard, chunks, messages }) = decode(input) else { return 0 };
+    round_trip(input);
+    let Some(Script { listener, shard, chunks, messages }) = parse(input) else { return 0 };
     if shard.check(&MODEL).is_err() {
         return 0;
     }
@@ -98,6 +96,20 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ]
     };
     let mut seeds: Vec<_> = messages(&RANKS[0]).iter().map(encoded).collect();
+    let of_version_2 = [
+        Message::Matched { session },
+        Message::Confirm { session },
+        Message::ReadyToWrite { session },
+        Message::Grant { session },
+        Message::NoOffer { session },
+        Message::Abort { request_id: "request".into() },
+        Message::Renew { request_id: "request".into() },
+    ];
+    seeds.extend(of_version_2.map(|message| {
+        let mut bytes = Vec::new();
+        message.encode(2, &mut bytes);
+        bytes
+    }));
     seeds.extend(chunks().iter().map(encoded));
     for (shard, block) in shards().into_iter().zip([4, 3, 8, 1]) {
         let peer = Rank::new(shard.clone(), block, Layout::default());
@@ -226,14 +238,16 @@ fn walk<const N: usize>(
     }
 }
 
-fn round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(input: &[u8]) {
-    if let Some(value) = decode::<T>(input) {
-        assert_eq!(decode(&encoded(&value)), Some(value));
-    }
-}
-
-fn encoded(value: &impl Serialize) -> Vec<u8> {
+fn round_trip(input: &[u8]) {
     let mut bytes = Vec::new();
-    encode(value, &mut bytes);
-    bytes
+    for version in WIRE_VERSIONS {
+        if let Ok(Some(message)) = Message::decode(version, input) {
+            assert!(message.encode(version, &mut bytes));
+            assert_eq!(Message::decode(version, &bytes), Ok(Some(message)));
+        }
+    }
+    if let Some(header) = ChunkHeader::decode(input) {
+        header.encode(&mut bytes);
+        assert_eq!(ChunkHeader::decode(&bytes), Some(header));
+    }
 }

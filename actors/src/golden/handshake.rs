@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use kvferry_transports::RouteKind;
+use kvferry_transports::{Invitation, RouteKind};
 use serde_json::json;
 use tokio::io::join;
 
 use super::hex::{Golden, every_variant};
 use super::{check_both_ways, encoded, from_fields};
-use crate::peers::handshake::{Attach, Greeting, Hello, attach, greet, preamble};
-use crate::peers::link_setup::{Obstacle, PathState, Terms};
+use crate::peers::handshake::{Greeting, attach, greet, preamble};
+use crate::wire::handshake::{Attach, Hello, Obstacle, PathState, Terms};
 use crate::{Authentication, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
 
@@ -51,8 +51,8 @@ fn the_steps_of_version_2_keep_their_bytes() {
     };
     check_both_ways(&mut golden, [("terms", terms)]);
     let obstacle = Obstacle { reason: "why".into(), has_remedy: true };
-    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(&obstacle)));
-    golden.compare("no_invitation", &encoded(&Err::<(), _>(&obstacle)));
+    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(obstacle.clone())));
+    golden.compare("no_invitation", &encoded(&Err::<Invitation, _>(obstacle.clone())));
     check_both_ways(&mut golden, every_variant!(RouteKind { SharedMemory, Tcp, Rdma }));
     let states =
         every_variant!(PathState { Waiting, Heard(RouteKind::Tcp), Failed(obstacle), NotRdma });

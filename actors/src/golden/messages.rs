@@ -8,23 +8,29 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::hex::{Golden, every_variant};
-use super::{check_both_ways, from_fields};
+use super::{check_both_ways, encoded, from_fields};
 use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
 use crate::formatter::{BlockTable, Slice};
 use crate::trace::TraceContext;
-use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId, WriteDone};
-use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport};
+use crate::wire::{
+    ChunkHeader, Ending, Malformed, Message, RequestInfo, SessionId, WIRE_VERSIONS, WriteDone,
+};
+use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport, limits};
 
 const SESSION: SessionId = SessionId { incarnation: 0x0102_0304_0506_0708, counter: 300 };
 const SLICE: Slice = Slice::Paged { layers: 1..2, blocks: 3..400 };
+const VERSION_1_KINDS: usize = 10;
 
 #[test]
 fn messages_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("messages-1.hex"));
-    check_both_ways(&mut golden, messages());
-    check_both_ways(&mut golden, other_forms());
+    for version in WIRE_VERSIONS {
+        let of_version_1 = messages().into_iter().take(VERSION_1_KINDS);
+        check_messages(&mut golden, version, of_version_1.chain(other_forms()));
+    }
     check_both_ways(&mut golden, [("ChunkHeader", ChunkHeader { session: SESSION, slice: SLICE })]);
-    check_both_ways(&mut golden, causes());
+    check_both_ways(&mut golden, causes().into_iter().filter(|(_, it)| *it != Cause::Aborted));
+    golden.compare("Cause::Cancelled", &encoded(&Cause::Aborted));
     check_both_ways(&mut golden, every_variant!(Lane { Packed, Mapped, Put }));
     check_both_ways(&mut golden, every_variant!(Transport { Ucx, Tcp }));
     check_both_ways(
@@ -36,6 +42,62 @@ fn messages_keep_their_bytes() {
     let retentions = every_variant!(Retention { Paged, Window { tokens: 5 }, State { rows: 6 } });
     check_both_ways(&mut golden, retentions);
     golden.finish();
+}
+
+#[test]
+fn the_messages_of_version_2_keep_their_bytes() {
+    let mut golden = Golden::new(include_str!("messages-2.hex"));
+    check_messages(&mut golden, 2, messages().into_iter().skip(VERSION_1_KINDS));
+    golden.finish();
+}
+
+#[test]
+fn version_1_lacks_the_later_kinds_and_version_2_ignores_unknown_fields() {
+    let mut bytes = Vec::new();
+    for (name, message) in messages().into_iter().skip(VERSION_1_KINDS) {
+        assert!(!message.encode(1, &mut bytes) && message.encode(2, &mut bytes), "{name}");
+        assert_eq!(Message::decode(1, &bytes), Err(Malformed), "{name}");
+        // An integer in field 14, and a string in field 15.
+        bytes.extend(b"\x70\x07\x7a\x03new");
+        assert_eq!(Message::decode(2, &bytes), Ok(Some(message)), "{name}");
+        bytes.pop();
+        assert_eq!(Message::decode(2, &bytes), Err(Malformed), "{name}");
+    }
+}
+
+#[test]
+fn version_2_ignores_unknown_kinds() {
+    for bytes in [&b"\x64"[..], b"\x64\x08\x01", b"\xfb\x00\x01anything"] {
+        assert_eq!(Message::decode(2, bytes), Ok(None));
+        assert_eq!(Message::decode(1, bytes), Err(Malformed));
+    }
+}
+
+#[test]
+fn a_request_id_over_the_limit_is_malformed() {
+    for (excess, is_valid) in [(0, true), (1, false)] {
+        let (request_id, mut bytes) = ("r".repeat(limits::REQUEST_ID_BYTES + excess), Vec::new());
+        for message in
+            [Message::Abort { request_id: request_id.clone() }, Message::Renew { request_id }]
+        {
+            assert!(message.encode(2, &mut bytes));
+            assert_eq!(Message::decode(2, &bytes).is_ok(), is_valid);
+        }
+    }
+}
+
+fn check_messages(
+    golden: &mut Golden,
+    version: u16,
+    all: impl Iterator<Item = (&'static str, Message)>,
+) {
+    let mut bytes = Vec::new();
+    for (name, message) in all {
+        assert!(message.encode(version, &mut bytes), "{name}");
+        if golden.compare(name, &bytes) {
+            assert_eq!(Message::decode(version, &bytes), Ok(Some(message)), "{name}");
+        }
+    }
 }
 
 fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
@@ -67,6 +129,13 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
         Goodbye,
         Checksum { session: SESSION, slice: SLICE, sum: 0xdead_beef },
         PoolUnmapped { id: 4 },
+        Matched { session: SESSION },
+        Confirm { session: SESSION },
+        ReadyToWrite { session: SESSION },
+        Grant { session: SESSION },
+        NoOffer { session: SESSION },
+        Abort { request_id: "request-é".into() },
+        Renew { request_id: "request-é".into() },
     })
 }
 
@@ -104,6 +173,7 @@ fn causes() -> impl IntoIterator<Item = (&'static str, Cause)> {
         StoreFull,
         Storage(why()),
         Device(why()),
+        Aborted,
     })
 }
 

@@ -4,10 +4,10 @@ mod handshake;
 mod hex;
 mod messages;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::wire::{decode, encode};
+use crate::fuzzing::encoded;
+use crate::wire::codec::{Wire, parse};
 
 /// Makes a type with private fields, which otherwise only UCX, CUDA or the system could.
 fn from_fields<T: DeserializeOwned>(fields: serde_json::Value) -> T {
@@ -15,19 +15,13 @@ fn from_fields<T: DeserializeOwned>(fields: serde_json::Value) -> T {
     serde_json::from_value(fields).unwrap()
 }
 
-fn encoded(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    encode(value, &mut bytes);
-    bytes
-}
-
-fn check_both_ways<'a, T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(
+fn check_both_ways<'a, T: Wire + PartialEq + std::fmt::Debug>(
     golden: &mut hex::Golden,
     values: impl IntoIterator<Item = (&'a str, T)>,
 ) {
     for (name, value) in values {
         if golden.compare(name, &encoded(&value)) {
-            assert_eq!(decode(&golden.bytes(name)), Some(value), "{name}");
+            assert_eq!(parse(&golden.bytes(name)), Some(value), "{name}");
         }
     }
 }

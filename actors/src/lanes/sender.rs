@@ -16,7 +16,7 @@ use crate::engine::event_loop::Core;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Side, Slice, SlotTable};
 use crate::pool::PoolCore;
 use crate::sessions::matching::Claim;
-use crate::wire::{ChunkHeader, encode};
+use crate::wire::ChunkHeader;
 use crate::{Cause, Lane};
 
 /// Bytes in a turn. Each takes some 150 µs, which is the longest that other work waits.
@@ -227,10 +227,8 @@ impl Sender {
             self.kernel_args = plan.kernel_args(extent, tables, slice);
         }
         if self.lane() == Lane::Packed {
-            encode(
-                &ChunkHeader { session: claim.request.session, slice: slice.clone() },
-                &mut scratch.header,
-            );
+            ChunkHeader { session: claim.request.session, slice: slice.clone() }
+                .encode(&mut scratch.header);
         }
         let cursor = self.cursor.get_or_insert_with(|| Cursor::new(slice.clone()));
         let mut moved = 0;

@@ -4,10 +4,9 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
 use super::Outcome;
 use crate::Cause;
+pub use crate::vocabulary::TraceContext;
 
 /// Keeps a span's events under OpenTelemetry's default limit of 128.
 const MAX_MINOR_EVENTS: usize = 100;
@@ -23,15 +22,6 @@ pub enum TraceLevel {
     Low,
     /// Also the formatter, each peer's address and path, and the `write_done`s before the last.
     Medium,
-}
-
-/// The fields of a W3C `traceparent`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct TraceContext {
-    pub trace_id: [u8; 16],
-    pub span_id: [u8; 8],
-    pub sampled: bool,
 }
 
 /// A moment in a session. A `peer` indexes the outcome's transmissions.

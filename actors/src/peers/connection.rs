@@ -21,7 +21,7 @@ use crate::sessions::table::Mailbox;
 
 use crate::formatter::{Plan, Share};
 use crate::pool::PoolCore;
-use crate::wire::{Message, SessionId, encode};
+use crate::wire::{Message, SessionId};
 use crate::{Cause, Lane, Shard, Transmission, Transport};
 
 /// An encoding buffer larger than this is not kept between messages.
@@ -123,7 +123,7 @@ impl Connection {
 
     pub(crate) fn send(&self, message: &Message) {
         let mut buffer = self.buffer.take();
-        encode(message, &mut buffer);
+        message.encode(1, &mut buffer);
         self.link.send_message(&buffer);
         if buffer.capacity() <= KEPT_BUFFER_BYTES {
             self.buffer.replace(buffer);

@@ -5,41 +5,19 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
-use kvferry_transports::{Invitation, ProcessIdentity};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::formatter::first_difference;
-use crate::wire::{WIRE_VERSIONS, decode, encode};
-use crate::{Authentication, Cause, Mismatch, Model, Prover, Shard, Transport, Trial};
+use crate::wire::WIRE_VERSIONS;
+use crate::wire::codec::{Wire, append, parse};
+use crate::wire::handshake::Attach;
+pub(crate) use crate::wire::handshake::Hello;
+use crate::{Authentication, Cause, Mismatch, Prover, Transport, Trial};
 
 /// With the oldest and newest version after it, this is the one thing that no release may change.
 const MAGIC: [u8; 8] = *b"kvferry\n";
 const MAX_STEP_BYTES: u32 = 1 << 20;
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Hello {
-    pub(crate) incarnation: u64,
-    pub(crate) port: u16,
-    pub(crate) model: Arc<Model>,
-    pub(crate) shard: Shard,
-    pub(crate) process: Option<ProcessIdentity>,
-    pub(crate) checksums: bool,
-    /// The transports that it accepts, best first.
-    pub(crate) transports: Vec<Transport>,
-}
-
-/// The last step of wire version 1.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Attach {
-    /// Two engines may dial each other at once. The one with the lower incarnation keeps the first
-    /// connection, and sets this on any other.
-    pub(crate) duplicate: bool,
-    pub(crate) ucx: Option<Invitation>,
-}
 
 /// What two engines have learnt of each other, and agreed on.
 pub(crate) struct Greeting {
@@ -88,9 +66,9 @@ pub(crate) fn preamble() -> Vec<u8> {
     [&MAGIC[..], &WIRE_VERSIONS.start().to_be_bytes(), &WIRE_VERSIONS.end().to_be_bytes()].concat()
 }
 
-pub(crate) fn framed(step: &impl Serialize) -> Vec<u8> {
+pub(crate) fn framed(step: &impl Wire) -> Vec<u8> {
     let mut bytes = Vec::new();
-    encode(step, &mut bytes);
+    append(step, &mut bytes);
     [&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()
 }
 
@@ -144,7 +122,7 @@ fn agree(ours: &Hello, theirs: &Hello) -> Result<Transport, Cause> {
 }
 
 /// Sends one step, and reads the peer's.
-pub(crate) async fn swap<T: Serialize + DeserializeOwned>(
+pub(crate) async fn swap<T: Wire>(
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ours: &T,
 ) -> Result<T, Cause> {
@@ -155,7 +133,7 @@ pub(crate) async fn swap<T: Serialize + DeserializeOwned>(
         reader.take(len.into()).read_to_end(&mut bytes).await
     };
     tokio::try_join!(writer.write_all(&framed), read).map_err(lost)?;
-    decode(&bytes).ok_or_else(malformed)
+    parse(&bytes).ok_or_else(malformed)
 }
 
 pub(crate) fn lost(error: impl ToString) -> Cause {

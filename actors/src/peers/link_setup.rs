@@ -6,13 +6,14 @@
 
 use std::time::Duration;
 
-use kvferry_transports::{Invitation, LocalEnd, Network, PendingLink, RouteKind, TransportError};
-use serde::{Deserialize, Serialize};
+use kvferry_transports::{Invitation, LocalEnd, Network, PendingLink, RouteKind};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::handshake::{Attach, attach, swap};
+use super::handshake::{attach, swap};
 use crate::Cause;
+pub(crate) use crate::wire::handshake::Terms;
+use crate::wire::handshake::{Attach, Obstacle, PathState};
 
 /// The longest that a side waits for the other's test frame, before they compare notes.
 const ROUND: Duration = Duration::from_millis(100);
@@ -35,35 +36,6 @@ const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share
                                   namespaces, and let them reach each other's UCX ports";
 const REMEDY_BETWEEN_HOSTS: &str = "open UCX's ports in both directions, with no NAT between the \
                                     hosts (UCX_TCP_PORT_RANGE fixes the ports)";
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Terms {
-    /// As in [`Attach`]. Neither side then pays for a worker.
-    pub(crate) duplicate: bool,
-    /// Whether this side takes the socket if UCX fails.
-    pub(crate) may_fall_back: bool,
-    pub(crate) has_rdma: bool,
-    pub(crate) network_namespace: Option<u64>,
-}
-
-/// What one side knows of the path in a round.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) enum PathState {
-    Waiting,
-    /// The other side's test frame has arrived, and this side's takes this route.
-    Heard(RouteKind),
-    Failed(Obstacle),
-    /// The shared worker would take TCP, so both start again on workers of their own.
-    NotRdma,
-}
-
-/// Why UCX cannot link two engines.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Obstacle {
-    pub(crate) reason: String,
-    /// Whether the reason ends with what to do about it.
-    pub(crate) has_remedy: bool,
-}
 
 /// What the two sides have settled on.
 pub(crate) enum Settled {
@@ -223,10 +195,4 @@ impl LinkSetup<'_> {
 
 fn no_frame() -> Obstacle {
     Obstacle { reason: NO_FRAME.into(), has_remedy: false }
-}
-
-impl From<TransportError> for Obstacle {
-    fn from(error: TransportError) -> Self {
-        Self { reason: error.to_string(), has_remedy: error.has_remedy() }
-    }
 }

@@ -21,7 +21,7 @@ use crate::lanes::remote_pool::{Announced, Means, RemotePool};
 use crate::sessions::delivery::TargetInput;
 use crate::sessions::matching::Claim;
 use crate::sessions::source::SourceInput;
-use crate::wire::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone, decode};
+use crate::wire::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane, limits};
 
 pub(crate) struct Peer {
@@ -57,12 +57,12 @@ struct Arrivals {
 
 impl Receiver for Arrivals {
     fn message(&self, bytes: &[u8]) {
-        self.peer.do_send(PeerInput::Message(decode(bytes)));
+        self.peer.do_send(PeerInput::Message(Message::decode(1, bytes).ok().flatten()));
     }
 
     fn data(&self, header: &[u8], body: &[u8]) {
         let Some(connection) = self.connection.upgrade() else { return };
-        let placed = decode(header).is_some_and(|ChunkHeader { session, slice }| {
+        let placed = ChunkHeader::decode(header).is_some_and(|ChunkHeader { session, slice }| {
             let mut deliveries = connection.deliveries.borrow_mut();
             let landing = deliveries.get_mut(&session).and_then(|route| route.landing.as_mut());
             landing.is_none_or(|landing| {
@@ -145,6 +145,7 @@ impl Peer {
                 connection.said_goodbye.set(true);
                 connection.link.close(TransportError::Closed);
             }
+            _ => {}
         }
     }
 

@@ -1,36 +1,29 @@
-//! What engines say to each other once they have met, and its encoding.
+//! What engines say to each other after the handshake.
 
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_transports::MAX_MESSAGE_BYTES;
 use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::ucx::Export;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Slice};
-use crate::trace::TraceContext;
+use crate::vocabulary::TraceContext;
 use crate::{Cause, Lane};
 
-/// The versions that this release speaks. Two engines use the newest that both do.
-///
-/// Fields and variants are known by position, so any change to a type on the wire is a new version,
-/// even a new variant. The oldest stays 1, and a peer is sent only what its version has.
-/// Version 2 differs from 1 in how a handshake sets up the link, and in no message.
-pub(crate) const WIRE_VERSIONS: RangeInclusive<u16> = 1..=2;
+/// Bytes that are not a valid message in the connection's wire version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Malformed;
 
 /// Names one attempt, whatever its request id (S5). The target chooses it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct SessionId {
     pub(crate) incarnation: u64,
     pub(crate) counter: u64,
 }
 
-/// A link delivers these in order. The wire names a variant by its position, so new ones go last.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// A link delivers these in order. Those from `Matched` on need wire version 2.
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Message {
     /// Target to source, once a pool: how it is laid out, the lanes that it allows, best first, and
     /// the keys that those need.
@@ -73,9 +66,37 @@ pub(crate) enum Message {
     PoolUnmapped {
         id: u64,
     },
+    /// Source to target: a waiting request has met an offer. Is the attempt still alive?
+    Matched {
+        session: SessionId,
+    },
+    /// The answer to `Matched`. It is sent after any `Probe` for that attempt.
+    Confirm {
+        session: SessionId,
+    },
+    /// Source to target, on the put lane: the source has something to write, and asks for the right.
+    ReadyToWrite {
+        session: SessionId,
+    },
+    /// The answer to `ReadyToWrite`.
+    Grant {
+        session: SessionId,
+    },
+    /// Source to target: a pin provider or the store serves this request, so no replica will offer it.
+    NoOffer {
+        session: SessionId,
+    },
+    /// Either way: the request is over for good.
+    Abort {
+        request_id: String,
+    },
+    /// Target to source: restart the offer's timeout.
+    Renew {
+        request_id: String,
+    },
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct RequestInfo {
     pub(crate) session: SessionId,
     pub(crate) request_id: String,
@@ -94,7 +115,7 @@ pub(crate) struct RequestInfo {
     pub(crate) stored: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct WriteDone {
     pub(crate) session: SessionId,
     /// The lane that the source took, once it has chosen.
@@ -106,12 +127,11 @@ pub(crate) struct WriteDone {
     /// Set when the source has run out of things to send: how long it was sending for.
     pub(crate) burst: Option<Duration>,
     pub(crate) last: Option<Ending>,
-    #[serde(with = "serde_bytes")]
     pub(crate) payload: Vec<u8>,
 }
 
 /// What only the last `WriteDone` says.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Ending {
     /// Every write of the session has landed, and no other will start (S3).
     pub(crate) quiesced: bool,
@@ -156,24 +176,8 @@ impl RequestInfo {
 }
 
 /// Leads each chunk of the packed lane. A slice's chunks follow one another.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct ChunkHeader {
     pub(crate) session: SessionId,
     pub(crate) slice: Slice,
-}
-
-/// Replaces the contents of `bytes`.
-pub(crate) fn encode(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    bytes.clear();
-    // Our types always serialise, and a vector takes every write.
-    let encoded = bincode::serde::encode_into_std_write(value, bytes, bincode::config::standard());
-    debug_assert!(encoded.is_ok());
-}
-
-/// `None` unless `bytes` are exactly one `T`, of a bounded size (S6).
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    // bincode counts decoded sizes, which for variable-length integers exceed the encoded ones.
-    let config = bincode::config::standard().with_limit::<{ 2 * MAX_MESSAGE_BYTES }>();
-    let (value, used) = bincode::serde::decode_from_slice(bytes, config).ok()?;
-    (used == bytes.len()).then_some(value)
 }

@@ -54,7 +54,7 @@ impl Strides {
 }
 
 /// A pool's geometry: all that the planner needs, and what a target tells its sources.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PoolLayout {
     pub(crate) block_tokens: u32,
     /// The length of each span of the pool's region.
@@ -62,7 +62,7 @@ pub struct PoolLayout {
     pub(crate) components: Vec<ComponentLayout>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct ComponentLayout {
     /// With no slots and no planes, the pool lacks the component, as a store lacks state.
     pub(crate) slots: u32,
@@ -70,7 +70,7 @@ pub(crate) struct ComponentLayout {
     pub(crate) planes: Vec<PlaneLayout>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PlaneLayout {
     pub(crate) span: u32,
     pub(crate) offset: u64,

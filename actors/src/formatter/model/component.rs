@@ -15,11 +15,11 @@ const MAX_ROW_BYTES: u128 = 1 << 33;
 /// An element of it is addressed by layer, [`Part`], head, token and position in the head.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Component {
-    name: String,
-    retention: Retention,
-    layers: Vec<u32>,
-    parts: Vec<Part>,
-    packing: Packing,
+    pub(crate) name: String,
+    pub(crate) retention: Retention,
+    pub(crate) layers: Vec<u32>,
+    pub(crate) parts: Vec<Part>,
+    pub(crate) packing: Packing,
 }
 
 /// Which tokens a component keeps.
@@ -55,10 +55,10 @@ pub enum Packing {
 /// A tensor of a component, such as K or V. Tensor parallelism splits each part by its heads.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Part {
-    name: String,
-    heads: u32,
-    head_dim: u32,
-    dtype: Dtype,
+    pub(crate) name: String,
+    pub(crate) heads: u32,
+    pub(crate) head_dim: u32,
+    pub(crate) dtype: Dtype,
 }
 
 impl Component {

@@ -22,10 +22,10 @@ const MAX_NAME_BYTES: usize = 256;
 /// The shape of a model's cache, and the identity that peers must share.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Model {
-    name: String,
-    revision: String,
-    layers: u32,
-    components: Vec<Component>,
+    pub(crate) name: String,
+    pub(crate) revision: String,
+    pub(crate) layers: u32,
+    pub(crate) components: Vec<Component>,
 }
 
 /// A model as it was read, from a peer or a user's file.

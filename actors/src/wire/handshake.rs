@@ -1,0 +1,63 @@
+//! The steps of a handshake that follow the preamble and the proof of the secret.
+
+use std::sync::Arc;
+
+use kvferry_transports::{Invitation, ProcessIdentity, RouteKind, TransportError};
+
+use crate::{Model, Shard, Transport};
+
+/// The first step: what an engine says about itself.
+pub(crate) struct Hello {
+    pub(crate) incarnation: u64,
+    pub(crate) port: u16,
+    pub(crate) model: Arc<Model>,
+    pub(crate) shard: Shard,
+    pub(crate) process: Option<ProcessIdentity>,
+    pub(crate) checksums: bool,
+    /// The transports that it accepts, best first.
+    pub(crate) transports: Vec<Transport>,
+}
+
+/// The last step of wire version 1.
+pub(crate) struct Attach {
+    /// Two engines may dial each other at once. The one with the lower incarnation keeps the first
+    /// connection, and sets this on any other.
+    pub(crate) duplicate: bool,
+    pub(crate) ucx: Option<Invitation>,
+}
+
+/// The step after `Hello` from wire version 2 on.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Terms {
+    /// As in [`Attach`]. Neither side then pays for a worker.
+    pub(crate) duplicate: bool,
+    /// Whether this side takes the socket if UCX fails.
+    pub(crate) may_fall_back: bool,
+    pub(crate) has_rdma: bool,
+    pub(crate) network_namespace: Option<u64>,
+}
+
+/// What one side knows of the path in a round.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum PathState {
+    Waiting,
+    /// The other side's test frame has arrived, and this side's takes this route.
+    Heard(RouteKind),
+    Failed(Obstacle),
+    /// The shared worker would take TCP, so both start again on workers of their own.
+    NotRdma,
+}
+
+/// Why UCX cannot link two engines.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Obstacle {
+    pub(crate) reason: String,
+    /// Whether the reason ends with what to do about it.
+    pub(crate) has_remedy: bool,
+}
+
+impl From<TransportError> for Obstacle {
+    fn from(error: TransportError) -> Self {
+        Self { reason: error.to_string(), has_remedy: error.has_remedy() }
+    }
+}

@@ -1,0 +1,85 @@
+//! Wire version 2: version 1's messages, more kinds, and a handshake that tests the link.
+//!
+//! A new kind is a number, continuing version 1's, and then a protobuf message. A reader ignores
+//! numbers and fields that it does not know, so adding either needs no new version.
+
+use kvferry_transports::RouteKind;
+use prost::Message as _;
+
+use super::codec::{append, enums, parse, parse_prefix, structs};
+use super::handshake::{Obstacle, PathState, Terms};
+use super::message::{Malformed, Message, SessionId};
+use crate::limits;
+
+const MATCHED: u32 = 10;
+const CONFIRM: u32 = 11;
+const READY_TO_WRITE: u32 = 12;
+const GRANT: u32 = 13;
+const NO_OFFER: u32 = 14;
+const ABORT: u32 = 15;
+const RENEW: u32 = 16;
+
+structs! {
+    Terms { duplicate: bool, may_fall_back: bool, has_rdma: bool, network_namespace: Option<u64> };
+    Obstacle { reason: String, has_remedy: bool };
+}
+enums! {
+    PathState {
+        0 => Waiting,
+        1 => Heard(route: RouteKind),
+        2 => Failed(obstacle: Obstacle),
+        3 => NotRdma,
+    };
+    RouteKind { 0 => SharedMemory, 1 => Tcp, 2 => Rdma };
+}
+
+/// The body of a message about one session.
+#[derive(prost::Message)]
+struct Session {
+    #[prost(fixed64, tag = "1")]
+    incarnation: u64,
+    #[prost(uint64, tag = "2")]
+    counter: u64,
+}
+
+pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
+    let body = |&SessionId { incarnation, counter }| Session { incarnation, counter };
+    match message {
+        Message::Matched { session } => tagged(MATCHED, &body(session), bytes),
+        Message::Confirm { session } => tagged(CONFIRM, &body(session), bytes),
+        Message::ReadyToWrite { session } => tagged(READY_TO_WRITE, &body(session), bytes),
+        Message::Grant { session } => tagged(GRANT, &body(session), bytes),
+        Message::NoOffer { session } => tagged(NO_OFFER, &body(session), bytes),
+        // prost encodes a `String` as a message that has it in field 1.
+        Message::Abort { request_id } => tagged(ABORT, request_id, bytes),
+        Message::Renew { request_id } => tagged(RENEW, request_id, bytes),
+        of_version_1 => append(of_version_1, bytes),
+    }
+}
+
+pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
+    let (kind, body) = parse_prefix::<u32>(bytes).ok_or(Malformed)?;
+    let session = || {
+        let Session { incarnation, counter } = Session::decode(body).map_err(|_| Malformed)?;
+        Ok(SessionId { incarnation, counter })
+    };
+    let request_id = || {
+        let request_id = String::decode(body).ok();
+        request_id.filter(|id| id.len() <= limits::REQUEST_ID_BYTES).ok_or(Malformed)
+    };
+    Ok(Some(match kind {
+        ..MATCHED => parse(bytes).ok_or(Malformed)?,
+        MATCHED => Message::Matched { session: session()? },
+        CONFIRM => Message::Confirm { session: session()? },
+        READY_TO_WRITE => Message::ReadyToWrite { session: session()? },
+        GRANT => Message::Grant { session: session()? },
+        NO_OFFER => Message::NoOffer { session: session()? },
+        ABORT => Message::Abort { request_id: request_id()? },
+        RENEW => Message::Renew { request_id: request_id()? },
+        _ => return Ok(None),
+    }))
+}
+
+fn tagged(kind: u32, body: &impl prost::Message, bytes: &mut Vec<u8>) -> bool {
+    append(&kind, bytes) && body.encode(bytes).is_ok()
+}
