@@ -129,11 +129,13 @@ impl Model {
 pub enum ModelError {
     /// The name is neither a preset nor a path.
     #[error("unknown model `{name}`: give the path of a config.json or its folder, or one of {}",
-        Model::presets().collect::<Vec<_>>().join(", "))]
+        presets.join(", "))]
     #[non_exhaustive]
     Unknown {
         /// The name given.
         name: String,
+        /// The names that are known.
+        presets: Vec<&'static str>,
     },
     /// The config could not be read, or is not a JSON object.
     #[error("cannot read the model config {}: {reason}", path.display())]

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::super::ModelError;
+use super::super::{Model, ModelError};
 use super::fields::Object;
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -15,7 +15,8 @@ const TOO_LARGE: &str = "it is larger than 16 MiB; give the model's config.json,
 pub(super) fn read(given: &Path) -> Result<Object, ModelError> {
     let is_path = given.is_absolute() || given.extension().is_some_and(|end| end == "json");
     if !is_path && matches!(given.try_exists(), Ok(false)) {
-        return Err(ModelError::Unknown { name: given.display().to_string() });
+        let (name, presets) = (given.display().to_string(), Model::presets().collect());
+        return Err(ModelError::Unknown { name, presets });
     }
     let path = if given.is_dir() { given.join("config.json") } else { given.to_owned() };
     let bytes = read_bounded(&path).map_err(|error| match error.kind() {
@@ -101,7 +102,6 @@ fn unreadable(path: &Path, reason: impl Into<String>) -> ModelError {
 mod tests {
     use std::process::Command;
 
-    use super::super::super::Model;
     use super::*;
 
     const CONFIG: &str = r#"{"model_type": "llama", "torch_dtype": "float16",
