@@ -27,10 +27,10 @@ mod store;
 mod vocabulary;
 mod wire;
 
-pub use error::{Error, errors};
+pub use error::{DiskError, Error, ModelError, SlotUse, errors};
 pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
 pub use formatter::{
-    Component, Dtype, Mismatch, Model, ModelError, Packing, Parallelism, Part, Retention, Shard,
+    Component, Dtype, Mismatch, Model, Packing, Parallelism, Part, Retention, Shard,
 };
 pub use kvferry_transports::memory::cuda::CudaError;
 pub use ledger::trace_record as trace;
@@ -39,7 +39,7 @@ pub use ledger::{
     TierStats, Traffic, Transmission,
 };
 pub use protocol::{Authentication, Prover, Trial};
-pub use store::{Claim, DiskError, StoreConfig};
+pub use store::{Claim, StoreConfig};
 pub use vocabulary::{Cause, Lane, Status, Transport};
 pub use wire::decode;
 

@@ -25,7 +25,7 @@ pub(crate) use cursor::{Cursor, Slice};
 pub use group_plan::{Flow, Group, plan_groups};
 pub use keys::Keys;
 pub(crate) use model::first_difference;
-pub use model::{Component, Dtype, Mismatch, Model, ModelError, Packing, Part, Retention};
+pub use model::{Component, Dtype, Mismatch, Model, Packing, Part, Retention};
 pub(crate) use plan::{Cost, Plan, Side};
 pub use plan_bench::PlanBench;
 pub(crate) use route::{Share, counterparts, covers_exactly, turns};

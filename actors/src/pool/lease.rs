@@ -1,44 +1,18 @@
 //! Reader-writer locks on slots, which never wait: a conflict is an error.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::PoolCore;
-use crate::Error;
 use crate::formatter::{Retention, SlotTable};
+use crate::{Error, SlotUse};
 
 // A slot's state is a count of readers, under these flags.
 const WRITTEN: u32 = 1 << 31;
 const DELIVERED: u32 = 1 << 30;
 const QUARANTINED: u32 = 1 << 29;
 const MAX_READERS: u32 = QUARANTINED - 1;
-
-/// What is keeping a slot busy.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum SlotUse {
-    /// An offer has it pinned, or a guard is reading it.
-    Read,
-    /// A guard is writing it.
-    Written,
-    /// A delivery is filling it.
-    Delivered,
-    /// A source may still write to it (S3).
-    Quarantined,
-}
-
-impl fmt::Display for SlotUse {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Read => "pinned by an offer or being read",
-            Self::Written => "being written through a guard",
-            Self::Delivered => "being delivered into",
-            Self::Quarantined => "quarantined until its source is known to have stopped",
-        })
-    }
-}
 
 /// What a lease is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

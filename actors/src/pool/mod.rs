@@ -8,10 +8,11 @@ use std::sync::{Arc, OnceLock};
 use kvferry_transports::memory::Region;
 
 use crate::Error;
+pub use crate::SlotUse;
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Model, Plan, Retention, SlotTable};
 use lease::SlotStates;
-pub use lease::{Access, Lease, SlotUse};
+pub use lease::{Access, Lease};
 
 /// What a pool's handles, guards and sessions share.
 pub struct PoolCore {

@@ -1,6 +1,6 @@
 //! Keeps the engine thread from waiting for the store's lock.
 //!
-//! The engine thread has two ways to reach a store. It queues an [`Update`](super::state::Update),
+//! The engine thread has two ways to reach a store. It queues an [`Update`](super::hold::Update),
 //! which the next holder of the lock applies first. Or it sends a call to the control thread, which
 //! runs calls in order. The control thread does no I/O, so it answers even if every worker is stuck
 //! on a hung disk.

@@ -7,7 +7,6 @@ use sha2::{Digest as _, Sha256};
 
 use super::Store;
 use super::index::{Digest, Spot};
-use super::state::Update;
 use crate::Tier;
 use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
@@ -105,6 +104,15 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.store.queue(Update::Release(take(&mut self.blocks), take(&mut self.slots)));
     }
+}
+
+/// A change that needs no answer and lets no waiting job go on, so it can wait for the next holder
+/// of the lock. The queue stays short, since each comes from a claim, which takes the lock.
+#[derive(Debug)]
+pub(super) enum Update {
+    /// A hold's claims and host slots.
+    Release(Vec<Block>, Vec<u32>),
+    Book(Path, Traffic),
 }
 
 /// What [`Hold::enter_fetched`] did.

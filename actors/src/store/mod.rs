@@ -37,14 +37,14 @@ pub use config::StoreConfig;
 
 use control::Calls;
 use disk::Disk;
-pub use disk::DiskError;
 pub use hold::Claim;
+use hold::Update;
 pub(crate) use hold::{Block, Entered, Hold};
 use index::Index;
 use job::Job;
 pub(crate) use job::{Done, Leased, Operation, Report};
 use media::{Hands, Media};
-use state::{State, Update};
+use state::State;
 use worker::Worker;
 
 /// With a disk tier there are this many workers, and so this many reads or writes at once.

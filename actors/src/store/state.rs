@@ -9,7 +9,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use tokio::sync::oneshot;
 
-use super::Block;
+use super::hold::Update;
 use super::index::{Index, Move, Spot};
 use super::job::{Done, Job, Operation, Planner, Report, Task};
 use super::media::Media;
@@ -37,15 +37,6 @@ pub(super) struct State {
     /// The workers and the control thread, as far as they are running.
     pub(super) threads: usize,
     pub(super) idle_workers: usize,
-}
-
-/// A change that needs no answer and lets no waiting job go on, so it can wait for the next holder
-/// of the lock. The queue stays short, since each comes from a claim, which takes the lock.
-#[derive(Debug)]
-pub(super) enum Update {
-    /// A hold's claims and host slots.
-    Release(Vec<Block>, Vec<u32>),
-    Book(Path, Traffic),
 }
 
 pub(super) struct Batch {

@@ -1,6 +1,6 @@
 //! Well-known models by name. Each equals what its published `config.json` gives.
 
-use super::config::shapes::{self, GatedDeltaNet, Heads, Mamba2};
+use super::shapes::{self, GatedDeltaNet, Heads, Mamba2};
 use super::{Component, Dtype, Model, ModelError};
 
 struct Preset {

@@ -3,7 +3,6 @@
 //! Nothing is synced after opening. A crash can lose or tear any block, and its checksum then
 //! makes it a miss.
 
-mod error;
 mod folder;
 mod identity;
 mod record;
@@ -18,8 +17,7 @@ use kvferry_transports::memory::{Region, read_file, write_file};
 use rustix::fs::{Advice, AtFlags, OFlags, StatxFlags};
 
 use super::index::Tag;
-use crate::Error;
-pub use error::DiskError;
+use crate::{DiskError, Error};
 use folder::{Folder, HEADER_BYTES, Part};
 pub(super) use identity::Identity;
 use record::{RECORD_BYTES, Record};

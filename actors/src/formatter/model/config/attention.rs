@@ -1,9 +1,9 @@
 //! The components of attention layers: K and V, windows, MLA and its indexer.
 
+use super::super::shapes::{self, Heads, INDEXER_GROUP};
 use super::super::{Component, Dtype, ModelError};
 use super::fields::Fields;
 use super::layers::Layers;
-use super::shapes::{self, Heads, INDEXER_GROUP};
 
 const MAX_WINDOW: u32 = 1 << 24;
 const QUERY_HEADS: &[&str] = &["num_attention_heads", "n_head"];

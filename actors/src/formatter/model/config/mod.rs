@@ -11,7 +11,6 @@ mod file;
 mod layers;
 mod recurrent;
 mod screen;
-pub(super) mod shapes;
 #[cfg(test)]
 mod tests;
 

@@ -1,9 +1,9 @@
 //! The components of recurrent layers: their state, and their convolution's last inputs.
 
+use super::super::shapes::{GatedDeltaNet, Mamba2};
 use super::super::{Component, ModelError};
 use super::dtypes;
 use super::fields::Fields;
-use super::shapes::{GatedDeltaNet, Mamba2};
 
 /// Model types whose `linear_attention` is a gated delta net. Others use the name for other state.
 pub(super) const GATED_DELTA_NETS: &[&str] = &["qwen3_next", "qwen3_5*"];

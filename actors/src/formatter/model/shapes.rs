@@ -1,25 +1,25 @@
 //! The components of each architecture from its figures, for configs and presets alike.
 
-use super::super::{Component, Dtype, Packing, Part, Retention};
+use super::{Component, Dtype, Packing, Part, Retention};
 
 /// Indexer keys are quantised in groups of this many values, with one scale a group.
 pub(super) const INDEXER_GROUP: u32 = 128;
 
 /// The K and V heads of a layer.
 #[derive(Clone, Copy)]
-pub(crate) struct Heads {
-    pub(crate) count: u32,
-    pub(crate) key_dim: u32,
-    pub(crate) value_dim: u32,
-    pub(crate) dtype: Dtype,
+pub(super) struct Heads {
+    pub(super) count: u32,
+    pub(super) key_dim: u32,
+    pub(super) value_dim: u32,
+    pub(super) dtype: Dtype,
 }
 
 impl Heads {
-    pub(crate) fn attention(self, layers: Vec<u32>) -> Component {
+    pub(super) fn attention(self, layers: Vec<u32>) -> Component {
         Component::new("attention", Retention::Paged, layers, Packing::Attention, self.parts())
     }
 
-    pub(crate) fn window(self, layers: Vec<u32>, tokens: u32) -> Component {
+    pub(super) fn window(self, layers: Vec<u32>, tokens: u32) -> Component {
         let retention = Retention::Window { tokens };
         Component::new("window", retention, layers, Packing::Attention, self.parts())
     }
@@ -30,48 +30,48 @@ impl Heads {
     }
 }
 
-pub(crate) fn mla(layers: Vec<u32>, latent_dim: u32, rope_dim: u32, dtype: Dtype) -> Component {
+pub(super) fn mla(layers: Vec<u32>, latent_dim: u32, rope_dim: u32, dtype: Dtype) -> Component {
     let parts = [Part::new("latent", 1, latent_dim, dtype), Part::new("rope", 1, rope_dim, dtype)];
     Component::new("mla", Retention::Paged, layers, Packing::Row, parts)
 }
 
-pub(crate) fn indexer(layers: Vec<u32>, key_dim: u32) -> Component {
+pub(super) fn indexer(layers: Vec<u32>, key_dim: u32) -> Component {
     let keys = Part::new("keys", 1, key_dim, Dtype::Fp8E4m3);
     let scales = Part::new("scales", 1, key_dim / INDEXER_GROUP, Dtype::F32);
     Component::new("indexer", Retention::Paged, layers, Packing::Block, [keys, scales])
 }
 
-pub(crate) struct GatedDeltaNet {
-    pub(crate) key_heads: u32,
-    pub(crate) key_dim: u32,
-    pub(crate) value_heads: u32,
-    pub(crate) value_dim: u32,
+pub(super) struct GatedDeltaNet {
+    pub(super) key_heads: u32,
+    pub(super) key_dim: u32,
+    pub(super) value_heads: u32,
+    pub(super) value_dim: u32,
 }
 
 impl GatedDeltaNet {
-    pub(crate) fn state(&self, layers: &[u32], dtype: Dtype) -> Component {
+    pub(super) fn state(&self, layers: &[u32], dtype: Dtype) -> Component {
         state(layers, self.value_heads, self.key_dim * self.value_dim, dtype)
     }
 
-    pub(crate) fn conv(&self, layers: &[u32], taps: u32, dtype: Dtype) -> Component {
+    pub(super) fn conv(&self, layers: &[u32], taps: u32, dtype: Dtype) -> Component {
         let [q, k] = ["q", "k"].map(|name| Part::new(name, self.key_heads, self.key_dim, dtype));
         conv(layers, taps, [q, k, Part::new("v", self.value_heads, self.value_dim, dtype)])
     }
 }
 
-pub(crate) struct Mamba2 {
-    pub(crate) heads: u32,
-    pub(crate) head_dim: u32,
-    pub(crate) groups: u32,
-    pub(crate) state_size: u32,
+pub(super) struct Mamba2 {
+    pub(super) heads: u32,
+    pub(super) head_dim: u32,
+    pub(super) groups: u32,
+    pub(super) state_size: u32,
 }
 
 impl Mamba2 {
-    pub(crate) fn state(&self, layers: &[u32], dtype: Dtype) -> Component {
+    pub(super) fn state(&self, layers: &[u32], dtype: Dtype) -> Component {
         state(layers, self.heads, self.head_dim * self.state_size, dtype)
     }
 
-    pub(crate) fn conv(&self, layers: &[u32], taps: u32, dtype: Dtype) -> Component {
+    pub(super) fn conv(&self, layers: &[u32], taps: u32, dtype: Dtype) -> Component {
         let [b, c] = ["b", "c"].map(|name| Part::new(name, self.groups, self.state_size, dtype));
         conv(layers, taps, [Part::new("x", self.heads, self.head_dim, dtype), b, c])
     }

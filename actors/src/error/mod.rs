@@ -1,5 +1,9 @@
 //! Why a call was refused. A refused call has moved nothing and holds nothing.
 
+mod disk;
+mod model;
+mod slot_use;
+
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,8 +11,9 @@ use std::path::PathBuf;
 use kvferry_transports::machine::RAISE_DESCRIPTORS;
 use rustix::io::Errno;
 
-use crate::formatter::ModelError;
-use crate::pool::SlotUse;
+pub use disk::DiskError;
+pub use model::ModelError;
+pub use slot_use::SlotUse;
 
 /// Why a call was refused. A transfer that fails once accepted has a [`Cause`](crate::Cause).
 #[derive(Debug, thiserror::Error)]
@@ -145,7 +150,7 @@ pub enum Error {
         /// The folder.
         path: PathBuf,
         /// What is wrong with it.
-        source: crate::DiskError,
+        source: DiskError,
     },
     /// The system refused a thread or a descriptor.
     #[error("the system refused a thread or descriptor: {0}; {remedy}", remedy = remedy(.0, "raise the process's limits"))]
