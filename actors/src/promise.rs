@@ -12,7 +12,7 @@ use crate::blocking::Blocking;
 #[derive(Debug)]
 pub struct Promise<T> {
     state: Mutex<State<T>>,
-    kept: Condvar,
+    was_set: Condvar,
 }
 
 #[derive(Debug)]
@@ -26,13 +26,13 @@ struct State<T> {
 impl<T> Default for Promise<T> {
     fn default() -> Self {
         let state = State { value: None, wakers: Vec::new(), waited_for: false };
-        Self { state: Mutex::new(state), kept: Condvar::new() }
+        Self { state: Mutex::new(state), was_set: Condvar::new() }
     }
 }
 
 thread_local! {
     /// Who is yet to be woken, while a [`Wakeups`] lives on this thread.
-    static DUE: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+    static DEFERRED: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
 }
 
 /// Gathers the wake-ups of the promises that this thread keeps. A caller woken for each would take
@@ -41,20 +41,22 @@ pub(crate) struct Wakeups(Vec<Waker>);
 
 impl Wakeups {
     pub(crate) fn gather() -> Self {
-        DUE.set(Some(Vec::new()));
+        DEFERRED.set(Some(Vec::new()));
         Self(Vec::new())
     }
 
     /// Returns whether there were any.
     pub(crate) fn send(&mut self) -> bool {
-        DUE.with_borrow_mut(|due| due.iter_mut().for_each(|due| self.0.append(due)));
+        DEFERRED.with_borrow_mut(|deferred| {
+            deferred.iter_mut().for_each(|deferred| self.0.append(deferred))
+        });
         self.0.drain(..).map(wake).count() > 0
     }
 }
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        DUE.take().into_iter().flatten().for_each(wake);
+        DEFERRED.take().into_iter().flatten().for_each(wake);
     }
 }
 
@@ -67,7 +69,7 @@ fn wake(waker: Waker) {
 
 impl<T> Wake for Promise<T> {
     fn wake(self: Arc<Self>) {
-        self.kept.notify_all();
+        self.was_set.notify_all();
     }
 }
 
@@ -78,7 +80,9 @@ impl<T: Send + 'static> Promise<T> {
         let blocked = state.waited_for.then(|| Waker::from(Arc::clone(self)));
         let mut wakers = std::mem::take(&mut state.wakers).into_iter().chain(blocked);
         drop(state);
-        let _ = DUE.try_with(|due| due.borrow_mut().as_mut().map(|due| due.extend(&mut wakers)));
+        let _ = DEFERRED.try_with(|deferred| {
+            deferred.borrow_mut().as_mut().map(|deferred| deferred.extend(&mut wakers))
+        });
         wakers.for_each(wake);
     }
 }
@@ -99,7 +103,7 @@ impl<T> Promise<T> {
         let mut state = self.lock();
         state.waited_for = true;
         let timeout = timeout.unwrap_or(Duration::MAX);
-        let waited = self.kept.wait_timeout_while(state, timeout, |state| state.value.is_none());
+        let waited = self.was_set.wait_timeout_while(state, timeout, |state| state.value.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.value.is_some()
     }
 

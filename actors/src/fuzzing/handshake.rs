@@ -16,7 +16,7 @@ use super::{MODEL, shards};
 use crate::formatter::{Share, counterparts, turns};
 use crate::peers::handshake::{Greeting, attach, framed, greet, preamble, prove_secret, swap};
 use crate::wire::decode;
-use crate::wire::handshake::{Attach, Hello, Obstacle, PathState, Terms};
+use crate::wire::handshake::{Attach, Hello, PathState, Terms, UcxFailure};
 use crate::{Authentication, Shard, Transport};
 
 const WE_DIAL: u8 = 1;
@@ -136,7 +136,7 @@ fn terms() -> Terms {
     Terms { duplicate: false, may_fall_back: true, has_rdma: false, network_namespace: Some(1) }
 }
 
-fn invitation() -> Result<Invitation, Obstacle> {
+fn invitation() -> Result<Invitation, UcxFailure> {
     Ok(from_fields((("address", 0_u32), 1_u64, 8192_u32, 8192_u32)))
 }
 

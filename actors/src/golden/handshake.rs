@@ -9,7 +9,7 @@ use tokio::io::join;
 use super::hex::{Golden, every_variant};
 use super::{check_both_ways, encoded, from_fields};
 use crate::peers::handshake::{Greeting, attach, greet, preamble};
-use crate::wire::handshake::{Attach, Hello, Obstacle, PathState, Terms};
+use crate::wire::handshake::{Attach, Hello, PathState, Terms, UcxFailure};
 use crate::{Authentication, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
 
@@ -50,12 +50,12 @@ fn the_steps_of_version_2_keep_their_bytes() {
         network_namespace: Some(7),
     };
     check_both_ways(&mut golden, [("terms", terms)]);
-    let obstacle = Obstacle { reason: "why".into(), has_remedy: true };
-    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(obstacle.clone())));
-    golden.compare("no_invitation", &encoded(&Err::<Invitation, _>(obstacle.clone())));
+    let failure = UcxFailure { reason: "why".into(), has_remedy: true };
+    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(failure.clone())));
+    golden.compare("no_invitation", &encoded(&Err::<Invitation, _>(failure.clone())));
     check_both_ways(&mut golden, every_variant!(RouteKind { SharedMemory, Tcp, Rdma }));
     let states =
-        every_variant!(PathState { Waiting, Heard(RouteKind::Tcp), Failed(obstacle), NotRdma });
+        every_variant!(PathState { Waiting, Heard(RouteKind::Tcp), Failed(failure), NotRdma });
     check_both_ways(&mut golden, states);
     golden.finish();
 }

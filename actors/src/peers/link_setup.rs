@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::handshake::{attach, swap};
 use crate::Cause;
 pub(crate) use crate::wire::handshake::Terms;
-use crate::wire::handshake::{Attach, Obstacle, PathState};
+use crate::wire::handshake::{Attach, PathState, UcxFailure};
 
 /// The longest that a side waits for the other's test frame, before they compare notes.
 const ROUND: Duration = Duration::from_millis(100);
@@ -63,7 +63,7 @@ pub(crate) struct LinkSetup<'a> {
 
 enum Tested {
     Works(Box<PendingLink>),
-    Fails(Obstacle),
+    Fails(UcxFailure),
     NotRdma,
 }
 
@@ -75,7 +75,7 @@ impl LinkSetup<'_> {
         };
         let local_end = match local_end.transpose() {
             Ok(local_end) => local_end,
-            Err(obstacle) => return Ok(Settled::Failed(self.explain(obstacle))),
+            Err(failure) => return Ok(Settled::Failed(self.explain(failure))),
         };
         let ucx = local_end.as_ref().map(|local_end| local_end.invitation());
         let Some(theirs) = attach(self.socket, Attach { duplicate, ucx }).await? else {
@@ -101,7 +101,7 @@ impl LinkSetup<'_> {
             return Ok(Settled::Socket);
         }
         let mut shared = ours.has_rdma && theirs.has_rdma && !self.is_neighbour;
-        let obstacle = loop {
+        let failure = loop {
             match self.try_ucx(shared).await? {
                 Tested::Works(mut pending) => {
                     if ours.network_namespace != theirs.network_namespace {
@@ -111,11 +111,11 @@ impl LinkSetup<'_> {
                 }
                 Tested::NotRdma if shared => shared = false,
                 Tested::NotRdma => return Err(super::handshake::malformed()),
-                Tested::Fails(obstacle) => break obstacle,
+                Tested::Fails(failure) => break failure,
             }
         };
         let may_fall_back = ours.may_fall_back && theirs.may_fall_back;
-        Ok(if may_fall_back { Settled::FellBack } else { Settled::Failed }(self.explain(obstacle)))
+        Ok(if may_fall_back { Settled::FellBack } else { Settled::Failed }(self.explain(failure)))
     }
 
     async fn try_ucx(&mut self, shared: bool) -> Result<Tested, Cause> {
@@ -124,8 +124,10 @@ impl LinkSetup<'_> {
             local_end.as_ref().map(|local_end| local_end.invitation()).map_err(Clone::clone);
         let pending = match (local_end, swap(self.socket, &ours).await?) {
             (Ok(local_end), Ok(peer)) => self.network.connect(local_end, peer),
-            (Err(ours), Err(theirs)) => return Ok(Tested::Fails(self.dialers(ours, theirs))),
-            (Err(obstacle), _) | (_, Err(obstacle)) => return Ok(Tested::Fails(obstacle)),
+            (Err(ours), Err(theirs)) => {
+                return Ok(Tested::Fails(self.dialers_failure(ours, theirs)));
+            }
+            (Err(failure), _) | (_, Err(failure)) => return Ok(Tested::Fails(failure)),
         };
         self.is_neighbour &=
             pending.as_ref().map_or(true, |link| link.route_kind() == RouteKind::SharedMemory);
@@ -144,15 +146,15 @@ impl LinkSetup<'_> {
             match (swap(self.socket, &ours).await?, ours) {
                 (PathState::NotRdma, _) | (_, PathState::NotRdma) => return Ok(Tested::NotRdma),
                 (PathState::Failed(theirs), PathState::Failed(ours)) => {
-                    return Ok(Tested::Fails(self.dialers(ours, theirs)));
+                    return Ok(Tested::Fails(self.dialers_failure(ours, theirs)));
                 }
-                (PathState::Failed(obstacle), _) | (_, PathState::Failed(obstacle)) => {
-                    return Ok(Tested::Fails(obstacle));
+                (PathState::Failed(failure), _) | (_, PathState::Failed(failure)) => {
+                    return Ok(Tested::Fails(failure));
                 }
                 // UCX aborts on the first long frame between such endpoints.
                 (PathState::Heard(theirs), PathState::Heard(ours)) if theirs != ours => {
                     let reason = ROUTES_DIFFER.into();
-                    return Ok(Tested::Fails(Obstacle { reason, has_remedy: true }));
+                    return Ok(Tested::Fails(UcxFailure { reason, has_remedy: true }));
                 }
                 (PathState::Heard(_), PathState::Heard(_)) => {
                     return Ok(pending
@@ -167,23 +169,23 @@ impl LinkSetup<'_> {
         Ok(Tested::Fails(no_frame()))
     }
 
-    async fn local_end(&self, shared: bool) -> Result<LocalEnd, Obstacle> {
+    async fn local_end(&self, shared: bool) -> Result<LocalEnd, UcxFailure> {
         let made = timeout(WORKER_TIMEOUT, self.network.local_end(shared)).await;
-        let made = made.map_err(|_| Obstacle { reason: NO_WORKER.into(), has_remedy: true });
+        let made = made.map_err(|_| UcxFailure { reason: NO_WORKER.into(), has_remedy: true });
         // Both ends show this reason, so it says which of them has the fault.
         let end = if self.dialed { "target" } else { "source" };
-        made.and_then(|made| Ok(made?)).map_err(|obstacle| Obstacle {
-            reason: format!("at the {end}, {}", obstacle.reason),
-            ..obstacle
+        made.and_then(|made| Ok(made?)).map_err(|failure| UcxFailure {
+            reason: format!("at the {end}, {}", failure.reason),
+            ..failure
         })
     }
 
     /// Where both sides failed, both give one reason, so that a group's logs say it once.
-    fn dialers(&self, ours: Obstacle, theirs: Obstacle) -> Obstacle {
+    fn dialers_failure(&self, ours: UcxFailure, theirs: UcxFailure) -> UcxFailure {
         if self.dialed { ours } else { theirs }
     }
 
-    fn explain(&self, Obstacle { mut reason, has_remedy }: Obstacle) -> String {
+    fn explain(&self, UcxFailure { mut reason, has_remedy }: UcxFailure) -> String {
         reason.truncate(reason.floor_char_boundary(MAX_REASON_BYTES));
         match (has_remedy, self.is_neighbour) {
             (true, _) => reason,
@@ -193,6 +195,6 @@ impl LinkSetup<'_> {
     }
 }
 
-fn no_frame() -> Obstacle {
-    Obstacle { reason: NO_FRAME.into(), has_remedy: false }
+fn no_frame() -> UcxFailure {
+    UcxFailure { reason: NO_FRAME.into(), has_remedy: false }
 }

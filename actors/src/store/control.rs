@@ -17,9 +17,9 @@ type Call = Box<dyn FnOnce(&Arc<Store>) + Send>;
 
 /// The control thread's queue, until the store is closed. Its lock is held only for a send.
 #[derive(Debug)]
-pub(super) struct Calls(Mutex<Option<mpsc::Sender<Call>>>);
+pub(super) struct ControlQueue(Mutex<Option<mpsc::Sender<Call>>>);
 
-impl Calls {
+impl ControlQueue {
     /// Also returns the body of the control thread.
     pub(super) fn new() -> (Self, impl FnOnce(&Arc<Store>) + Send) {
         let (sender, calls) = mpsc::channel::<Call>();

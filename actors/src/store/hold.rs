@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use sha2::{Digest as _, Sha256};
 
 use super::Store;
-use super::index::{Digest, Spot};
+use super::index::{Digest, Location};
 use crate::Tier;
 use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
@@ -69,7 +69,7 @@ impl Hold {
                     _ if entry.busy => break,
                     Some(Tier::Device | Tier::Host) => unused.push(slot),
                     _ if entry.copies().next().is_some() && entry.tokens != tokens => break,
-                    _ => state.index.place(&digest, tokens, Spot { tier: Tier::Host, slot }),
+                    _ => state.index.place(&digest, tokens, Location { tier: Tier::Host, slot }),
                 }
                 entered += 1;
             }

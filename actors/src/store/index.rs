@@ -17,7 +17,7 @@ use crate::Tier;
 pub(crate) type Digest = [u8; 32];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Spot {
+pub(super) struct Location {
     pub(super) tier: Tier,
     pub(super) slot: u32,
 }
@@ -35,14 +35,14 @@ pub(super) struct Tag {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Move {
     pub(super) tag: Tag,
-    pub(super) from: Spot,
-    pub(super) to: Spot,
+    pub(super) from: Location,
+    pub(super) to: Location,
 }
 
 /// A free slot, once the `demotions` have been carried out in order.
 #[derive(Debug)]
 pub(super) struct Room {
-    pub(super) spot: Spot,
+    pub(super) location: Location,
     pub(super) demotions: Vec<Move>,
     /// The homes of blocks that left them with no need to be moved.
     pub(super) dropped_from: Vec<Tier>,
@@ -69,7 +69,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Debug, Default)]
-struct Shelf {
+struct TierSlots {
     capacity: u32,
     /// Slots from here on have never been used.
     fresh: u32,
@@ -82,18 +82,18 @@ struct Shelf {
 #[derive(Debug)]
 pub(super) struct Index {
     entries: HashMap<Digest, Entry>,
-    shelves: [Shelf; 3],
+    tier_slots: [TierSlots; 3],
     clock: u64,
 }
 
 impl Entry {
-    pub(super) fn copies(&self) -> impl Iterator<Item = Spot> + use<> {
+    pub(super) fn copies(&self) -> impl Iterator<Item = Location> + use<> {
         let slots = Tier::ALL.into_iter().zip(self.slots);
-        slots.filter_map(|(tier, slot)| Some(Spot { tier, slot: slot? }))
+        slots.filter_map(|(tier, slot)| Some(Location { tier, slot: slot? }))
     }
 
     /// Its home, if it has at least these `tokens`.
-    pub(super) fn home_of(&self, tokens: u32) -> Option<Spot> {
+    pub(super) fn home_of(&self, tokens: u32) -> Option<Location> {
         self.copies().next().filter(|_| self.tokens >= tokens)
     }
 }
@@ -101,14 +101,14 @@ impl Entry {
 impl Index {
     /// `on_disk` is what the disk tier already holds, by rising slot.
     pub(super) fn new(capacities: [u32; 3], on_disk: impl IntoIterator<Item = (u32, Tag)>) -> Self {
-        let shelves = capacities.map(|capacity| Shelf { capacity, ..Shelf::default() });
-        let mut index = Self { entries: HashMap::default(), shelves, clock: 0 };
+        let tier_slots = capacities.map(|capacity| TierSlots { capacity, ..TierSlots::default() });
+        let mut index = Self { entries: HashMap::default(), tier_slots, clock: 0 };
         for (slot, tag) in on_disk {
-            let shelf = &mut index.shelves[Tier::Disk as usize];
-            shelf.free.extend(std::mem::replace(&mut shelf.fresh, slot + 1)..slot);
+            let slots = &mut index.tier_slots[Tier::Disk as usize];
+            slots.free.extend(std::mem::replace(&mut slots.fresh, slot + 1)..slot);
             // A block that was stored again, with more tokens, has left its old record behind.
             if index.entry(&tag.digest).home_of(tag.tokens).is_some() {
-                index.free(Spot { tier: Tier::Disk, slot });
+                index.free(Location { tier: Tier::Disk, slot });
                 continue;
             }
             index.forget(&tag.digest);
@@ -126,12 +126,12 @@ impl Index {
     }
 
     pub(super) fn capacity(&self, tier: Tier) -> u32 {
-        self.shelves[tier as usize].capacity
+        self.tier_slots[tier as usize].capacity
     }
 
     pub(super) fn occupancy(&self, tier: Tier) -> u32 {
-        let shelf = &self.shelves[tier as usize];
-        shelf.fresh - shelf.free.len() as u32
+        let slots = &self.tier_slots[tier as usize];
+        slots.fresh - slots.free.len() as u32
     }
 
     /// The tiers that there are, fastest first.
@@ -179,16 +179,16 @@ impl Index {
     }
 
     /// Gives a block a copy in a slot that [`make_room`](Self::make_room) returned.
-    pub(super) fn place(&mut self, digest: &Digest, tokens: u32, spot: Spot) {
+    pub(super) fn place(&mut self, digest: &Digest, tokens: u32, location: Location) {
         self.update(digest, |entry| {
-            (entry.slots[spot.tier as usize], entry.tokens) = (Some(spot.slot), tokens);
+            (entry.slots[location.tier as usize], entry.tokens) = (Some(location.slot), tokens);
         });
     }
 
     /// Drops a block's copy in one tier.
     pub(super) fn discard(&mut self, digest: &Digest, tier: Tier) {
-        if let Some(spot) = self.take_copy(digest, tier) {
-            self.free(spot);
+        if let Some(location) = self.take_copy(digest, tier) {
+            self.free(location);
         }
     }
 
@@ -197,8 +197,8 @@ impl Index {
     }
 
     /// Takes back a slot that no block has.
-    pub(super) fn free(&mut self, spot: Spot) {
-        self.shelves[spot.tier as usize].free.push(spot.slot);
+    pub(super) fn free(&mut self, location: Location) {
+        self.tier_slots[location.tier as usize].free.push(location.slot);
     }
 
     /// Frees a slot of `tier`. Each full tier from there down passes its oldest block to the next.
@@ -210,13 +210,13 @@ impl Index {
         }
         let (mut leaving, mut free) = (Vec::new(), None);
         for here in self.tiers().filter(|&here| here >= tier) {
-            let shelf = &self.shelves[here as usize];
-            if self.occupancy(here) < shelf.capacity {
+            let slots = &self.tier_slots[here as usize];
+            if self.occupancy(here) < slots.capacity {
                 free = Some(here);
                 break;
             }
-            let spare = shelf.spares.first_key_value();
-            match spare.or(shelf.homes.first_key_value()) {
+            let spare = slots.spares.first_key_value();
+            match spare.or(slots.homes.first_key_value()) {
                 Some((_, &digest)) => {
                     let entry = self.entry(&digest);
                     if entry.busy {
@@ -234,7 +234,7 @@ impl Index {
             }
         }
         let mut dropped_from = Vec::new();
-        let mut spot = match free {
+        let mut location = match free {
             Some(tier) => self.take_free(tier),
             None => {
                 let oldest =
@@ -243,22 +243,23 @@ impl Index {
                 leaving.truncate(oldest);
                 let home = self.entry(&digest).copies().next().map(|home| home.tier);
                 dropped_from.extend(home.filter(|&home| home == last));
-                let spot = self.take_copy(&digest, last).ok_or(NoRoom::Full)?;
+                let location = self.take_copy(&digest, last).ok_or(NoRoom::Full)?;
                 dropped_from.extend(self.delete_older(deleted.unwrap_or(0), tier));
-                spot
+                location
             }
         };
         let mut demotions = Vec::new();
         for (tier, digest, _) in leaving.into_iter().rev() {
-            let mut from = spot;
+            let mut from = location;
             let Entry { tokens, stamp, .. } = self.update(&digest, |entry| {
-                from = Spot { tier, slot: entry.slots[tier as usize].take().unwrap_or_default() };
-                (entry.slots[spot.tier as usize], entry.busy) = (Some(spot.slot), true);
+                from =
+                    Location { tier, slot: entry.slots[tier as usize].take().unwrap_or_default() };
+                (entry.slots[location.tier as usize], entry.busy) = (Some(location.slot), true);
             });
-            let to = std::mem::replace(&mut spot, from);
+            let to = std::mem::replace(&mut location, from);
             demotions.push(Move { tag: Tag { digest, tokens, stamp }, from, to });
         }
-        Ok(Room { spot, demotions, dropped_from })
+        Ok(Room { location, demotions, dropped_from })
     }
 
     /// Deletes what is older than `stamp` in the tiers faster than `tier`, and returns its homes.
@@ -266,7 +267,8 @@ impl Index {
     fn delete_older(&mut self, stamp: u64, tier: Tier) -> Vec<Tier> {
         let mut homes = Vec::new();
         for faster in self.tiers().filter(|&faster| faster < tier) {
-            let older = self.shelves[faster as usize].homes.range(..(stamp, 0)).map(|(_, &it)| it);
+            let older =
+                self.tier_slots[faster as usize].homes.range(..(stamp, 0)).map(|(_, &it)| it);
             for digest in older.filter(|it| !self.entry(it).busy).collect::<Vec<_>>() {
                 self.forget(&digest);
                 homes.push(faster);
@@ -275,22 +277,22 @@ impl Index {
         homes
     }
 
-    fn take_free(&mut self, tier: Tier) -> Spot {
-        let shelf = &mut self.shelves[tier as usize];
-        let slot = shelf.free.pop().unwrap_or_else(|| {
-            shelf.fresh += 1;
-            shelf.fresh - 1
+    fn take_free(&mut self, tier: Tier) -> Location {
+        let slots = &mut self.tier_slots[tier as usize];
+        let slot = slots.free.pop().unwrap_or_else(|| {
+            slots.fresh += 1;
+            slots.fresh - 1
         });
-        Spot { tier, slot }
+        Location { tier, slot }
     }
 
-    fn take_copy(&mut self, digest: &Digest, tier: Tier) -> Option<Spot> {
+    fn take_copy(&mut self, digest: &Digest, tier: Tier) -> Option<Location> {
         let mut slot = None;
         self.update(digest, |entry| slot = entry.slots[tier as usize].take());
-        slot.map(|slot| Spot { tier, slot })
+        slot.map(|slot| Location { tier, slot })
     }
 
-    /// Keeps the shelves' lists in step with a change. Returns the entry as changed.
+    /// Keeps the tier_slots' lists in step with a change. Returns the entry as changed.
     fn update(&mut self, digest: &Digest, change: impl FnOnce(&mut Entry)) -> Entry {
         let mut found = match self.entries.entry(*digest) {
             MapEntry::Occupied(found) => found,
@@ -298,8 +300,8 @@ impl Index {
         };
         let mut set_listed = |entry: &Entry, listed: bool| {
             for (rank, copy) in entry.copies().enumerate().filter(|_| entry.claims == 0) {
-                let shelf = &mut self.shelves[copy.tier as usize];
-                let list = if rank == 0 { &mut shelf.homes } else { &mut shelf.spares };
+                let slots = &mut self.tier_slots[copy.tier as usize];
+                let list = if rank == 0 { &mut slots.homes } else { &mut slots.spares };
                 match listed {
                     true => list.insert((entry.stamp, copy.slot), *digest),
                     false => list.remove(&(entry.stamp, copy.slot)),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 
-use super::index::{Entry, Index, Move, NoRoom, Room, Spot, Tag};
+use super::index::{Entry, Index, Location, Move, NoRoom, Room, Tag};
 use super::{Block, Hold};
 use crate::formatter::BlockTable;
 use crate::ledger::StoreStats;
@@ -91,12 +91,12 @@ pub(super) struct Task {
     pub(super) demotions: Vec<(Move, Option<Duration>)>,
     pub(super) promotion: Option<(Move, Option<Duration>)>,
     /// The store's end of the copy with the pool, and its time.
-    pub(super) exchange: Option<(Spot, Option<Duration>)>,
+    pub(super) pool_copy: Option<(Location, Option<Duration>)>,
     pub(super) result: Result<Done, Cause>,
 }
 
 #[derive(Debug)]
-pub(super) enum Obstacle {
+pub(super) enum PlanError {
     Busy,
     Failed(Cause),
 }
@@ -111,9 +111,9 @@ pub(super) struct Planner<'a> {
 
 impl Task {
     pub(super) fn new(position: usize, key: u32, tag: Tag) -> Self {
-        let (exclusive, demotions, promotion, exchange) = Default::default();
+        let (exclusive, demotions, promotion, pool_copy) = Default::default();
         let result = Ok(Done::Stored);
-        Self { position, key, tag, exclusive, demotions, promotion, exchange, result }
+        Self { position, key, tag, exclusive, demotions, promotion, pool_copy, result }
     }
 }
 
@@ -137,10 +137,12 @@ impl Job {
         let planned = match (&*self.operation, entry.home_of(tokens)) {
             (Operation::Deposit(_), Some(_)) => Ok(()),
             (Operation::Deposit(_), None) => planner.deposit(&mut task, &entry),
-            (Operation::Fetch { from_peers: true }, None) => planner.vacancy(&mut task, &entry),
+            (Operation::Fetch { from_peers: true }, None) => {
+                planner.reserve_for_peer(&mut task, &entry)
+            }
             (_, None) => {
                 planner.stats.misses += (self.blocks.len() - self.next) as u64;
-                Err(Obstacle::Failed(Cause::NotFound))
+                Err(PlanError::Failed(Cause::NotFound))
             }
             (operation, Some(home)) => {
                 task.tag.tokens = entry.tokens;
@@ -154,8 +156,8 @@ impl Job {
         };
         match planned {
             Ok(()) => self.next += 1,
-            Err(Obstacle::Busy) => return None,
-            Err(Obstacle::Failed(cause)) => {
+            Err(PlanError::Busy) => return None,
+            Err(PlanError::Failed(cause)) => {
                 self.fail(self.next, cause);
                 return None;
             }
@@ -172,42 +174,46 @@ impl Job {
 
 impl Planner<'_> {
     /// Takes the fastest tier that is not all claimed.
-    pub(super) fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
+    pub(super) fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), PlanError> {
         self.forget_shorter(task, entry)?;
         for tier in self.index.tiers() {
-            if let Some(spot) = self.room(task, tier)? {
-                self.index.place(&task.tag.digest, task.tag.tokens, spot);
-                (task.exchange, task.exclusive) = (Some((spot, None)), true);
+            if let Some(location) = self.room(task, tier)? {
+                self.index.place(&task.tag.digest, task.tag.tokens, location);
+                (task.pool_copy, task.exclusive) = (Some((location, None)), true);
                 return Ok(());
             }
         }
-        Err(Obstacle::Failed(Cause::StoreFull))
+        Err(PlanError::Failed(Cause::StoreFull))
     }
 
-    pub(super) fn deliver(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
+    pub(super) fn deliver(&mut self, task: &mut Task, home: Location) -> Result<(), PlanError> {
         let faster = self.index.tiers().rfind(|&tier| tier < home.tier);
-        let raised = faster.map(|tier| self.promote(task, home, tier)).transpose()?.flatten();
-        task.exchange = Some((raised.unwrap_or(home), None));
+        let promoted = faster.map(|tier| self.promote(task, home, tier)).transpose()?.flatten();
+        task.pool_copy = Some((promoted.unwrap_or(home), None));
         // A read may find damage, and then frees the slot.
         task.exclusive |= home.tier == Tier::Disk;
         Ok(())
     }
 
-    pub(super) fn fetch(&mut self, task: &mut Task, home: Spot) -> Result<(), Obstacle> {
+    pub(super) fn fetch(&mut self, task: &mut Task, home: Location) -> Result<(), PlanError> {
         if home.tier == Tier::Disk {
-            self.promote(task, home, Tier::Host)?.ok_or(Obstacle::Failed(Cause::StoreFull))?;
+            self.promote(task, home, Tier::Host)?.ok_or(PlanError::Failed(Cause::StoreFull))?;
         }
         Ok(())
     }
 
-    pub(super) fn vacancy(&mut self, task: &mut Task, entry: &Entry) -> Result<(), Obstacle> {
+    pub(super) fn reserve_for_peer(
+        &mut self,
+        task: &mut Task,
+        entry: &Entry,
+    ) -> Result<(), PlanError> {
         self.forget_shorter(task, entry)?;
-        let spot = self.room(task, Tier::Host)?.ok_or(Obstacle::Failed(Cause::StoreFull))?;
-        task.result = Ok(Done::InHeldSlot(spot.slot));
+        let location = self.room(task, Tier::Host)?.ok_or(PlanError::Failed(Cause::StoreFull))?;
+        task.result = Ok(Done::InHeldSlot(location.slot));
         Ok(())
     }
 
-    fn serve(&mut self, task: &mut Task, entry: &Entry, home: Spot) -> Result<(), Obstacle> {
+    fn serve(&mut self, task: &mut Task, entry: &Entry, home: Location) -> Result<(), PlanError> {
         let mut in_host = entry.copies().find(|copy| copy.tier == Tier::Host);
         if home.tier == Tier::Disk {
             in_host = self.promote(task, home, Tier::Host)?;
@@ -215,9 +221,9 @@ impl Planner<'_> {
         task.result = Ok(match in_host {
             Some(copy) => Done::InHost(copy.slot),
             None => {
-                let slot = self.staging.pop().ok_or(Obstacle::Failed(Cause::StoreFull))?;
+                let slot = self.staging.pop().ok_or(PlanError::Failed(Cause::StoreFull))?;
                 let staged =
-                    Move { tag: task.tag, from: home, to: Spot { tier: Tier::Host, slot } };
+                    Move { tag: task.tag, from: home, to: Location { tier: Tier::Host, slot } };
                 (task.promotion, task.exclusive) = (Some((staged, None)), true);
                 Done::InHeldSlot(slot)
             }
@@ -226,10 +232,10 @@ impl Planner<'_> {
     }
 
     /// A key that is stored with fewer tokens gives way, unless somebody else is using it.
-    fn forget_shorter(&mut self, task: &Task, entry: &Entry) -> Result<(), Obstacle> {
+    fn forget_shorter(&mut self, task: &Task, entry: &Entry) -> Result<(), PlanError> {
         if entry.copies().next().is_some() && entry.claims > 1 {
             let reason = "the store has that key with fewer tokens, and in use; try again later";
-            return Err(Obstacle::Failed(Cause::Refused(reason.into())));
+            return Err(PlanError::Failed(Cause::Refused(reason.into())));
         }
         self.index.forget(&task.tag.digest);
         Ok(())
@@ -238,9 +244,9 @@ impl Planner<'_> {
     fn promote(
         &mut self,
         task: &mut Task,
-        from: Spot,
+        from: Location,
         tier: Tier,
-    ) -> Result<Option<Spot>, Obstacle> {
+    ) -> Result<Option<Location>, PlanError> {
         Ok(self.room(task, tier)?.inspect(|&to| {
             self.index.place(&task.tag.digest, task.tag.tokens, to);
             (task.promotion, task.exclusive) =
@@ -248,16 +254,16 @@ impl Planner<'_> {
         }))
     }
 
-    fn room(&mut self, task: &mut Task, tier: Tier) -> Result<Option<Spot>, Obstacle> {
-        let Room { spot, demotions, dropped_from } = match self.index.make_room(tier) {
+    fn room(&mut self, task: &mut Task, tier: Tier) -> Result<Option<Location>, PlanError> {
+        let Room { location, demotions, dropped_from } = match self.index.make_room(tier) {
             Ok(room) => room,
             Err(NoRoom::Full) => return Ok(None),
-            Err(NoRoom::Busy) => return Err(Obstacle::Busy),
+            Err(NoRoom::Busy) => return Err(PlanError::Busy),
         };
         for tier in demotions.iter().map(|demotion| demotion.from.tier).chain(dropped_from) {
             self.stats.tiers[tier as usize].evictions += 1;
         }
         task.demotions = demotions.into_iter().map(|demotion| (demotion, None)).collect();
-        Ok(Some(spot))
+        Ok(Some(location))
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use kvferry_transports::memory::{AXES, CopyPool, Place, Region, Stores, Strided, cuda};
 
 use super::disk::Disk;
-use super::index::{Move, Spot, Tag};
+use super::index::{Location, Move, Tag};
 use super::job::Leased;
 use crate::formatter::layout::StoredBlock;
 use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice};
@@ -26,9 +26,9 @@ pub(super) struct Media {
 }
 
 /// What one worker copies with.
-pub(super) struct Hands {
+pub(super) struct Scratch {
     /// A host slot of its own, for blocks that go between the disk and anything but the host tier.
-    pub(super) bounce: Spot,
+    pub(super) bounce: Location,
     copy_pool: CopyPool,
     boxes: Vec<Strided<2>>,
 }
@@ -39,10 +39,10 @@ pub(super) enum Direction {
     IntoPool,
 }
 
-impl Hands {
+impl Scratch {
     pub(super) fn new(slot: u32) -> Self {
         Self {
-            bounce: Spot { tier: Tier::Host, slot },
+            bounce: Location { tier: Tier::Host, slot },
             copy_pool: CopyPool::new(1),
             boxes: Vec::new(),
         }
@@ -51,34 +51,35 @@ impl Hands {
 
 impl Media {
     /// Copies a whole block from one tier to another.
-    pub(super) fn shift(
+    pub(super) fn move_block(
         &self,
         Move { tag, from, to }: Move,
-        hands: &mut Hands,
+        scratch: &mut Scratch,
     ) -> Result<(), Cause> {
         match (from.tier, to.tier, &self.disk) {
             (Tier::Host, Tier::Disk, Some(disk)) => self.write(disk, &tag, from, to.slot),
             (Tier::Disk, Tier::Host, Some(disk)) => self.read(disk, &tag, from.slot, to),
             (Tier::Disk, ..) | (_, Tier::Disk, _) => {
-                self.shift(Move { tag, from, to: hands.bounce }, hands)?;
-                self.shift(Move { tag, from: hands.bounce, to }, hands)
+                self.move_block(Move { tag, from, to: scratch.bounce }, scratch)?;
+                self.move_block(Move { tag, from: scratch.bounce, to }, scratch)
             }
             _ => {
-                let place = |spot| Place { offset: self.bytes_of(spot).start, ..Place::default() };
+                let place =
+                    |location| Place { offset: self.bytes_of(location).start, ..Place::default() };
                 let whole =
                     Strided::new(self.block.slot_bytes as usize, [1; AXES], [from, to].map(place));
                 let regions = [self.region(from.tier), self.region(to.tier)];
-                copy(&mut hands.copy_pool, regions, &[whole], Stores::Streaming)
+                copy(&mut scratch.copy_pool, regions, &[whole], Stores::Streaming)
             }
         }
     }
 
     /// Copies the tokens of one key between a memory tier and a pool. They are visible on return.
-    pub(super) fn exchange(
+    pub(super) fn pool_copy(
         &self,
         (Leased { pool, table }, key): (&Leased, u32),
-        (spot, direction, stores): (Spot, Direction, Stores),
-        hands: &mut Hands,
+        (location, direction, stores): (Location, Direction, Stores),
+        scratch: &mut Scratch,
     ) -> Result<(), Cause> {
         let (tokens, block) =
             (table.extent(pool.block_tokens()).tokens_of_key(key), pool.block_tokens());
@@ -87,9 +88,9 @@ impl Media {
         let paged = table.slots.iter().zip(&self.host.layout.components);
         let paged = paged.map(|(slots, stored)| slots.as_ref().filter(|_| stored.slots > 0));
         let in_pool: Vec<_> = paged.map(|slots| Some(slots?[first..=last].to_vec())).collect();
-        let in_store = vec![Some(vec![spot.slot]); in_pool.len()];
+        let in_store = vec![Some(vec![location.slot]); in_pool.len()];
         let (mut slots, mut regions) =
-            ([&in_pool, &in_store], [&*pool.region, self.region(spot.tier)]);
+            ([&in_pool, &in_store], [&*pool.region, self.region(location.tier)]);
         if direction == Direction::IntoPool {
             slots.reverse();
             regions.reverse();
@@ -99,8 +100,8 @@ impl Media {
             Cursor::new(Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX });
         let plan = &self.plans(pool)[direction as usize];
         loop {
-            let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut hands.boxes);
-            copy(&mut hands.copy_pool, regions, &hands.boxes, stores)?;
+            let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut scratch.boxes);
+            copy(&mut scratch.copy_pool, regions, &scratch.boxes, stores)?;
             if over {
                 return Ok(());
             }
@@ -131,7 +132,7 @@ impl Media {
         })
     }
 
-    fn write(&self, disk: &Disk, tag: &Tag, from: Spot, slot: u32) -> Result<(), Cause> {
+    fn write(&self, disk: &Disk, tag: &Tag, from: Location, slot: u32) -> Result<(), Cause> {
         disk.write(slot, tag, (&self.host.region, self.bytes_of(from))).map_err(|error| {
             tracing::warn!(%error, "a block could not be written to the disk tier");
             Cause::Storage(format!("cannot write to the disk tier: {error}"))
@@ -139,7 +140,7 @@ impl Media {
     }
 
     /// A block that cannot be read, or is damaged, is a miss.
-    fn read(&self, disk: &Disk, tag: &Tag, slot: u32, to: Spot) -> Result<(), Cause> {
+    fn read(&self, disk: &Disk, tag: &Tag, slot: u32, to: Location) -> Result<(), Cause> {
         disk.read(slot, tag, (&self.host.region, self.bytes_of(to))).map_err(|error| {
             tracing::warn!(%error, slot, "a block of the disk tier was dropped");
             Cause::NotFound
@@ -150,9 +151,9 @@ impl Media {
         self.device.as_ref().filter(|_| tier == Tier::Device).unwrap_or(&self.host.region)
     }
 
-    fn bytes_of(&self, spot: Spot) -> Range<usize> {
+    fn bytes_of(&self, location: Location) -> Range<usize> {
         let len = self.block.slot_bytes as usize;
-        spot.slot as usize * len..(spot.slot as usize + 1) * len
+        location.slot as usize * len..(location.slot as usize + 1) * len
     }
 }
 

@@ -35,7 +35,7 @@ use crate::settings::Settings;
 use crate::{Cause, Error, Tier};
 pub use config::StoreConfig;
 
-use control::Calls;
+use control::ControlQueue;
 use disk::Disk;
 pub use hold::Claim;
 use hold::Update;
@@ -43,7 +43,7 @@ pub(crate) use hold::{Block, Entered, Hold};
 use index::Index;
 use job::Job;
 pub(crate) use job::{Done, Leased, Operation, Report};
-use media::{Hands, Media};
+use media::{Media, Scratch};
 use state::State;
 use worker::Worker;
 
@@ -53,7 +53,7 @@ const DISK_WORKERS: usize = 8;
 const STAGING_BYTES: u64 = 32 << 20;
 const MIN_STAGING_SLOTS: u64 = 4;
 /// A hung disk must not hold up a shutdown (S8).
-const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(crate) struct Store {
@@ -63,7 +63,7 @@ pub(crate) struct Store {
     workers: usize,
     state: Mutex<State>,
     updates: mpsc::Sender<Update>,
-    calls: Calls,
+    calls: ControlQueue,
     work: Condvar,
     /// Fires when a worker leaves a cancelled job's pool, and when a thread ends.
     left: Condvar,
@@ -84,7 +84,7 @@ pub(crate) struct Running {
 }
 
 /// A worker's leave to touch a job's pool.
-struct InPool<'a>(&'a Store, u64);
+struct PoolAccess<'a>(&'a Store, u64);
 
 impl Store {
     /// `allocate` gives host memory, and `pool` makes a pool of it.
@@ -126,7 +126,8 @@ impl Store {
             shard,
             disk,
         });
-        let ((updates, queued_updates), (calls, serve_calls)) = (mpsc::channel(), Calls::new());
+        let ((updates, queued_updates), (calls, serve_calls)) =
+            (mpsc::channel(), ControlQueue::new());
         let state = Mutex::new(State {
             index: Index::new(capacities, stored.into_iter().flatten()),
             staging: staging.collect(),
@@ -157,7 +158,7 @@ impl Store {
             let worker = Worker {
                 store: Arc::clone(&store),
                 media: Arc::clone(&media),
-                hands: Hands::new(bounce),
+                scratch: Scratch::new(bounce),
             };
             store.spawn("kvferry-store", |_| worker.run())?;
         }
@@ -312,8 +313,7 @@ impl Store {
         self.calls.close();
         if Blocking::is_allowed() {
             drop(
-                self.left
-                    .wait_timeout_while(self.lock(), CLOSE_PATIENCE, |state| state.threads > 0),
+                self.left.wait_timeout_while(self.lock(), CLOSE_TIMEOUT, |state| state.threads > 0),
             );
         }
     }
@@ -325,14 +325,14 @@ impl Store {
             job.fail(first_undone, cause);
             job.cancelled = true;
         }
-        let farewell = state.settle(id);
+        let completion = state.settle(id);
         drop(state);
-        farewell.say();
+        completion.send();
     }
 
-    fn enter_pool(&self, id: u64) -> Option<InPool<'_>> {
+    fn enter_pool(&self, id: u64) -> Option<PoolAccess<'_>> {
         self.lock().jobs.get_mut(&id).filter(|job| !job.cancelled)?.in_pool += 1;
-        Some(InPool(self, id))
+        Some(PoolAccess(self, id))
     }
 
     /// Whoever takes the lock next sees the update.
@@ -358,16 +358,16 @@ impl Store {
     }
 }
 
-impl Drop for InPool<'_> {
+impl Drop for PoolAccess<'_> {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         let Some(job) = state.jobs.get_mut(&self.1) else { return };
         job.in_pool -= 1;
         if job.cancelled {
-            let farewell = state.settle(self.1);
+            let completion = state.settle(self.1);
             drop(state);
             self.0.left.notify_all();
-            farewell.say();
+            completion.send();
         }
     }
 }

@@ -4,8 +4,8 @@ mod model;
 
 use std::collections::HashMap;
 
-use super::index::{Digest, Index, Move, Spot, Tag};
-use super::job::{Done, Obstacle, Planner, Task};
+use super::index::{Digest, Index, Location, Move, Tag};
+use super::job::{Done, PlanError, Planner, Task};
 use crate::Tier;
 use crate::ledger::{Path, StoreStats, Traffic};
 use model::{Reference, Totals, Verb, any_step, parent};
@@ -15,7 +15,7 @@ const STEPS: usize = 300;
 const TOKENS: u32 = 16;
 
 /// The real index and planner, with a note of whose bytes each slot has in place of workers.
-struct Bench {
+struct Harness {
     index: Index,
     contents: HashMap<(Tier, u32), Digest>,
     stats: StoreStats,
@@ -29,28 +29,28 @@ fn the_index_does_what_the_reference_does_and_deletes_no_head_before_its_tail() 
         // Half of the stores have all three tiers, and the others lack one.
         capacities.get_mut(random.usize(0..6)).into_iter().for_each(|absent| *absent = 0);
         let (index, (contents, stats)) = (Index::new(capacities, []), Default::default());
-        let (mut bench, mut reference) =
-            (Bench { index, contents, stats }, Reference::new(capacities));
+        let (mut harness, mut reference) =
+            (Harness { index, contents, stats }, Reference::new(capacities));
         let mut claims = Vec::<Vec<u32>>::new();
         for step in 0..STEPS {
             let (verb, chain) = any_step(&mut random);
-            let (done, at) = (bench.apply(verb, &chain), format!("seed {seed}, step {step}"));
+            let (done, at) = (harness.apply(verb, &chain), format!("seed {seed}, step {step}"));
             assert_eq!(done, reference.apply(verb, &chain), "{at}");
             if let Verb::Fetch { .. } = verb {
                 claims.push(chain[..done].to_vec());
             }
-            bench.assert_is_sound(&reference, &claims, &at);
-            bench.assert_matches(&reference, &at);
+            harness.assert_is_sound(&reference, &claims, &at);
+            harness.assert_matches(&reference, &at);
             if !claims.is_empty() && random.u8(0..3) == 0 {
                 let claim = claims.swap_remove(random.usize(0..claims.len()));
-                bench.release(&claim);
+                harness.release(&claim);
                 reference.release(&claim);
             }
         }
     }
 }
 
-impl Bench {
+impl Harness {
     fn apply(&mut self, verb: Verb, chain: &[u32]) -> usize {
         for (&key, stamp) in chain.iter().zip(self.index.stamps(chain.len())) {
             self.index.claim(&named(key), stamp);
@@ -72,12 +72,12 @@ impl Bench {
         let planned = match (verb, entry.home_of(TOKENS)) {
             (Verb::Deposit, Some(_)) => Ok(()),
             (Verb::Deposit, None) => planner.deposit(&mut task, &entry),
-            (Verb::Fetch { from_peers: true }, None) => planner.vacancy(&mut task, &entry),
+            (Verb::Fetch { from_peers: true }, None) => planner.reserve_for_peer(&mut task, &entry),
             (_, None) => return false,
             (Verb::Deliver, Some(home)) => planner.deliver(&mut task, home),
             (Verb::Fetch { .. }, Some(home)) => planner.fetch(&mut task, home),
         };
-        assert!(!matches!(planned, Err(Obstacle::Busy)), "no move is under way");
+        assert!(!matches!(planned, Err(PlanError::Busy)), "no move is under way");
         planned.map(|()| self.perform(verb, &task)).is_ok()
     }
 
@@ -89,7 +89,7 @@ impl Bench {
             self.index.set_busy(&tag.digest, false);
             self.stats.record(Path::Between(from.tier, to.tier), one);
         }
-        match (verb, task.exchange, &task.result) {
+        match (verb, task.pool_copy, &task.result) {
             (Verb::Deposit, Some((to, _)), _) => {
                 self.contents.insert((to.tier, to.slot), digest);
                 self.stats.record(Path::Deposit(to.tier), one);
@@ -100,7 +100,7 @@ impl Bench {
             }
             (_, None, &Ok(Done::InHeldSlot(slot))) => {
                 self.contents.insert((Tier::Host, slot), digest);
-                self.index.place(&digest, TOKENS, Spot { tier: Tier::Host, slot });
+                self.index.place(&digest, TOKENS, Location { tier: Tier::Host, slot });
                 self.stats.record(Path::Fetch, one);
             }
             _ => {}

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use tokio::sync::oneshot;
 
 use super::hold::Update;
-use super::index::{Index, Move, Spot};
+use super::index::{Index, Location, Move};
 use super::job::{Done, Job, Operation, Planner, Report, Task};
 use super::media::Media;
 use crate::Tier;
@@ -51,7 +51,7 @@ pub(super) struct Batch {
 /// What is left to do for a job once the lock is released, since dropping a job may free a pool.
 #[must_use]
 #[derive(Default)]
-pub(super) struct Farewell {
+pub(super) struct Completion {
     reply: Option<(oneshot::Sender<Report>, Report)>,
     job: Option<Job>,
     kept: Option<Box<dyn Any + Send>>,
@@ -112,7 +112,7 @@ impl State {
         &mut self,
         media: &Media,
         Batch { job: id, operation, tasks, mut stats, .. }: Batch,
-    ) -> Farewell {
+    ) -> Completion {
         for task in &tasks {
             for (demotion, took) in &task.demotions {
                 self.index.set_busy(&demotion.tag.digest, false);
@@ -124,7 +124,7 @@ impl State {
             if let Some((promotion, took)) = &task.promotion {
                 self.finish_move(promotion, took.map(|time| media.whole_block(time)), &mut stats);
             }
-            self.finish_exchange(media, &operation, task, &mut stats);
+            self.finish_pool_copy(media, &operation, task, &mut stats);
             match (&*operation, &task.result) {
                 (Operation::Fetch { .. }, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
                 // It was planned as a hit, and reading it has shown it to be damaged.
@@ -174,14 +174,14 @@ impl State {
         }
     }
 
-    fn finish_exchange(
+    fn finish_pool_copy(
         &mut self,
         media: &Media,
         operation: &Operation,
         task: &Task,
         stats: &mut StoreStats,
     ) {
-        let Some((Spot { tier, .. }, took)) = task.exchange else { return };
+        let Some((Location { tier, .. }, took)) = task.pool_copy else { return };
         match (operation, took, &task.result) {
             (Operation::Deposit(leased), Some(time), _) => {
                 stats.record(Path::Deposit(tier), media.part_of_block(leased, task.key, time));
@@ -204,8 +204,8 @@ impl State {
 
     /// Reports a job that has ended, or that is cancelled and has left its pool. Only one that no
     /// worker has is removed, so a hung disk holds up the job's claims and not its outcome (S8).
-    pub(super) fn settle(&mut self, id: u64) -> Farewell {
-        let Some(job) = self.jobs.get_mut(&id) else { return Farewell::default() };
+    pub(super) fn settle(&mut self, id: u64) -> Completion {
+        let Some(job) = self.jobs.get_mut(&id) else { return Completion::default() };
         let over = job.batches_out == 0 && !job.has_more();
         let ended = over || (job.cancelled && job.in_pool == 0);
         let kept = job.kept.take_if(|_| ended);
@@ -216,7 +216,7 @@ impl State {
             let (cause, during) = (failure.map(|(_, cause)| cause), job.started..Instant::now());
             (reply, Report { done, cause, stats: job.stats, during, hold: None })
         });
-        Farewell { reply, job: over.then(|| self.jobs.remove(&id)).flatten(), kept }
+        Completion { reply, job: over.then(|| self.jobs.remove(&id)).flatten(), kept }
     }
 
     /// Notes the occupancy in `stats`, and adds them to the totals.
@@ -230,20 +230,20 @@ impl State {
 
     fn free_host_slot(&mut self, slot: u32) {
         if slot < self.index.capacity(Tier::Host) {
-            self.index.free(Spot { tier: Tier::Host, slot });
+            self.index.free(Location { tier: Tier::Host, slot });
         } else {
             self.staging.push(slot);
         }
     }
 }
 
-impl Farewell {
+impl Completion {
     pub(super) fn is_empty(&self) -> bool {
         self.reply.is_none() && self.job.is_none() && self.kept.is_none()
     }
 
     /// Claims that are no longer needed go first, so that the caller's next call sees them gone.
-    pub(super) fn say(self) {
+    pub(super) fn send(self) {
         let hands_over = |job: &Job| {
             !job.cancelled && matches!(*job.operation, Operation::Fetch { .. } | Operation::Serve)
         };

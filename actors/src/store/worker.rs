@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use kvferry_transports::memory::Stores;
 
 use super::Store;
-use super::index::{Move, Spot};
+use super::index::{Location, Move};
 use super::job::{Operation, Task};
-use super::media::{Direction, Hands, Media};
+use super::media::{Direction, Media, Scratch};
 use super::state::Batch;
 use crate::{Cause, Tier};
 
 pub(super) struct Worker {
     pub(super) store: Arc<Store>,
     pub(super) media: Arc<Media>,
-    pub(super) hands: Hands,
+    pub(super) scratch: Scratch,
 }
 
 impl Worker {
@@ -37,10 +37,10 @@ impl Worker {
             }
             self.perform(&mut batch);
             state = store.lock();
-            let farewell = state.finish(&self.media, batch);
-            if !farewell.is_empty() {
+            let completion = state.finish(&self.media, batch);
+            if !completion.is_empty() {
                 drop(state);
-                farewell.say();
+                completion.send();
                 state = store.lock();
             }
         }
@@ -54,10 +54,10 @@ impl Worker {
         let stores = Stores::for_transfer(*blocks as u64 * self.media.block.bytes);
         for task in tasks {
             for (demotion, took) in &mut task.demotions {
-                *took = timed(|| self.media.shift(*demotion, &mut self.hands)).ok();
+                *took = timed(|| self.media.move_block(*demotion, &mut self.scratch)).ok();
             }
             if let Err(cause) =
-                self.promote(task).and_then(|()| self.exchange(*job, operation, task, stores))
+                self.promote(task).and_then(|()| self.pool_copy(*job, operation, task, stores))
             {
                 task.result = Err(cause);
             }
@@ -66,36 +66,38 @@ impl Worker {
 
     fn promote(&mut self, task: &mut Task) -> Result<(), Cause> {
         let Some((promotion, took)) = &mut task.promotion else { return Ok(()) };
-        *took = Some(timed(|| self.media.shift(*promotion, &mut self.hands))?);
+        *took = Some(timed(|| self.media.move_block(*promotion, &mut self.scratch))?);
         Ok(())
     }
 
-    fn exchange(
+    fn pool_copy(
         &mut self,
         job: u64,
         operation: &Operation,
         task: &mut Task,
         stores: Stores,
     ) -> Result<(), Cause> {
-        let (leased, direction, (spot, took)) = match (operation, &mut task.exchange) {
-            (Operation::Deposit(leased), Some(exchange)) => {
-                (leased, Direction::IntoStore, exchange)
+        let (leased, direction, (location, took)) = match (operation, &mut task.pool_copy) {
+            (Operation::Deposit(leased), Some(pool_copy)) => {
+                (leased, Direction::IntoStore, pool_copy)
             }
-            (Operation::Deliver(leased), Some(exchange)) => (leased, Direction::IntoPool, exchange),
+            (Operation::Deliver(leased), Some(pool_copy)) => {
+                (leased, Direction::IntoPool, pool_copy)
+            }
             _ => return Ok(()),
         };
-        let Self { store, media, hands } = self;
-        let (on_disk, tag, bounce) = (spot.tier == Tier::Disk, task.tag, hands.bounce);
-        let in_memory: Spot = if on_disk { bounce } else { *spot };
+        let Self { store, media, scratch } = self;
+        let (on_disk, tag, bounce) = (location.tier == Tier::Disk, task.tag, scratch.bounce);
+        let in_memory: Location = if on_disk { bounce } else { *location };
         *took = Some(timed(|| {
             if on_disk && direction == Direction::IntoPool {
-                media.shift(Move { tag, from: *spot, to: bounce }, hands)?;
+                media.move_block(Move { tag, from: *location, to: bounce }, scratch)?;
             }
             let inside = store.enter_pool(job).ok_or(Cause::Cancelled)?;
-            media.exchange((leased, task.key), (in_memory, direction, stores), hands)?;
+            media.pool_copy((leased, task.key), (in_memory, direction, stores), scratch)?;
             drop(inside);
             if on_disk && direction == Direction::IntoStore {
-                media.shift(Move { tag, from: bounce, to: *spot }, hands)?;
+                media.move_block(Move { tag, from: bounce, to: *location }, scratch)?;
             }
             Ok(())
         })?);

@@ -43,20 +43,20 @@ pub(crate) enum PathState {
     Waiting,
     /// The other side's test frame has arrived, and this side's takes this route.
     Heard(RouteKind),
-    Failed(Obstacle),
+    Failed(UcxFailure),
     /// The shared worker would take TCP, so both start again on workers of their own.
     NotRdma,
 }
 
 /// Why UCX cannot link two engines.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Obstacle {
+pub(crate) struct UcxFailure {
     pub(crate) reason: String,
     /// Whether the reason ends with what to do about it.
     pub(crate) has_remedy: bool,
 }
 
-impl From<TransportError> for Obstacle {
+impl From<TransportError> for UcxFailure {
     fn from(error: TransportError) -> Self {
         Self { reason: error.to_string(), has_remedy: error.has_remedy() }
     }

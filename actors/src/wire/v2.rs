@@ -7,7 +7,7 @@ use kvferry_transports::RouteKind;
 use prost::Message as _;
 
 use super::codec::{append, enums, parse, parse_prefix, structs};
-use super::handshake::{Obstacle, PathState, Terms};
+use super::handshake::{PathState, Terms, UcxFailure};
 use super::message::{Malformed, Message, SessionId};
 use crate::limits;
 
@@ -21,13 +21,13 @@ const RENEW: u32 = 16;
 
 structs! {
     Terms { duplicate: bool, may_fall_back: bool, has_rdma: bool, network_namespace: Option<u64> };
-    Obstacle { reason: String, has_remedy: bool };
+    UcxFailure { reason: String, has_remedy: bool };
 }
 enums! {
     PathState {
         0 => Waiting,
         1 => Heard(route: RouteKind),
-        2 => Failed(obstacle: Obstacle),
+        2 => Failed(failure: UcxFailure),
         3 => NotRdma,
     };
     RouteKind { 0 => SharedMemory, 1 => Tcp, 2 => Rdma };
