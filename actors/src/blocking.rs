@@ -6,7 +6,7 @@ thread_local! {
     static MAY_BLOCK: Cell<bool> = const { Cell::new(true) };
 }
 
-/// Says whether this thread may wait for a store, until it is dropped.
+/// A guard that allows or forbids this thread to wait for a store's lock, until it is dropped.
 #[must_use]
 pub(crate) struct Blocking {
     was_allowed: bool,

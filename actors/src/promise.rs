@@ -19,7 +19,7 @@ pub struct Promise<T> {
 struct State<T> {
     value: Option<T>,
     wakers: Vec<Waker>,
-    /// Spares the system call of a notification that nobody waits for.
+    /// Whether a thread has called `wait`. If none has, `set` saves the system call that notifies it.
     waited_for: bool,
 }
 
@@ -31,12 +31,12 @@ impl<T> Default for Promise<T> {
 }
 
 thread_local! {
-    /// Who is yet to be woken, while a [`Wakeups`] lives on this thread.
+    /// The wakers that have been put off, while a [`Wakeups`] lives on this thread.
     static DEFERRED: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
 }
 
-/// Gathers the wake-ups of the promises that this thread keeps. A caller woken for each would take
-/// the core from the engine and find one outcome.
+/// Batches the wake-ups of the promises that this thread sets. A caller that was woken for each
+/// would take the CPU from the engine, only to find one outcome.
 pub(crate) struct Wakeups(Vec<Waker>);
 
 impl Wakeups {
@@ -45,7 +45,7 @@ impl Wakeups {
         Self(Vec::new())
     }
 
-    /// Returns whether there were any.
+    /// Wakes the gathered wakers, and returns whether there were any.
     pub(crate) fn send(&mut self) -> bool {
         DEFERRED.with_borrow_mut(|deferred| {
             deferred.iter_mut().for_each(|deferred| self.0.append(deferred))
@@ -60,7 +60,7 @@ impl Drop for Wakeups {
     }
 }
 
-/// A waker is the caller's code, and this is the engine's thread.
+/// Catches a panic, since a waker is the caller's code and runs on the engine's thread.
 fn wake(waker: Waker) {
     // The waker may call the engine, whose calls take the store's lock.
     let _allowed = Blocking::allow();

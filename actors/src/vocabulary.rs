@@ -1,4 +1,4 @@
-//! Words that the wire, the outcome and the configuration share.
+//! Types that the wire, the outcome and the configuration share.
 //!
 //! The serde derives are public API, and name a variant by its position, so new ones go last.
 

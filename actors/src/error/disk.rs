@@ -6,7 +6,7 @@ use std::io;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum DiskError {
-    /// Another engine has it open.
+    /// Another engine has the folder open.
     #[error("another engine is using it; give each rank a folder of its own")]
     InUse,
     /// The file system has too little room.
@@ -20,7 +20,7 @@ pub enum DiskError {
         /// What the file system reports as free.
         free: u64,
     },
-    /// It holds the blocks of another model, shard, block size or layout.
+    /// The folder holds the blocks of another model, shard, block size or layout.
     #[error(
         "its `{field}` is `{found}`, and this engine's is `{expected}`; use another folder, or delete this one"
     )]
@@ -30,15 +30,15 @@ pub enum DiskError {
         field: String,
         /// The folder's value.
         found: String,
-        /// The engine's.
+        /// The engine's value.
         expected: String,
     },
-    /// A later release wrote it.
+    /// A later release wrote the folder.
     #[error(
         "it has format version {0}, which this release cannot read; upgrade kvferry, or use another folder"
     )]
     Version(u64),
-    /// It is larger than the tier may be.
+    /// The folder was made for a larger tier.
     #[error(
         "it was made for {bytes} bytes of blocks; give the tier at least that, or delete the folder"
     )]
@@ -47,7 +47,7 @@ pub enum DiskError {
         /// The size that it was last opened with.
         bytes: u64,
     },
-    /// The named file says nothing, or something wrong, about whose blocks these are.
+    /// The named file, which identifies the blocks, is missing, damaged or from another tier.
     #[error("`{0}` is missing, damaged or from another tier; restore it, or delete the folder")]
     Damaged(String),
     /// The system refused.

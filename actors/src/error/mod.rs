@@ -167,7 +167,7 @@ fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {
     }
 }
 
-/// Constructors for variants that other crates of the workspace cannot spell.
+/// Constructors for the other crates of the workspace, which cannot build non-exhaustive variants.
 pub mod errors {
     use kvferry_transports::TransportError;
 
@@ -183,7 +183,7 @@ pub mod errors {
         super::remedy(error, "choose another address or port")
     }
 
-    /// For a copy to or from a device that failed.
+    /// The error for a failed copy to or from a device.
     pub fn device(error: TransportError) -> Error {
         match error {
             TransportError::Cuda(error) => error.into(),
@@ -191,7 +191,7 @@ pub mod errors {
         }
     }
 
-    /// For UCX that did not load or start.
+    /// The error for a UCX library that did not load or start.
     pub fn ucx(error: TransportError) -> Error {
         match error {
             TransportError::Load { .. } => Error::UcxMissing(error.to_string()),

@@ -112,7 +112,7 @@ pub(super) fn piece_len(extent: &Extent, retention: Retention, tokens: &Range<u3
 }
 
 impl<const N: usize> ComponentPlan<N> {
-    /// Its tokens and planes in `slice`, if it has any.
+    /// The component's tokens and planes in `slice`, if it has any.
     pub(super) fn part_in(
         &self,
         slice: &Slice,

@@ -11,15 +11,15 @@ use super::{counterparts, covers_exactly};
 use crate::errors::check_limit;
 use crate::{Error, limits};
 
-/// Far more than any deployment has, and few enough to plan in seconds.
+/// Far more pairs of ranks than any deployment has, and few enough to plan in seconds.
 const MAX_PAIRS: usize = 1 << 16;
 
 /// The first attention-DP group of one side, with pools that just hold a request.
 #[derive(Debug)]
 pub struct Group {
-    /// By position.
+    /// The ranks, by position.
     pub(super) shards: Vec<Shard>,
-    /// By stage, since a stage's ranks all hold as many heads.
+    /// One layout a stage, since a stage's ranks all hold as many heads.
     layouts: Vec<PoolLayout>,
 }
 
@@ -38,7 +38,7 @@ pub struct Flow {
     pub bytes: u64,
     /// How many stretches of them are contiguous at both ends, within one layer.
     pub runs: u64,
-    /// The bytes in the longest.
+    /// The bytes in the longest stretch.
     pub longest_run: u64,
 }
 
@@ -51,7 +51,7 @@ impl Group {
         tokens: u32,
     ) -> Result<Self, Error> {
         model.check()?;
-        // Before `dp_groups`, which gives no reason for having none.
+        // This check precedes `dp_groups`, which returns no groups without saying why.
         let width = parallelism.shard(model, 0)?.parallelism().width();
         let ranks = parallelism.dp_groups().swap_remove(0).into_iter();
         let shards: Vec<_> =

@@ -1,4 +1,4 @@
-//! A slice as a few boxes and lists of slots, which a GPU multiplies out for itself.
+//! A slice as a few boxes and lists of slots, from which a GPU works out every address.
 
 use std::collections::{BTreeMap, VecDeque};
 

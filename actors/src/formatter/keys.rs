@@ -96,7 +96,7 @@ impl Keys {
     }
 
     /// A table of fingerprints is several times faster than a set of keys.
-    /// It passes no bad list, and rarely fails a good one.
+    /// It never accepts a list with a repeat, and rarely rejects one without.
     fn plainly_distinct(&self) -> bool {
         let mut table = vec![0_u32; (4 * self.len()).next_power_of_two()];
         let (state, mask) = (RandomState::default(), table.len() - 1);

@@ -15,7 +15,7 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// The store delivers the prefix that it has `held`, and nobody the rest.
+    /// The store delivers the prefix that it has `held`. Nothing delivers the rest.
     pub(crate) fn local(extent: Extent, held: &[bool]) -> Self {
         let local_keys = (0..).zip(held).map_while(|(key, &held)| held.then_some(key)).collect();
         Self { extent, local_keys, remote_blocks: Vec::new() }
@@ -72,7 +72,7 @@ impl Split {
         (split, remote)
     }
 
-    /// The prefix that is whole as far as the store goes, once it has delivered `keys` of its keys.
+    /// The prefix that lacks none of the store's blocks, once the store has delivered `keys` keys.
     pub(crate) fn reach_of_store(&self, keys: usize) -> u32 {
         self.local_keys.get(keys).map_or(self.extent.blocks(), |&key| self.blocks_before(key))
     }

@@ -83,7 +83,7 @@ pub struct PhaseTotals {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     stats: Mutex<Stats>,
-    /// With the number of deliveries that wait for each.
+    /// The silent sources, each with the number of deliveries that wait for it.
     silent: Mutex<BTreeMap<SilentSource, usize>>,
 }
 

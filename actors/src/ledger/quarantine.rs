@@ -48,7 +48,7 @@ impl Quarantine {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct SilentSource {
-    /// Where it listened. Another engine may be there by now.
+    /// The address that the source listened on. Another engine may be there by now.
     pub address: SocketAddr,
     /// What `Engine::incarnation` returns there.
     pub incarnation: u64,

@@ -20,7 +20,7 @@ pub(crate) enum Point {
 pub(crate) struct Record {
     started: Instant,
     points: [Option<Instant>; 5],
-    /// Disjoint and rising.
+    /// The intervals in which bytes moved. They are disjoint and in order.
     moving: Vec<Range<Instant>>,
 }
 
@@ -33,7 +33,7 @@ impl Record {
         self.started
     }
 
-    /// A request that waited for its offer started the session.
+    /// Moves the session's start back to the arrival of a request that waited for its offer.
     pub(crate) fn started_by(&mut self, arrival: Instant) {
         self.started = self.started.min(arrival);
     }

@@ -28,7 +28,7 @@ impl fmt::Display for Tier {
 /// What a store has done: in `Stats` since it opened, and in an `Outcome` for that one session.
 ///
 /// Each move counts on one path, as read from the tier that it left and written to the one that it
-/// entered. A pool or a peer is no tier.
+/// entered. Pools and peers do not count as tiers.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StoreStats {
@@ -59,9 +59,9 @@ pub struct TierStats {
     pub evictions: u64,
     /// Blocks that were dropped since they were damaged, or could not be read or written.
     pub lost: u64,
-    /// What left it.
+    /// What was read from the tier.
     pub read: Traffic,
-    /// What entered it.
+    /// What was written to the tier.
     pub written: Traffic,
 }
 
@@ -69,7 +69,7 @@ pub struct TierStats {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// In the store's block size.
+    /// Blocks, in the store's block size.
     pub blocks: u64,
     /// Whole blocks between tiers, and only valid tokens to or from a pool or a peer.
     pub bytes: u64,

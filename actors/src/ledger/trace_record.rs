@@ -43,10 +43,10 @@ pub enum Event {
     Stopped(Cause),
 }
 
-/// What joins one transmission to its other end.
+/// The identifiers that link a transmission to the peer's record of it.
 #[derive(Debug, Clone, Copy)]
 pub struct Counterpart {
-    /// The peer's.
+    /// The peer's incarnation.
     pub incarnation: u64,
     /// The delivery's incarnation and counter.
     pub session: [u64; 2],
@@ -57,7 +57,7 @@ pub struct Counterpart {
 /// The rest of a traced session's record.
 #[derive(Default)]
 pub struct TraceRecord {
-    /// In order.
+    /// The events, oldest first.
     pub events: Vec<(Instant, Event)>,
     /// One for each of the outcome's transmissions.
     pub counterparts: Vec<Counterpart>,

@@ -15,7 +15,7 @@ use crate::wire::handshake::Attach;
 pub(crate) use crate::wire::handshake::Hello;
 use crate::{Authentication, Cause, Mismatch, Prover, Transport, Trial};
 
-/// With the oldest and newest version after it, this is the one thing that no release may change.
+/// The preamble is this, then the oldest and the newest version. No release may change that form.
 const MAGIC: [u8; 8] = *b"kvferry\n";
 const MAX_STEP_BYTES: u32 = 1 << 20;
 

@@ -15,14 +15,14 @@ use crate::Cause;
 pub(crate) use crate::wire::handshake::Terms;
 use crate::wire::handshake::{Attach, PathState, UcxFailure};
 
-/// The longest that a side waits for the other's test frame, before they compare notes.
+/// The longest that a side waits for the other's test frame, before they swap path states.
 const ROUND: Duration = Duration::from_millis(100);
-/// A round takes both engines, so one that is busy or stopped delays the verdict and does not
-/// change it. This many outlast the retransmission of a lost SYN.
+/// A round needs both engines, so one that is busy or stopped delays the verdict and does not
+/// change it. This many rounds outlast the retransmission of a lost SYN.
 const ROUNDS: usize = 30;
 /// A healthy path has passed long before this round.
 const SUSPICIOUS_ROUND: usize = 3;
-/// Many workers may be ahead in the queue, but one that takes this long is stuck.
+/// How long making a UCX worker may take. Many may be queued first, but any longer means a hang.
 const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 /// A peer's reason goes into logs and outcomes, so it is cut to this.
 const MAX_REASON_BYTES: usize = 2048;
@@ -42,11 +42,11 @@ pub(crate) enum Settled {
     /// Another connection between the two is the one to keep.
     Duplicate,
     Ucx(Box<PendingLink>),
-    /// The socket, which one side asked for.
+    /// The link uses the socket, as one side asked.
     Socket,
-    /// The socket, since UCX failed. This is why, and the remedy.
+    /// The link uses the socket, since UCX failed. The text gives the reason and the remedy.
     FellBack(String),
-    /// UCX failed and one side insists on it. This is why, and the remedy.
+    /// UCX failed and one side insists on it. The text gives the reason and the remedy.
     Failed(String),
 }
 
@@ -57,7 +57,7 @@ pub(crate) struct LinkSetup<'a> {
     pub(crate) wants_ucx: bool,
     /// Whether the peer is, or may be, on this host, until UCX picks a network to reach it.
     pub(crate) is_neighbour: bool,
-    /// Is told what is wrong so far, for requests whose deadlines pass before the verdict.
+    /// Receives the fault found so far, for requests whose deadlines pass before the test ends.
     pub(crate) report_delay: &'a dyn Fn(String),
 }
 

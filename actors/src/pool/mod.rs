@@ -22,7 +22,7 @@ pub struct PoolCore {
     pub(crate) model: Arc<Model>,
     pub(crate) layout: Arc<PoolLayout>,
     pub(crate) region: Arc<Region>,
-    /// Into the engine's store, and out of it.
+    /// The plans that copy from this pool into the engine's store, and back.
     pub(crate) store_plans: OnceLock<[Plan<2>; 2]>,
     states: SlotStates,
     on_drop: Box<dyn Fn() + Send + Sync>,

@@ -1,4 +1,4 @@
-//! Who gets in: a shared secret, proved both ways by challenge and response.
+//! Authentication by a shared secret, proved both ways by challenge and response.
 //!
 //! Each side sends a challenge. The dialer proves itself first, so a stranger who merely connects
 //! gets nothing to guess the secret from.
@@ -26,7 +26,7 @@ pub enum Authentication {
     Loopback,
     /// Whoever reaches it, on any address.
     Anyone,
-    /// Whoever knows this.
+    /// Whoever knows this secret.
     Secret(Vec<u8>),
 }
 
@@ -53,7 +53,7 @@ impl Authentication {
         }
     }
 
-    /// Refuses a weak secret, and an open door on anything but loopback.
+    /// Refuses a weak secret, and the lack of a secret on any address but loopback.
     pub fn check(&self, address: IpAddr) -> Result<(), Error> {
         match self {
             Self::Secret(secret) if secret.len() < MIN_SECRET_BYTES => Err(Error::Config(format!(
@@ -104,10 +104,10 @@ impl fmt::Debug for Authentication {
 }
 
 impl Trial {
-    /// What to say when a response is wrong.
+    /// The error message for a wrong response.
     pub const FAILED: &str = "the shared secrets differ; give both sides the same KVFERRY_SECRET";
 
-    /// The response that `prover` owes.
+    /// The response that `prover` must send.
     pub fn response(&self, prover: Prover) -> Response {
         self.of(prover).finalize().into_bytes().into()
     }

@@ -61,7 +61,7 @@ impl StoreConfig {
         StoredBlock::new(model, shard, (self.block_tokens, self.layout))
     }
 
-    /// In blocks.
+    /// Each tier's capacity, in blocks.
     pub(super) fn capacities(&self, block: &StoredBlock) -> Result<[u32; 3], Error> {
         if self.bytes == [0; 3] {
             return Err(Error::Config("a store needs at least one tier with some bytes".into()));

@@ -37,7 +37,7 @@ pub(super) fn digest(key: &[u8]) -> Digest {
     Sha256::digest(key).into()
 }
 
-/// Claimed keys, and host slots that are in no block's name, until this is dropped.
+/// Keeps keys claimed, and reserves host slots that belong to no block, until it is dropped.
 /// The engine thread may use and drop it, since that never waits for the store's lock.
 #[derive(Debug)]
 pub(crate) struct Hold {
@@ -53,7 +53,7 @@ impl Hold {
         drop(Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() });
     }
 
-    /// Enters the blocks that a peer has written into this hold's first slots. It stops at one that
+    /// Indexes the blocks that a peer has written into this hold's first slots. It stops at one that
     /// another session has begun to store differently.
     pub(crate) fn enter_fetched(
         &mut self,
@@ -86,7 +86,7 @@ impl Hold {
         self.slots.append(&mut other.slots);
     }
 
-    /// Books what a fetch has `moved`, and gives the claims on its first `kept` keys a hold of
+    /// Records what a fetch has `moved`, and gives the claims on its first `kept` keys a hold of
     /// their own.
     pub(crate) fn commit_fetch(
         &mut self,
@@ -107,10 +107,10 @@ impl Drop for Hold {
 }
 
 /// A change that needs no answer and lets no waiting job go on, so it can wait for the next holder
-/// of the lock. The queue stays short, since each comes from a claim, which takes the lock.
+/// of the lock. The queue stays short, since each update follows a claim, which takes the lock.
 #[derive(Debug)]
 pub(super) enum Update {
-    /// A hold's claims and host slots.
+    /// Releases a hold's claims and host slots.
     Release(Vec<Block>, Vec<u32>),
     Book(Path, Traffic),
 }
@@ -132,7 +132,7 @@ pub(crate) struct Entered {
 pub struct Claim(Arc<Mutex<Option<Hold>>>);
 
 impl Claim {
-    /// The caller's half, and the fetch's.
+    /// Two handles on one claim: the caller's, and the one that the fetch fills.
     pub(crate) fn pair() -> [Self; 2] {
         let shared = Arc::default();
         [Self(Arc::clone(&shared)), Self(shared)]

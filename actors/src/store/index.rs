@@ -1,4 +1,4 @@
-//! Which block lies where, and which leaves next. No I/O, no clock and no lock.
+//! Where each block is stored, and which is evicted next. No I/O, no clock and no lock.
 //!
 //! A block's *home* is the fastest tier that has it. A copy further down is a *spare*: it saves a
 //! write when the block is demoted again, and is the first to go when its tier needs room.
@@ -26,9 +26,9 @@ pub(super) struct Location {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Tag {
     pub(super) digest: Digest,
-    /// The valid ones.
+    /// How many of the block's tokens are valid.
     pub(super) tokens: u32,
-    /// Higher was used later.
+    /// When the block was last used. A higher stamp is later.
     pub(super) stamp: u64,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Move {
 pub(super) struct Room {
     pub(super) location: Location,
     pub(super) demotions: Vec<Move>,
-    /// The homes of blocks that left them with no need to be moved.
+    /// The home tier of each block that was evicted without a copy being made.
     pub(super) dropped_from: Vec<Tier>,
 }
 
@@ -56,7 +56,7 @@ pub(super) enum NoRoom {
     Full,
 }
 
-/// One with no copy stands for a claim on a key that is still to come.
+/// What the index knows of a key. An entry with no copy is a claim on a block yet to be stored.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Entry {
     slots: [Option<u32>; 3],
@@ -92,7 +92,7 @@ impl Entry {
         slots.filter_map(|(tier, slot)| Some(Location { tier, slot: slot? }))
     }
 
-    /// Its home, if it has at least these `tokens`.
+    /// The block's home, if the block has at least `tokens` valid tokens.
     pub(super) fn home_of(&self, tokens: u32) -> Option<Location> {
         self.copies().next().filter(|_| self.tokens >= tokens)
     }
@@ -196,7 +196,7 @@ impl Index {
         self.entry(digest).copies().for_each(|copy| self.discard(digest, copy.tier));
     }
 
-    /// Takes back a slot that no block has.
+    /// Returns a slot that no block uses to its tier's free list.
     pub(super) fn free(&mut self, location: Location) {
         self.tier_slots[location.tier as usize].free.push(location.slot);
     }
@@ -292,7 +292,7 @@ impl Index {
         slot.map(|slot| Location { tier, slot })
     }
 
-    /// Keeps the tier_slots' lists in step with a change. Returns the entry as changed.
+    /// Changes an entry, and keeps the tiers' eviction lists in step. Returns the changed entry.
     fn update(&mut self, digest: &Digest, change: impl FnOnce(&mut Entry)) -> Entry {
         let mut found = match self.entries.entry(*digest) {
             MapEntry::Occupied(found) => found,

@@ -42,17 +42,17 @@ pub(crate) struct Report {
     pub(crate) cause: Option<Cause>,
     pub(crate) stats: StoreStats,
     pub(crate) during: Range<Instant>,
-    /// Of a job that fetches or serves, unless it was cancelled.
+    /// The hold of a job that fetches or serves, unless the job was cancelled.
     pub(crate) hold: Option<Hold>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Done {
-    /// Nothing more is needed of it.
+    /// The block needs no more work.
     Stored,
-    /// It lies in this slot of the host tier.
+    /// The block is in this slot of the host tier.
     InHost(u32),
-    /// It lies, or is to be fetched into, this slot of the job's hold.
+    /// The block is in, or is to be fetched into, this slot of the job's hold.
     InHeldSlot(u32),
 }
 
@@ -75,11 +75,11 @@ pub(super) struct Job {
     pub(super) reply: Option<oneshot::Sender<Report>>,
     /// Tells the job's `Running` that it has reported.
     pub(super) ended: Arc<AtomicBool>,
-    /// What a session that has gone wants dropped once no worker is in the pool.
+    /// What an ended session left behind, to be dropped once no worker is in the pool.
     pub(super) kept: Option<Box<dyn Any + Send>>,
 }
 
-/// One block's work, in order: make room, raise the block, and copy it to or from the pool.
+/// One block's work, in order: make room, promote the block, and copy it to or from the pool.
 #[derive(Debug)]
 pub(super) struct Task {
     pub(super) position: usize,
@@ -87,7 +87,7 @@ pub(super) struct Task {
     pub(super) tag: Tag,
     /// Whether the task has made its own block busy.
     pub(super) exclusive: bool,
-    /// Each with the time that it took, once it has succeeded.
+    /// The moves, each with the time that it took once it has succeeded.
     pub(super) demotions: Vec<(Move, Option<Duration>)>,
     pub(super) promotion: Option<(Move, Option<Duration>)>,
     /// The store's end of the copy with the pool, and its time.
@@ -173,7 +173,7 @@ impl Job {
 }
 
 impl Planner<'_> {
-    /// Takes the fastest tier that is not all claimed.
+    /// Places the block in the fastest tier whose blocks are not all claimed.
     pub(super) fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), PlanError> {
         self.forget_shorter(task, entry)?;
         for tier in self.index.tiers() {
@@ -231,7 +231,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// A key that is stored with fewer tokens gives way, unless somebody else is using it.
+    /// Deletes a copy of the key that has fewer tokens. Fails if another session has claimed it.
     fn forget_shorter(&mut self, task: &Task, entry: &Entry) -> Result<(), PlanError> {
         if entry.copies().next().is_some() && entry.claims > 1 {
             let reason = "the store has that key with fewer tokens, and in use; try again later";

@@ -25,7 +25,7 @@ pub(super) struct Media {
     pub(super) disk: Option<Disk>,
 }
 
-/// What one worker copies with.
+/// One worker's buffers and copy pool.
 pub(super) struct Scratch {
     /// A host slot of its own, for blocks that go between the disk and anything but the host tier.
     pub(super) bounce: Location,
@@ -117,7 +117,7 @@ impl Media {
         Traffic { blocks: 1, bytes: tokens * self.token_bytes(leased), time }
     }
 
-    /// In the components that the table names.
+    /// The bytes of one token, in the components that the table names.
     pub(super) fn token_bytes(&self, Leased { pool, table }: &Leased) -> u64 {
         self.plans(pool)[0].cost(&table.extent(self.block.tokens), &table.slots).token_bytes
     }

@@ -1,7 +1,7 @@
 //! A block store: tiers, eviction, and the threads that move blocks between tiers and pools.
 //!
 //! A session claims its keys, and hands the store a job. Workers take a job's blocks a batch at a
-//! time: they plan the batch under the lock, copy without it, and book the result under it again.
+//! time: they plan the batch under the lock, copy without it, and record the result under it again.
 //! The engine thread never takes that lock: see [`control`].
 
 mod config;
@@ -79,11 +79,11 @@ pub(crate) struct Running {
     id: u64,
     priority: i8,
     has_pool: bool,
-    /// Set once dropping this has nothing left to do.
+    /// Set once the job has reported or `cancel_keeping` was called. Dropping then does nothing.
     ended: Arc<AtomicBool>,
 }
 
-/// A worker's leave to touch a job's pool.
+/// A worker's permission to read or write a job's pool, until this is dropped.
 struct PoolAccess<'a>(&'a Store, u64);
 
 impl Store {
@@ -200,20 +200,20 @@ impl Store {
         self.host.upgrade()
     }
 
-    /// What one token costs between the store and these slots.
+    /// The bytes that one token takes in a copy between the store and these slots.
     pub(crate) fn token_bytes(&self, leased: &Leased) -> u64 {
         let media = self.lock().media.clone();
         media.map_or(0, |media| media.token_bytes(leased))
     }
 
-    /// The fastest tier that has each key. It claims nothing, and is no use of them.
+    /// The fastest tier that has each key. A query claims nothing, and does not delay eviction.
     pub(crate) fn query<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) -> Vec<Option<Tier>> {
         let digests: Vec<_> = keys.map(hold::digest).collect();
         let state = self.lock();
         digests.iter().map(|digest| Some(state.index.entry(digest).home_of(1)?.tier)).collect()
     }
 
-    /// Claims a chain's keys, and says which are stored. If it is `used` now, it becomes the newest.
+    /// Claims a chain's keys, and says which are stored. A `used` chain is evicted last.
     pub(crate) fn claim(self: &Arc<Self>, blocks: Vec<Block>, used: bool) -> (Hold, Vec<bool>) {
         let mut state = self.lock();
         let mut stamps = state.index.stamps(if used { blocks.len() } else { 0 });
@@ -280,7 +280,7 @@ impl Store {
         (running, Pending(report))
     }
 
-    /// Books keys that were `missed`. The result also has the tiers' occupancy.
+    /// Counts `missed` keys as misses. The result also has the tiers' occupancy.
     pub(crate) fn book_misses(&self, missed: usize) -> StoreStats {
         let mut stats = StoreStats { misses: missed as u64, ..StoreStats::default() };
         self.lock().book(&mut stats);
@@ -335,7 +335,7 @@ impl Store {
         Some(PoolAccess(self, id))
     }
 
-    /// Whoever takes the lock next sees the update.
+    /// Queues an update, which the next holder of the lock applies.
     fn queue(&self, update: Update) {
         // The receiver is a part of the store, so this cannot fail.
         let _ = self.updates.send(update);
@@ -373,7 +373,7 @@ impl Drop for PoolAccess<'_> {
 }
 
 impl Running {
-    /// Lets the workers take it. Call it once.
+    /// Queues the job for the workers. Call this once.
     pub(crate) fn proceed(&self) {
         let (id, priority) = (self.id, self.priority);
         self.store.run(move |store| {
@@ -382,7 +382,7 @@ impl Running {
         });
     }
 
-    /// The report follows as soon as no worker is in the job's pool.
+    /// Cancels the job. Its report follows as soon as no worker is in the job's pool.
     pub(crate) fn cancel(&self, cause: Cause) {
         let id = self.id;
         self.store.run(move |store| store.cancel(id, cause));

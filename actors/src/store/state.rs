@@ -34,7 +34,7 @@ pub(super) struct State {
     /// `None` once the store is closed.
     pub(super) media: Option<Arc<Media>>,
     pub(super) updates: mpsc::Receiver<Update>,
-    /// The workers and the control thread, as far as they are running.
+    /// How many threads are running, counting the workers and the control thread.
     pub(super) threads: usize,
     pub(super) idle_workers: usize,
 }
@@ -42,7 +42,7 @@ pub(super) struct State {
 pub(super) struct Batch {
     pub(super) job: u64,
     pub(super) operation: Arc<Operation>,
-    /// The whole job's.
+    /// How many blocks the whole job has.
     pub(super) blocks: usize,
     pub(super) tasks: Vec<Task>,
     pub(super) stats: StoreStats,
@@ -75,7 +75,7 @@ impl State {
         self.queue.insert(after_equals, (priority, job));
     }
 
-    /// From the first job that need not wait. One that has just failed gives an empty batch.
+    /// Plans a batch of the first job that need not wait. If that job has just failed, it is empty.
     pub(super) fn next_batch(&mut self, block_bytes: u64) -> Option<Batch> {
         let most = (BATCH_BYTES / block_bytes).clamp(1, BATCH_BLOCKS) as usize;
         let mut turn = 0;
@@ -107,7 +107,7 @@ impl State {
         None
     }
 
-    /// Books what a worker has done, and undoes in the index what it could not do.
+    /// Records what a worker has done, and undoes in the index what it could not do.
     pub(super) fn finish(
         &mut self,
         media: &Media,
@@ -202,8 +202,8 @@ impl State {
         }
     }
 
-    /// Reports a job that has ended, or that is cancelled and has left its pool. Only one that no
-    /// worker has is removed, so a hung disk holds up the job's claims and not its outcome (S8).
+    /// Reports a job that has ended, or that is cancelled and has left its pool. A job is removed
+    /// only once no worker has it, so a hung disk holds up the job's claims and not its outcome (S8).
     pub(super) fn settle(&mut self, id: u64) -> Completion {
         let Some(job) = self.jobs.get_mut(&id) else { return Completion::default() };
         let over = job.batches_out == 0 && !job.has_more();
@@ -242,7 +242,7 @@ impl Completion {
         self.reply.is_none() && self.job.is_none() && self.kept.is_none()
     }
 
-    /// Claims that are no longer needed go first, so that the caller's next call sees them gone.
+    /// Sends the report. Unneeded claims are released first, so the caller's next call sees them gone.
     pub(super) fn send(self) {
         let hands_over = |job: &Job| {
             !job.cancelled && matches!(*job.operation, Operation::Fetch { .. } | Operation::Serve)

@@ -45,7 +45,7 @@ impl Worker {
             }
         }
         drop(state);
-        // The last to let go of the media closes the disk tier's files, which needs no lock.
+        // The last owner of the media closes the disk tier's files, which needs no lock.
         drop(self);
     }
 

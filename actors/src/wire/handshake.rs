@@ -29,7 +29,7 @@ pub(crate) struct Attach {
 /// The step after `Hello` from wire version 2 on.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Terms {
-    /// As in [`Attach`]. Neither side then pays for a worker.
+    /// The same as [`Attach::duplicate`]. If it is set, neither side makes a UCX worker.
     pub(crate) duplicate: bool,
     /// Whether this side takes the socket if UCX fails.
     pub(crate) may_fall_back: bool,

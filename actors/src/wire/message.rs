@@ -102,7 +102,7 @@ pub(crate) struct RequestInfo {
     pub(crate) request_id: String,
     pub(crate) pool: u64,
     pub(crate) table: Arc<BlockTable>,
-    /// Picks among replicas.
+    /// Selects which of the replicas sends.
     pub(crate) turn: u32,
     /// The source may use this lane or the packed one.
     pub(crate) lane: Lane,

@@ -24,7 +24,7 @@ pub(super) struct Group {
     /// The stage that runs each layer.
     pub(super) stage_of: Vec<u32>,
     pub(super) block: u32,
-    /// `None` for strides of no name.
+    /// `None` for strides of no named layout.
     pub(super) layout: Option<Layout>,
     /// What the group offers or asks for.
     pub(super) tokens: Range<u32>,

@@ -11,7 +11,7 @@ use super::{Coverage, Way, check_seed, region_of, seeds, whole};
 const INSIDE: &str = "KVFERRY_TEST_ORACLE_HAS_DRIVER";
 /// The bytes that the kernel can move in one access.
 const WIDTHS: [usize; 4] = [1, 2, 4, 16];
-/// They spend most of their time waiting for streams.
+/// The threads spend most of their time waiting for streams.
 const THREADS: usize = 8;
 
 #[test]

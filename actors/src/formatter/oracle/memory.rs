@@ -22,7 +22,7 @@ pub(super) struct Element {
 pub(super) struct Memory {
     pub(super) elements: Vec<Element>,
     pub(super) len: usize,
-    /// For strides of no name, what a caller would register: by component, layer and part.
+    /// For strides of no named layout, what a caller would register: by component, layer and part.
     pub(super) registered: Vec<(u64, Strides)>,
 }
 

@@ -1,4 +1,4 @@
-//! Locks a disk tier's folder, checks whose it is, and makes or grows its files.
+//! Locks a disk tier's folder, checks its identity, and makes or grows its files.
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};

@@ -1,4 +1,4 @@
-//! Whose blocks a folder holds.
+//! The model, shard and layout whose blocks a folder holds.
 
 use std::collections::BTreeMap;
 
@@ -58,7 +58,7 @@ impl Identity {
         format!("{:#}\n", serde_json::json!(fields))
     }
 
-    /// `None` if `manifest` is not one.
+    /// `None` if the bytes are not a manifest.
     pub(super) fn check(&self, manifest: &[u8]) -> Option<Result<(), DiskError>> {
         let manifest: Value =
             serde_json::from_slice(manifest.strip_prefix(b"\xef\xbb\xbf").unwrap_or(manifest))

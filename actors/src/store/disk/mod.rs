@@ -91,7 +91,7 @@ impl Disk {
         Ok(stored)
     }
 
-    /// The old record goes first, so that a killed process leaves none over other bytes.
+    /// Erases the old record first, so that a killed process leaves no record of the wrong bytes.
     pub(super) fn write(
         &self,
         slot: u32,
@@ -114,7 +114,7 @@ impl Disk {
         if written == Some(found) {
             return Ok(());
         }
-        // Otherwise the next engine would count on it again.
+        // The record is erased, or the next engine would index the damaged block again.
         let _ = self.index.write_all_at(&[0; RECORD_BYTES], record_at(slot));
         Err(io::Error::new(io::ErrorKind::InvalidData, "it does not match its checksum"))
     }

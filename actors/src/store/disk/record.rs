@@ -26,7 +26,7 @@ impl Record {
         bytes
     }
 
-    /// `None` for an empty or a damaged one.
+    /// `None` for an empty or damaged record.
     pub(super) fn decode(bytes: &[u8; RECORD_BYTES]) -> Option<Self> {
         let word = |at: usize| bytes[at..].first_chunk().copied().map(u32::from_le_bytes);
         let stamp = u64::from_le_bytes(*bytes[32..].first_chunk()?);
