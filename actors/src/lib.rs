@@ -27,6 +27,9 @@ mod store;
 mod vocabulary;
 mod wire;
 
+// `tests/loom` compiles the files that import `crate::sync` against loom's types instead.
+use std::sync;
+
 pub use error::{DiskError, Error, ModelError, SlotUse, errors};
 pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
 pub use formatter::{

@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::panic::catch_unwind;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use crate::blocking::Blocking;
+use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
 #[derive(Debug)]

@@ -1,39 +1,11 @@
-//! Reader-writer locks on slots, which never wait: a conflict is an error.
+//! Locks on many slots of a pool, taken all or none.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::PoolCore;
+use super::slot_state::Access;
+use crate::Error;
 use crate::formatter::{Retention, SlotTable};
-use crate::{Error, SlotUse};
-
-// A slot's state is a count of readers, under these flags.
-const WRITTEN: u32 = 1 << 31;
-const DELIVERED: u32 = 1 << 30;
-const QUARANTINED: u32 = 1 << 29;
-const MAX_READERS: u32 = QUARANTINED - 1;
-
-/// What a lease is for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    /// A pin or a read guard. Any number may share a slot.
-    Read,
-    /// A write guard.
-    Write,
-    /// A write guard on a slot that has exactly one pin, which the caller must hold.
-    WriteUnderPin,
-    /// A delivery.
-    Deliver,
-}
-
-pub(super) struct SlotStates(Vec<Box<[AtomicU32]>>);
-
-impl SlotStates {
-    pub(super) fn new(counts: impl Iterator<Item = u32>) -> Self {
-        Self(counts.map(|slots| (0..slots).map(|_| AtomicU32::new(0)).collect()).collect())
-    }
-}
 
 /// Slots held until this is dropped.
 #[derive(Debug)]
@@ -51,7 +23,7 @@ impl Lease {
     ) -> Result<Self, Error> {
         let mut lease = Self { pool: Arc::clone(pool), slots, access };
         for index in 0..lease.slots.len() {
-            let states = &pool.states.0[index];
+            let states = &pool.states[index];
             let component = || pool.model.components()[index].name().to_owned();
             let take = |slot: u32| {
                 let Some(state) = states.get(slot as usize) else {
@@ -59,7 +31,7 @@ impl Lease {
                     return Err(Error::SlotOutOfRange { component: component(), slot, slots });
                 };
                 let busy = |used| Error::SlotBusy { component: component(), slot, used };
-                access.enter(state).map_err(busy)
+                state.enter(access).map_err(busy)
             };
             let list = lease.slots[index].get_or_insert_default();
             let refusal =
@@ -86,10 +58,10 @@ impl Lease {
     pub(crate) fn quarantine_after(&mut self, blocks: usize) {
         for (index, list) in self.slots.iter_mut().enumerate() {
             let paged = self.pool.model.components()[index].retention() == Retention::Paged;
-            let (list, states) = (list.get_or_insert_default(), &self.pool.states.0[index]);
+            let (list, states) = (list.get_or_insert_default(), &self.pool.states[index]);
             let returned = if paged { blocks.min(list.len()) } else { 0 };
-            list.drain(..returned).for_each(|slot| self.access.leave(&states[slot as usize]));
-            list.iter().for_each(|&slot| states[slot as usize].store(QUARANTINED, Relaxed));
+            list.drain(..returned).for_each(|slot| states[slot as usize].leave(self.access));
+            list.iter().for_each(|&slot| states[slot as usize].quarantine());
         }
     }
 
@@ -102,33 +74,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        for (states, slots) in self.pool.states.0.iter().zip(&self.slots) {
-            slots.iter().flatten().for_each(|&slot| self.access.leave(&states[slot as usize]));
+        for (states, slots) in self.pool.states.iter().zip(&self.slots) {
+            slots.iter().flatten().for_each(|&slot| states[slot as usize].leave(self.access));
         }
-    }
-}
-
-impl Access {
-    fn enter(self, state: &AtomicU32) -> Result<(), SlotUse> {
-        let entered = state.fetch_update(AcqRel, Acquire, |now| match self {
-            Self::Read => (now < MAX_READERS).then_some(now + 1),
-            Self::Write => (now == 0).then_some(WRITTEN),
-            Self::WriteUnderPin => (now == 1).then_some(WRITTEN | 1),
-            Self::Deliver => (now == 0).then_some(DELIVERED),
-        });
-        entered.map(drop).map_err(|now| match now {
-            WRITTEN.. => SlotUse::Written,
-            DELIVERED.. => SlotUse::Delivered,
-            QUARANTINED.. => SlotUse::Quarantined,
-            _ => SlotUse::Read,
-        })
-    }
-
-    fn leave(self, state: &AtomicU32) {
-        match self {
-            Self::Read => state.fetch_sub(1, Release),
-            Self::Write | Self::WriteUnderPin => state.fetch_sub(WRITTEN, Release),
-            Self::Deliver => state.swap(0, Release),
-        };
     }
 }

@@ -1,6 +1,7 @@
 //! A pool's memory, its geometry, and who is using each slot.
 
 mod lease;
+mod slot_state;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -11,8 +12,9 @@ use crate::Error;
 pub use crate::SlotUse;
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Model, Plan, Retention, SlotTable};
-use lease::SlotStates;
-pub use lease::{Access, Lease};
+pub use lease::Lease;
+pub use slot_state::Access;
+use slot_state::SlotState;
 
 /// What a pool's handles, guards and sessions share.
 pub struct PoolCore {
@@ -24,7 +26,8 @@ pub struct PoolCore {
     pub(crate) region: Arc<Region>,
     /// The plans that copy from this pool into the engine's store, and back.
     pub(crate) store_plans: OnceLock<[Plan<2>; 2]>,
-    states: SlotStates,
+    /// By component, then by slot.
+    states: Vec<Box<[SlotState]>>,
     on_drop: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -36,7 +39,8 @@ impl PoolCore {
         region: Region,
         on_drop: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let states = SlotStates::new(layout.components.iter().map(|component| component.slots));
+        let free = |slots| (0..slots).map(|_| SlotState::default()).collect();
+        let states = layout.components.iter().map(|component| free(component.slots)).collect();
         let (layout, region, on_drop) = (Arc::new(layout), Arc::new(region), Box::new(on_drop));
         Arc::new(Self {
             owner,
