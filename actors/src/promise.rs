@@ -20,7 +20,7 @@ pub struct Promise<T> {
 struct State<T> {
     value: Option<T>,
     wakers: Vec<Waker>,
-    /// Whether a thread has called `wait`. If none has, `set` saves the system call that notifies it.
+    /// Whether a thread has called `wait`. If none has, `set` saves a system call.
     waited_for: bool,
 }
 

@@ -261,7 +261,7 @@ fn check_length(what: &str, expected: usize, found: usize) -> Result<(), Error> 
 }
 
 fn check_distinct(component: &str, named: &[u32], slots: u32) -> Result<(), Error> {
-    // A bitmap beats sorting, unless the pool dwarfs the request. Sorting also finds which slot repeats.
+    // A bitmap beats sorting, unless the pool dwarfs the request. Only sorting names the slot.
     let words = slots.div_ceil(64) as usize;
     if words <= 4 * named.len() {
         let mut seen = vec![0_u64; words];

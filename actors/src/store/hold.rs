@@ -53,8 +53,8 @@ impl Hold {
         drop(Self { store: Arc::clone(&self.store), blocks, slots: Vec::new() });
     }
 
-    /// Indexes the blocks that a peer has written into this hold's first slots. It stops at one that
-    /// another session has begun to store differently.
+    /// Indexes the blocks that a peer has written into this hold's first slots. It stops at one
+    /// that another session has begun to store differently.
     pub(crate) fn enter_fetched(
         &mut self,
         keys: &[u32],

@@ -203,7 +203,7 @@ impl State {
     }
 
     /// Reports a job that has ended, or that is cancelled and has left its pool. A job is removed
-    /// only once no worker has it, so a hung disk holds up the job's claims and not its outcome (S8).
+    /// only once no worker has it, so a hung disk holds up its claims and not its outcome (S8).
     pub(super) fn settle(&mut self, id: u64) -> Completion {
         let Some(job) = self.jobs.get_mut(&id) else { return Completion::default() };
         let over = job.batches_out == 0 && !job.has_more();
@@ -242,7 +242,7 @@ impl Completion {
         self.reply.is_none() && self.job.is_none() && self.kept.is_none()
     }
 
-    /// Sends the report. Unneeded claims are released first, so the caller's next call sees them gone.
+    /// Sends the report. Unneeded claims go first, so that the caller's next call sees them gone.
     pub(super) fn send(self) {
         let hands_over = |job: &Job| {
             !job.cancelled && matches!(*job.operation, Operation::Fetch { .. } | Operation::Serve)

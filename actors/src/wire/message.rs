@@ -74,7 +74,7 @@ pub(crate) enum Message {
     Confirm {
         session: SessionId,
     },
-    /// Source to target, on the put lane: the source has something to write, and asks for the right.
+    /// Source to target, on the put lane: it has something to write, and asks for the right.
     ReadyToWrite {
         session: SessionId,
     },
@@ -82,7 +82,7 @@ pub(crate) enum Message {
     Grant {
         session: SessionId,
     },
-    /// Source to target: a pin provider or the store serves this request, so no replica will offer it.
+    /// Source to target: a pin provider or the store serves the request, so no replica offers it.
     NoOffer {
         session: SessionId,
     },
