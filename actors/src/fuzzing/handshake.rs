@@ -8,14 +8,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use kvferry_transports::{Invitation, ProcessIdentity, RouteKind};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
-use super::{MODEL, shards};
+use super::{MODEL, from_fields, shards};
 use crate::formatter::{Share, counterparts, turns};
 use crate::peers::handshake::{Greeting, attach, framed, greet, preamble, prove_secret, swap};
-use crate::wire::decode;
 use crate::wire::handshake::{Attach, Hello, PathState, Terms, UcxFailure};
 use crate::{Authentication, Shard, Transport};
 
@@ -116,7 +114,7 @@ fn hello(shard: Shard, ucx: bool) -> Hello {
         port: 1,
         model: Arc::clone(&MODEL),
         shard,
-        process: Some(from_fields::<ProcessIdentity>(("boot", 1_u64, 1_i32, 1_u64))),
+        process: Some(process()),
         checksums: false,
         transports: ucx.then_some(Transport::Ucx).into_iter().chain([Transport::Tcp]).collect(),
     }
@@ -128,22 +126,22 @@ fn peers_preamble(flags: u8) -> Vec<u8> {
     preamble
 }
 
-fn attachment(ucx: bool) -> Attach {
+pub(crate) fn attachment(ucx: bool) -> Attach {
     Attach { duplicate: false, ucx: invitation().ok().filter(|_| ucx) }
 }
 
-fn terms() -> Terms {
-    Terms { duplicate: false, may_fall_back: true, has_rdma: false, network_namespace: Some(1) }
+pub(crate) fn terms() -> Terms {
+    Terms { duplicate: false, may_fall_back: true, has_rdma: false, network_namespace: Some(7) }
 }
 
-fn invitation() -> Result<Invitation, UcxFailure> {
-    Ok(from_fields((("address", 0_u32), 1_u64, 8192_u32, 8192_u32)))
+pub(crate) fn invitation() -> Result<Invitation, UcxFailure> {
+    let address = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
+    let ucx = json!({ "address": address, "token": 6, "tcp_chunk": 65_536, "shared_chunk": 8192 });
+    Ok(from_fields(ucx))
 }
 
-/// Makes what only UCX or the system otherwise could.
-fn from_fields<T: DeserializeOwned>(fields: impl Serialize) -> T {
-    let bytes = bincode::serde::encode_to_vec(fields, bincode::config::standard());
-    bytes.ok().and_then(|bytes| decode(&bytes)).expect("the fields are those of the type")
+pub(crate) fn process() -> ProcessIdentity {
+    from_fields(json!({ "boot_id": "boot", "pid_namespace": 7, "pid": 8, "start_ticks": 9 }))
 }
 
 /// Each poll lets both sides speak, and a handshake has only a few exchanges.

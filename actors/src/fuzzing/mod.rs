@@ -39,6 +39,12 @@ pub(crate) fn encoded(value: &impl Wire) -> Vec<u8> {
     bytes
 }
 
+/// Makes a type with private fields, which otherwise only UCX, CUDA or the system could.
+pub(crate) fn from_fields<T: serde::de::DeserializeOwned>(fields: serde_json::Value) -> T {
+    // By name, so that a change in their order shows on the wire.
+    serde_json::from_value(fields).expect("the fields are those of the type")
+}
+
 fn shards() -> [Shard; 4] {
     [(1, 1, 0), (2, 1, 1), (2, 2, 0), (8, 1, 4)]
         .map(|(tp, pp, rank)| Parallelism::new(tp, pp).shard(&MODEL, rank).expect("a valid split"))

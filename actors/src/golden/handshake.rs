@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use kvferry_transports::{Invitation, RouteKind};
-use serde_json::json;
 use tokio::io::join;
 
 use super::hex::{Golden, every_variant};
-use super::{check_both_ways, encoded, from_fields};
+use super::{check_both_ways, encoded};
+use crate::fuzzing::handshake::{attachment, invitation, process, terms};
 use crate::peers::handshake::{Greeting, attach, greet, preamble};
-use crate::wire::handshake::{Attach, Hello, PathState, Terms, UcxFailure};
+use crate::wire::handshake::{Hello, PathState, UcxFailure};
 use crate::{Authentication, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
 
@@ -43,15 +43,9 @@ async fn the_handshake_keeps_its_bytes() {
 fn the_steps_of_version_2_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("handshake-2.hex"));
     golden.compare("preamble", &preamble());
-    let terms = Terms {
-        duplicate: false,
-        may_fall_back: true,
-        has_rdma: false,
-        network_namespace: Some(7),
-    };
-    check_both_ways(&mut golden, [("terms", terms)]);
+    check_both_ways(&mut golden, [("terms", terms())]);
     let failure = UcxFailure { reason: "why".into(), has_remedy: true };
-    golden.compare("invitation", &encoded(&attachment().ucx.ok_or(failure.clone())));
+    golden.compare("invitation", &encoded(&invitation()));
     golden.compare("no_invitation", &encoded(&Err::<Invitation, _>(failure.clone())));
     check_both_ways(&mut golden, every_variant!(RouteKind { SharedMemory, Tcp, Rdma }));
     let states =
@@ -80,8 +74,8 @@ async fn meet(preamble: &[u8]) -> Result<Vec<u8>, Cause> {
         greet(&mut socket, address, &Authentication::Loopback, &hello(), true).await?;
     assert_eq!(version, u16::from(preamble[11]).min(2));
     assert_eq!((encoded(&theirs), transport), (encoded(&hello()), Transport::Ucx));
-    let theirs = attach(&mut socket, attachment()).await?.unwrap();
-    assert_eq!(encoded(&theirs), encoded(&attachment()));
+    let theirs = attach(&mut socket, attachment(true)).await?.unwrap();
+    assert_eq!(encoded(&theirs), encoded(&attachment(true)));
     Ok(said)
 }
 
@@ -93,20 +87,13 @@ fn hello() -> Hello {
     ];
     let model = Model::new("golden", 3, components).unwrap().with_revision("r1");
     let parallelism = Parallelism::new(4, 3).attention_dp(2).stage_layers([1, 1, 1]);
-    let process = json!({ "boot_id": "boot", "pid_namespace": 7, "pid": 8, "start_ticks": 9 });
     Hello {
         incarnation: 0x0102_0304_0506_0708,
         port: 7000,
         shard: parallelism.shard(&model, 5).unwrap(),
         model: Arc::new(model),
-        process: Some(from_fields(process)),
+        process: Some(process()),
         checksums: true,
         transports: vec![Transport::Ucx, Transport::Tcp],
     }
-}
-
-fn attachment() -> Attach {
-    let address = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
-    let ucx = json!({ "address": address, "token": 6, "tcp_chunk": 65_536, "shared_chunk": 8192 });
-    Attach { duplicate: false, ucx: Some(from_fields(ucx)) }
 }

@@ -4,16 +4,8 @@ mod handshake;
 mod hex;
 mod messages;
 
-use serde::de::DeserializeOwned;
-
-use crate::fuzzing::encoded;
+use crate::fuzzing::{encoded, from_fields};
 use crate::wire::codec::{Wire, parse};
-
-/// Makes a type with private fields, which otherwise only UCX, CUDA or the system could.
-fn from_fields<T: DeserializeOwned>(fields: serde_json::Value) -> T {
-    // By name, so that a change in their order shows on the wire.
-    serde_json::from_value(fields).unwrap()
-}
 
 fn check_both_ways<'a, T: Wire + PartialEq + std::fmt::Debug>(
     golden: &mut hex::Golden,

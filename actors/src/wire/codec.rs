@@ -72,25 +72,22 @@ impl<T: Wire, Context> Decode<Context> for Adapter<T> {
 /// Encodes each struct as its fields, in the order listed. A value that is read must pass the
 /// method named after `where`.
 macro_rules! structs {
-    ($($name:ident { $($field:ident: $type:ty),* $(,)? } $(where $check:ident)?;)*) => {$(
-        impl $crate::wire::codec::Wire for $name {
-            fn write(
-                &self,
-                to: &mut impl bincode::enc::Encoder,
-            ) -> Result<(), bincode::error::EncodeError> {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? } $(where $check:ident)?;)*) => {const _: () = {
+        use bincode::error::{DecodeError, EncodeError};
+        use bincode::{de::Decoder, enc::Encoder};
+        $(impl $crate::wire::codec::Wire for $name {
+            fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
                 $(<$type>::write(&self.$field, to)?;)*
                 Ok(())
             }
 
-            fn read(
-                from: &mut impl bincode::de::Decoder,
-            ) -> Result<Self, bincode::error::DecodeError> {
+            fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
                 let value = Self { $($field: <$type>::read(from)?),* };
-                $(value.$check().map_err(|_| bincode::error::DecodeError::Other("invalid"))?;)?
+                $(value.$check().map_err(|_| DecodeError::Other("invalid"))?;)?
                 Ok(value)
             }
-        }
-    )*};
+        })*
+    };};
 }
 pub(crate) use structs;
 
@@ -100,12 +97,11 @@ macro_rules! enums {
     ($($name:ident {
         $($number:literal => $variant:ident
             $(($only:ident: $only_type:ty))? $({ $($field:ident: $type:ty),* $(,)? })?),* $(,)?
-    } $(except $($absent:ident),+)?;)*) => {$(
-        impl $crate::wire::codec::Wire for $name {
-            fn write(
-                &self,
-                to: &mut impl bincode::enc::Encoder,
-            ) -> Result<(), bincode::error::EncodeError> {
+    } $(except $($absent:ident),+)?;)*) => {const _: () = {
+        use bincode::error::{DecodeError, EncodeError};
+        use bincode::{de::Decoder, enc::Encoder};
+        $(impl $crate::wire::codec::Wire for $name {
+            fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
                 match self {
                     $(Self::$variant $(($only))? $({ $($field),* })? => {
                         u32::write(&$number, to)?;
@@ -113,25 +109,21 @@ macro_rules! enums {
                         $($(<$type>::write($field, to)?;)*)?
                         Ok(())
                     })*
-                    $($(Self::$absent { .. })|+ => {
-                        Err(bincode::error::EncodeError::Other("not in this version"))
-                    })?
+                    $($(Self::$absent { .. })|+ => Err(EncodeError::Other("no such kind")),)?
                 }
             }
 
             #[allow(unreachable_patterns, reason = "variants may share a number")]
-            fn read(
-                from: &mut impl bincode::de::Decoder,
-            ) -> Result<Self, bincode::error::DecodeError> {
+            fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
                 match u32::read(from)? {
                     $($number => Ok(Self::$variant
                         $((<$only_type>::read(from)?))? $({ $($field: <$type>::read(from)?),* })?
                     ),)*
-                    _ => Err(bincode::error::DecodeError::Other("unknown variant")),
+                    _ => Err(DecodeError::Other("unknown variant")),
                 }
             }
-        }
-    )*};
+        })*
+    };};
 }
 pub(super) use enums;
 
