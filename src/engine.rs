@@ -7,9 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use dashmap::DashMap;
-use kvferry_actors::engine::{Handle, Hint, RequestOptions};
-use kvferry_actors::errors::check_limit;
+use kvferry_actors::engine::Handle;
 use kvferry_actors::limits;
 use kvferry_transports::background::serves_a_queue;
 
@@ -29,7 +27,6 @@ use crate::{
 pub struct Engine {
     handle: Handle,
     thread: Option<JoinHandle<()>>,
-    hints: DashMap<String, Arc<Hint>>,
     provider: OnceLock<Provider>,
     telemetry: Option<Arc<Telemetry>>,
 }
@@ -40,8 +37,7 @@ impl Engine {
         let store = config.store.take();
         let (settings, telemetry) = config.resolve()?;
         let (handle, thread) = Handle::start(settings)?;
-        let (hints, provider) = (DashMap::with_shard_amount(4), OnceLock::new());
-        let engine = Self { handle, thread: Some(thread), hints, provider, telemetry };
+        let engine = Self { handle, thread: Some(thread), provider: OnceLock::new(), telemetry };
         store.iter().try_for_each(|store| engine.handle.open_store(store))?;
         engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
         Ok(engine)
@@ -170,21 +166,39 @@ impl Engine {
     /// `sources` are the addresses of the source group's ranks, in rank order; under attention DP,
     /// of the one group that holds the request. The next delivery or fetch of that id uses the hint
     /// up, and a second hint before then replaces it.
+    ///
+    /// An unused hint expires after ten times [`Config::timeout`], or after one if a new hint needs
+    /// its room. [`renew`](Self::renew) restarts that time.
     pub fn hint(&self, request_id: &str, sources: &[SocketAddr]) -> Result<(), Error> {
-        if sources.is_empty() {
-            return Err(Error::NoHint(request_id.into()));
-        }
-        check_limit("bytes in a request id", request_id.len(), limits::REQUEST_ID_BYTES)?;
-        check_limit("sources in a hint", sources.len(), limits::RANKS)?;
-        let limit = self.handle.settings().max_sessions;
-        check_limit("unused hints (see `Engine::drop_hint`)", self.hints.len() + 1, limit)?;
-        self.hints.insert(request_id.into(), self.handle.hint(sources));
-        Ok(())
+        self.handle.hint(request_id, sources)
     }
 
-    /// Forgets the hint of a request that will not be delivered after all.
+    /// Forgets the hint of a request that will not be delivered after all. Its sources are not
+    /// told, as they are by [`abort`](Self::abort).
     pub fn drop_hint(&self, request_id: &str) {
-        self.hints.remove(request_id);
+        self.handle.drop_hint(request_id);
+    }
+
+    /// Ends a request for good, where [`Transfer::cancel`] ends only one attempt. Call it on
+    /// either end, before or after either half has been submitted.
+    ///
+    /// The request's offers, deliveries and fetches end with [`Cause::Aborted`](crate::Cause), here
+    /// and at its peers, and its hint is dropped. So do any that are submitted in the next
+    /// [`Config::timeout`], so do not reuse the id in that time. Deposits go on.
+    ///
+    /// A target tells the sources of its hint, or of its running or lately failed delivery. A
+    /// source tells the targets that have asked, and others when they do.
+    pub fn abort(&self, request_id: &str) -> Result<(), Error> {
+        self.handle.abort(request_id)
+    }
+
+    /// Restarts the timeout of a request's offers, so that they last while its target has no slots.
+    ///
+    /// On a source it renews that engine's offers. On a target it renews the unused hint, and the
+    /// offers at the sources of that hint or of a running delivery, whose own timeout stays as it
+    /// is. An offer that has already ended stays ended.
+    pub fn renew(&self, request_id: &str) -> Result<(), Error> {
+        self.handle.renew(request_id)
     }
 
     /// Fills the slots of `blocks`, each from the nearest place that has its key: this rank's
@@ -199,8 +213,7 @@ impl Engine {
     ) -> Result<Transfer, Error> {
         let options = blocks.options(request.into());
         let (pool, table) = blocks.wanted()?;
-        let deliver = |options, hint| self.handle.deliver(options, hint, pool.core(), table);
-        self.using_hint(options, deliver).map(Transfer::new)
+        self.handle.deliver(options, pool.core(), table).map(Transfer::new)
     }
 
     /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
@@ -235,24 +248,9 @@ impl Engine {
         keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
         tokens: Range<u32>,
     ) -> Result<(Transfer, Claim), Error> {
-        let fetch =
-            |options, hint| self.handle.fetch(options, hint, (keys.into_iter().collect(), tokens));
-        let (submitted, claim) = self.using_hint(request.into().0, fetch)?;
+        let (submitted, claim) =
+            self.handle.fetch(request.into().0, (keys.into_iter().collect(), tokens))?;
         Ok((Transfer::new(submitted), claim))
-    }
-
-    fn using_hint<T>(
-        &self,
-        options: RequestOptions,
-        submit: impl FnOnce(RequestOptions, Option<Arc<Hint>>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let hinted = self.hints.remove(&options.request_id);
-        let submitted = submit(options, hinted.as_ref().map(|(_, hint)| Arc::clone(hint)));
-        // A refused call changes nothing.
-        if let Some((request_id, hint)) = hinted.filter(|_| submitted.is_err()) {
-            self.hints.entry(request_id).or_insert(hint);
-        }
-        submitted
     }
 
     /// The sources that hold slots here in quarantine and cannot be reached. The engine keeps

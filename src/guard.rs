@@ -10,6 +10,24 @@ use kvferry_actors::pool::{Access, Lease};
 use crate::mirror::Mirror;
 use crate::{Error, Plane, Pool};
 
+impl Pool {
+    /// Borrows one slot of a component to read. Fails while it is being written, being delivered
+    /// into or quarantined.
+    ///
+    /// On a device, a guard holds a copy of the slot, for which this call waits. It does not wait
+    /// for the caller's own kernels.
+    pub fn read(&self, component: &str, slot: u32) -> Result<SlotRef, Error> {
+        SlotRef::take(self, component, slot, Access::Read)
+    }
+
+    /// Borrows one slot of a component to write. Fails while anything else is using it.
+    ///
+    /// On a device, dropping the guard copies the changes back, and waits for that.
+    pub fn write(&self, component: &str, slot: u32) -> Result<SlotMut<'static>, Error> {
+        SlotRef::take(self, component, slot, Access::Write).map(SlotMut::whole)
+    }
+}
+
 /// One slot of one component, borrowed for reading until this is dropped.
 #[derive(Debug)]
 pub struct SlotRef {

@@ -29,6 +29,7 @@ mod plan;
 mod pool;
 mod provider;
 mod request;
+mod slot_release;
 mod stream;
 mod telemetry;
 mod transfer;
@@ -54,6 +55,7 @@ pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
 pub use provider::PinRequest;
 pub use request::Request;
+pub use slot_release::SlotRelease;
 pub use stream::OfferStream;
 pub use telemetry::RequestSpan;
 pub use transfer::Transfer;
@@ -62,5 +64,5 @@ pub use transfer_set::TransferSet;
 const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
-    shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, Error)>();
+    shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, SlotRelease, Error)>();
 };

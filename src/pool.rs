@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use kvferry_actors::engine::Handle;
 use kvferry_actors::formatter::layout::{Arrangement, arrange, device_of, planes};
-use kvferry_actors::pool::{Access, PoolCore};
+use kvferry_actors::pool::PoolCore;
 use kvferry_transports::memory::cuda::refuse_device_memory;
 use kvferry_transports::memory::{Region, Span};
 
-use crate::{Error, Plane, PoolSpec, SlotMut, SlotRef, Strides};
+use crate::{Error, Plane, PoolSpec, Strides};
 
 /// Slots that blocks are offered from and delivered into. Clones share the memory.
 ///
@@ -50,22 +50,6 @@ impl Pool {
     pub fn address(&self, component: &str, layer: u32, part: &str) -> Result<*mut u8, Error> {
         let plane = self.find(component, layer, part)?;
         Ok(ptr::with_exposed_provenance_mut(self.0.addresses[plane] as usize))
-    }
-
-    /// Borrows one slot of a component to read. Fails while it is being written, being delivered
-    /// into or quarantined.
-    ///
-    /// On a device, a guard holds a copy of the slot, for which this call waits. It does not wait
-    /// for the caller's own kernels.
-    pub fn read(&self, component: &str, slot: u32) -> Result<SlotRef, Error> {
-        SlotRef::take(self, component, slot, Access::Read)
-    }
-
-    /// Borrows one slot of a component to write. Fails while anything else is using it.
-    ///
-    /// On a device, dropping the guard copies the changes back, and waits for that.
-    pub fn write(&self, component: &str, slot: u32) -> Result<SlotMut<'static>, Error> {
-        SlotRef::take(self, component, slot, Access::Write).map(SlotMut::whole)
     }
 
     pub(crate) fn allocate(engine: &Handle, spec: &PoolSpec) -> Result<Self, Error> {

@@ -55,8 +55,10 @@ impl PinRequest {
         let offered = blocks.pin(None).and_then(|(pinned, payload)| {
             self.engine.offer(options, Some(self.query.id), pinned, Some(payload))
         });
-        let outcome =
-            offered.inspect_err(|error| self.answer(PinAnswer::Refuse(error.to_string())))?.outcome;
+        let outcome = offered
+            .inspect_err(|error| self.answer(PinAnswer::Refuse(error.to_string())))?
+            .completion
+            .outcome;
         self.answered = true;
         let ended = Arc::clone(&outcome);
         let release = Job::Run(Box::new(move || ended.take().map_or((), released)));

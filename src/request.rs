@@ -23,7 +23,7 @@ impl Request {
         Self(RequestOptions { timeout: Some(timeout), ..self.0 })
     }
 
-    /// A source sends higher priorities first, and shares its time evenly among equal ones. The
+    /// A source sends higher priorities first, and equal ones mostly in order of deadline. The
     /// priorities of the offer and the delivery add up.
     pub fn priority(self, priority: i8) -> Self {
         Self(RequestOptions { priority, ..self.0 })

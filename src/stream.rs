@@ -7,7 +7,9 @@ use kvferry_actors::engine::{Handle, OfferUpdate};
 use kvferry_actors::formatter::BlockTable;
 use kvferry_actors::pool::{Access, Lease};
 
-use crate::{Blocks, CudaEvent, Error, Pool, Request, Retention, SlotMut, SlotRef, Transfer};
+use crate::{
+    Blocks, CudaEvent, Error, Pool, Request, Retention, SlotMut, SlotRef, SlotRelease, Transfer,
+};
 
 /// An offer whose blocks are still being computed, by chunks of tokens, by layers, or both.
 ///
@@ -53,7 +55,7 @@ impl OfferStream {
         if !payload.is_empty() {
             self.payload = payload;
         }
-        Handle::grow(self.transfer.submitted(), OfferUpdate::Blocks(table, pins));
+        self.transfer.submitted().update(OfferUpdate::Blocks(table, pins));
         event.into_iter().for_each(|event| self.after(CudaEvent(event)));
         Ok(())
     }
@@ -61,7 +63,7 @@ impl OfferStream {
     /// Makes every later [`ready`](Self::ready), and [`finish`](Self::finish), take effect only once
     /// `event` has happened. Record one after each layer's kernels, and call this before `ready`.
     pub fn after(&mut self, event: CudaEvent) {
-        Handle::grow(self.transfer.submitted(), OfferUpdate::After(event.0));
+        self.transfer.submitted().update(OfferUpdate::After(event.0));
     }
 
     /// Says that `layers`, counted over the whole model, are written for every token before
@@ -76,7 +78,7 @@ impl OfferStream {
             )));
         };
         marks.iter_mut().for_each(|mark| *mark = tokens.max(*mark));
-        Handle::grow(self.transfer.submitted(), OfferUpdate::Ready(layers, tokens));
+        self.transfer.submitted().update(OfferUpdate::Ready(layers, tokens));
         Ok(())
     }
 
@@ -106,6 +108,11 @@ impl OfferStream {
         Ok(())
     }
 
+    /// See [`Transfer::release`].
+    pub fn release(&self) -> SlotRelease {
+        self.transfer.release()
+    }
+
     /// Gives up, and returns the transfer, whose outcome says when the pins are released. Targets
     /// keep the prefix that was already confirmed.
     pub fn cancel(self) -> Transfer {
@@ -115,7 +122,7 @@ impl OfferStream {
 
     /// Says that everything is written, and that no more blocks will come.
     pub fn finish(self) -> Transfer {
-        Handle::grow(self.transfer.submitted(), OfferUpdate::Finished(self.payload));
+        self.transfer.submitted().update(OfferUpdate::Finished(self.payload));
         self.transfer
     }
 }

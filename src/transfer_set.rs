@@ -41,7 +41,7 @@ impl<T> TransferSet<T> {
     pub fn insert(&mut self, tag: T, transfer: Transfer) {
         self.next_key += 1;
         let waker = TransferWaker { ended: Arc::clone(&self.ended), key: self.next_key };
-        transfer.submitted().outcome.wake_when_set(Arc::new(waker).into());
+        transfer.submitted().completion.outcome.wake_when_set(Arc::new(waker).into());
         self.running.insert(self.next_key, (tag, transfer));
     }
 

@@ -29,5 +29,9 @@ pub(crate) const UNWANTED_DIALS: usize = 64;
 /// Hints that the engine's thread has yet to see, beyond `max_sessions`. Later ones do not connect
 /// early.
 pub(crate) const QUEUED_HINTS: usize = 4096;
+/// Ids of aborted requests that are remembered, and hints of failed deliveries. The oldest goes first.
+pub(crate) const REMEMBERED_IDS: usize = 65_536;
+/// Aborts and renewals that wait for a connection to their sources. Later ones are not sent.
+pub(crate) const UNSENT_NOTICES: usize = 16_384;
 /// The longest timeout; longer ones are cut to this.
 pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -18,7 +18,7 @@ const COUNTERS: [Instrument<Stats>; 3] = [
     ("kvferry.telemetry.dropped", "{item}", "Telemetry that was lost", |now| now.dropped_telemetry),
     ("kvferry.engine.stalls", "{stall}", "Stalls of the engine's thread", |now| now.stalls),
 ];
-const GAUGES: [Instrument<Stats>; 5] = [
+const GAUGES: [Instrument<Stats>; 6] = [
     ("kvferry.sessions", "{session}", "Sessions with no outcome yet", |now| now.sessions as u64),
     ("kvferry.slots.pinned", "{slot}", "Slots that offers hold", |now| now.pinned_slots as u64),
     ("kvferry.slots.quarantined", "{slot}", "Slots awaiting proof", |now| {
@@ -27,6 +27,7 @@ const GAUGES: [Instrument<Stats>; 5] = [
     ("kvferry.requests.waiting", "{request}", "Requests with no offer", |now| {
         now.waiting_requests as u64
     }),
+    ("kvferry.hints.unused", "{hint}", "Hints with no delivery yet", |now| now.unused_hints as u64),
     ("kvferry.peers", "{connection}", "Open connections", |now| now.peers as u64),
 ];
 

@@ -25,6 +25,7 @@ fn two_target_ranks_cancel_under_a_frozen_source_and_both_get_their_slots_back(w
     targets.iter_mut().for_each(|target| target.deliver("r", &[source.address], 0..BLOCKS));
     source.run(|local| local.until(|stats| stats.waiting_requests == 2));
     source.stream("r", BLOCKS, BLOCKS - 1);
+    targets.iter_mut().for_each(|target| target.run(|local| until(|| has_landed(local, 20, 3))));
     source.freeze();
     for target in &mut targets {
         target.run(|local| local.transfers["r"].cancel());

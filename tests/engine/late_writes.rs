@@ -8,7 +8,7 @@ use kvferry::{Cause, Error, Lane, Request, SlotUse};
 
 use crate::cache;
 use crate::hosts::{ADDRESSES, Hosts, SECRET};
-use crate::rank::{BLOCK_BYTES, KV, Local, Rank, Setup, Way, on_every_way, until};
+use crate::rank::{BLOCK_BYTES, BLOCK_TOKENS, KV, Local, Rank, Setup, Way, on_every_way, until};
 use crate::streaming::has_landed;
 
 /// 125 MiB, which is eight `write_done`s.
@@ -167,11 +167,21 @@ fn a_frozen_target_costs_the_source_nothing_past_its_deadline(way: Way) {
     target.assert_settles();
 }
 
+/// Has the source write only the last layer of a delivery of eight blocks, so that none commits.
+fn begin_writing(source: &mut Rank, target: &mut Rank) {
+    source.run(|local| {
+        let mut stream = local.engine().stream("r", local.filled(0..8)).unwrap();
+        stream.ready(3..4, 8 * BLOCK_TOKENS).unwrap();
+        local.streams.insert("r".into(), stream);
+    });
+    target.run(|local| until(|| has_landed(local, 7, 3)));
+}
+
 fn one_failed_shard_holds_the_slots_until_its_sibling_has_stopped(way: Way) {
     let [mut failing, mut stalled] = [0, 1].map(|rank| Setup::new(way).shard(2, 1, rank).start());
     let mut target = Setup::new(way).start();
     target.deliver("r", &[failing.address, stalled.address], 0..8);
-    stalled.run(|local| local.until(|stats| stats.waiting_requests == 1));
+    begin_writing(&mut stalled, &mut target);
     stalled.freeze();
     failing.kill();
     let ended = target.outcome("r");
@@ -185,7 +195,7 @@ fn one_failed_shard_holds_the_slots_until_its_sibling_has_stopped(way: Way) {
 fn shutdown_reports_what_is_unresolved_and_keeps_its_memory(way: Way) {
     let (mut source, mut target) = Setup::new(way).pair();
     target.deliver("r", &[source.address], 0..8);
-    source.run(|local| local.until(|stats| stats.waiting_requests == 1));
+    begin_writing(&mut source, &mut target);
     source.freeze();
     let (unresolved, word) = target.run(|local| {
         let word = local.pool.take().unwrap().address(KV, 0, "k").unwrap();

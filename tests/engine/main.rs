@@ -10,6 +10,7 @@ mod relay;
 mod warnings;
 
 mod admission;
+mod attempts;
 mod blocking;
 mod congestion;
 mod dead_peers;
@@ -25,6 +26,7 @@ mod input;
 mod late_writes;
 mod load;
 mod provider;
+mod request_life;
 mod shards;
 mod store;
 mod streaming;

@@ -31,7 +31,7 @@ pub(crate) enum Way {
     BuiltInTcp,
     /// Between pools that the engine allocated, UCX makes each put one copy.
     Put,
-    /// Into the caller's memory, and over TCP, puts are imitated with messages, which land late.
+    /// Into the caller's memory, and over TCP, puts are emulated with messages, which land late.
     PutIntoCallers,
     PutOverTcp,
 }

@@ -6,8 +6,8 @@ use kvferry_transports::TransportError;
 use kvferry_transports::memory::Region;
 use kvferry_transports::memory::cuda::{CopyBuffers, Device};
 
-use super::Handle;
 use super::command::Command;
+use super::handle::Handle;
 use crate::formatter::layout::PoolLayout;
 use crate::pool::PoolCore;
 use crate::{Error, Lane};
@@ -44,7 +44,7 @@ impl Handle {
         let device = Device::open(ordinal)?;
         let mut attached = self.shared.devices.lock().unwrap_or_else(PoisonError::into_inner);
         if !attached.contains(&ordinal) {
-            self.shared.send(Command::Attach(
+            self.shared.send(Command::AttachDevice(
                 device,
                 [CopyBuffers::new(device)?, CopyBuffers::new(device)?],
             ));
@@ -56,13 +56,11 @@ impl Handle {
 
     /// Makes a pool of a region.
     pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
-        let (id, engine) = (self.shared.next_id(), Arc::clone(&self.shared));
-        let (model, owner) = (Arc::clone(&engine.settings.model), engine.incarnation);
+        let (id, engine) = (self.shared.accounting.next_id(), Arc::clone(&self.shared));
+        let (model, owner) = (Arc::clone(&self.settings().model), engine.incarnation);
         let retire = move || engine.send(Command::RetirePool(id));
         let pool = PoolCore::new([owner, id], model, layout, region, retire);
-        let mut pools = self.shared.pools();
-        pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(&pool));
+        self.shared.pools.add(&pool);
         self.shared.send(Command::AddPool);
         pool
     }

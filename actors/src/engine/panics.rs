@@ -59,7 +59,7 @@ fn a_source_that_panics_stops_its_reads_before_it_releases_its_pins() {
         .map(|(id, slot)| target.deliver(id, slot, &source));
     assert_eq!(outcome(&source.offer("fence", 2)).cause, None);
     let (hold, unclaimed) = (Arc::new(Hold(Barrier::new(2))), target.offer("unclaimed", 3));
-    unclaimed.outcome.wake_when_set(Waker::from(Arc::clone(&hold)));
+    unclaimed.completion.outcome.wake_when_set(Waker::from(Arc::clone(&hold)));
     unclaimed.cancel();
     hold.0.wait();
 

@@ -5,16 +5,13 @@ use std::time::Instant;
 
 use kvferry_transports::memory::Region;
 
-use super::Handle;
-use super::Hint;
-use super::RequestOptions;
-use super::Submitted;
 use super::command::Command;
+use super::handle::Handle;
+use super::shared::Submitted;
 use crate::formatter::{BlockTable, Keys, Retention};
 use crate::pool::{Access, PoolCore};
-use crate::sessions::deposit::{Purpose, StoreSession, in_host_slots};
-use crate::store::{Block, Claim, Leased, Operation, Store, StoreConfig};
-use crate::trace::Event;
+use crate::sessions::{Deposit, Fetch, RequestOptions, Responder, in_host_slots};
+use crate::store::{Block, Claim, Leased, Operation, Pending, Running, Store, StoreConfig};
 use crate::{Error, Lane, Role, Tier};
 
 impl Handle {
@@ -28,7 +25,7 @@ impl Handle {
                 .and_then(|region| self.register(region)),
         };
         let pool = |layout, region| {
-            let ids = [self.shared.incarnation, self.shared.next_id()];
+            let ids = [self.shared.incarnation, self.shared.accounting.next_id()];
             PoolCore::new(ids, Arc::clone(&self.settings().model), layout, region, || {})
         };
         let store = Store::open(config, self.settings(), allocate, pool)?;
@@ -55,7 +52,7 @@ impl Handle {
         mut table: BlockTable,
     ) -> Result<Submitted, Error> {
         let (started, store) = (Instant::now(), self.store()?);
-        self.admit(&options, pool)?;
+        self.check(&options, pool)?;
         if [pool.block_tokens(), table.key_tokens] != [store.block_tokens; 2] {
             return Err(Error::Blocks(format!(
                 "the store's blocks have {} tokens, so those of a deposit must too",
@@ -78,23 +75,23 @@ impl Handle {
         let blocks = Block::all_of(&table);
         let operation =
             Operation::Deposit(Leased { pool: Arc::clone(pool), table: Arc::new(table) });
-        Ok(self.stock(
-            (Role::Deposit, options, started),
-            (store, blocks, operation),
-            Purpose::Deposit(pins),
-        ))
+        let mut responder =
+            Responder::admit(&self.shared.accounting, Role::Deposit, options, started)?;
+        let (job, pending) = start_job(store, blocks, operation, &mut responder);
+        let submitted = self.submitted(&responder);
+        self.shared.send(Command::Deposit(Box::new(Deposit { job, pins, responder }), pending));
+        Ok(submitted)
     }
 
-    /// Starts to bring blocks into the store's memory, from its disk and from `sources`.
+    /// Starts to bring blocks into the store's memory, from its disk and from hinted sources.
     pub fn fetch(
         &self,
         options: RequestOptions,
-        sources: Option<Arc<Hint>>,
         (keys, tokens): (Keys, std::ops::Range<u32>),
     ) -> Result<(Submitted, Claim), Error> {
         let (started, store) = (Instant::now(), self.store()?);
         let host = store.host_pool().ok_or(Error::Shutdown)?;
-        self.admit(&options, &host)?;
+        self.check(&options, &host)?;
         if store.totals().tier(Tier::Host).capacity_blocks == 0 {
             return Err(Error::Config("a fetch needs a host tier; see `StoreConfig::host`".into()));
         }
@@ -104,32 +101,18 @@ impl Handle {
         table.check_tokens(store.block_tokens)?;
         table.slots = in_host_slots(&table, &host, &[]).slots;
         let (blocks, [own, claim]) = (Block::all_of(&table), Claim::pair());
+        let (mut responder, sources) = Responder::admit_hinted(
+            &self.shared.accounting,
+            (Role::Fetch, false),
+            options,
+            started,
+        )?;
         let operation = Operation::Fetch { from_peers: sources.is_some() };
-        let purpose = Purpose::Fetch { sources, table, host, claim };
-        Ok((self.stock((Role::Fetch, options, started), (store, blocks, operation), purpose), own))
-    }
-
-    fn stock(
-        &self,
-        (role, options, started): (Role, RequestOptions, Instant),
-        (store, blocks, operation): (&Arc<Store>, Vec<Block>, Operation),
-        purpose: Purpose,
-    ) -> Submitted {
-        let (submitted, mut responder) = self.shared.open_session(role, options, started);
-        responder.requested_blocks = blocks.len() as u32;
-        if let Purpose::Fetch { sources: Some(hint), .. } = &purpose {
-            responder.trace(|trace_record| {
-                trace_record.events.push((hint.submitted, Event::HintSubmitted))
-            });
-        }
-        let (hold, _) = store.claim(blocks.clone(), true);
-        let (job, pending) = Store::prepare(hold, blocks, operation, responder.priority);
-        if responder.after.is_none() {
-            job.proceed();
-        }
-        self.shared
-            .send(Command::Stock(Box::new(StoreSession { job, purpose, responder }), pending));
-        submitted
+        let (job, pending) = start_job(store, blocks, operation, &mut responder);
+        let submitted = self.submitted(&responder);
+        let fetch = Fetch { job, sources, table, host, claim, responder };
+        self.shared.send(Command::Fetch(Box::new(fetch), pending));
+        Ok((submitted, own))
     }
 
     fn store(&self) -> Result<&Arc<Store>, Error> {
@@ -137,4 +120,20 @@ impl Handle {
             || Error::Config("the engine has no store; give it one with `Config::store`".into());
         self.shared.store.get().ok_or_else(absent)
     }
+}
+
+/// The job of a session that has a CUDA event waits for that.
+fn start_job(
+    store: &Arc<Store>,
+    blocks: Vec<Block>,
+    operation: Operation,
+    responder: &mut Responder,
+) -> (Running, Pending) {
+    responder.requested_blocks = blocks.len() as u32;
+    let (hold, _) = store.claim(blocks.clone(), true);
+    let (job, pending) = Store::prepare(hold, blocks, operation, responder.priority);
+    if responder.after.is_none() {
+        job.proceed();
+    }
+    (job, pending)
 }

@@ -26,8 +26,8 @@ fn lock_store(rank: &Rank) -> impl Sized {
 fn fetch(target: &Rank, id: &str, slot: u32, source: &Rank) -> Submitted {
     let (asked, question) = mpsc::channel();
     source.0.install_provider(move |query| asked.send(query.id).unwrap());
-    let hint = Some(target.0.hint(&[source.0.address()]));
-    let (fetch, _) = target.0.fetch(options(id), hint, (table(slot).keys, 0..16)).unwrap();
+    target.0.hint(id, &[source.0.address()]).unwrap();
+    let (fetch, _) = target.0.fetch(options(id), (table(slot).keys, 0..16)).unwrap();
     source.0.answer_pin(question.recv_timeout(PATIENCE).unwrap(), super::PinAnswer::Defer);
     fetch
 }
@@ -48,7 +48,7 @@ fn fetches_do_not_make_the_engine_wait_for_the_lock() {
     assert_eq!(outcome(&cancelled).cause, Some(Cause::Cancelled));
     assert_eq!(outcome(&peer.offer("b", 1)).cause, None);
     assert_serves(&rank, &peer);
-    assert!(!received.outcome.is_set(), "its block cannot be in the store yet");
+    assert!(!received.completion.outcome.is_set(), "its block cannot be in the store yet");
     drop(lock);
 
     assert_eq!(outcome(&received).committed_blocks, 1);
@@ -68,9 +68,9 @@ fn requests_for_stored_blocks_do_not_make_the_engine_wait_for_the_lock() {
 
         let lock = lock_store(&rank);
         let [cancelled, served] = [("a", 1), ("b", 0)].map(|(id, slot)| {
-            let hint = Some(peer.0.hint(&[rank.0.address()]));
+            peer.0.hint(id, &[rank.0.address()]).unwrap();
             peer.0
-                .deliver(RequestOptions { stored: true, ..options(id) }, hint, &peer.1, table(slot))
+                .deliver(RequestOptions { stored: true, ..options(id) }, &peer.1, table(slot))
                 .unwrap()
         });
         assert_serves(&rank, &peer);

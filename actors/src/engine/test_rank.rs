@@ -12,16 +12,16 @@ use crate::formatter::layout::{arrange, planes};
 use crate::pool::PoolCore;
 use crate::{Authentication, Lane, Model, Outcome, Parallelism, PoolSpec, Transport};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(crate) struct Rank(pub(crate) Handle, pub(crate) Arc<PoolCore>);
+pub(super) struct Rank(pub(super) Handle, pub(super) Arc<PoolCore>);
 
 impl Rank {
-    pub(crate) fn start(transport: Transport, lane: Lane) -> Self {
+    pub(super) fn start(transport: Transport, lane: Lane) -> Self {
         Self::with_model(Model::load("tiny", None).unwrap(), transport, lane)
     }
 
-    pub(crate) fn with_model(model: Model, transport: Transport, lane: Lane) -> Self {
+    pub(super) fn with_model(model: Model, transport: Transport, lane: Lane) -> Self {
         let model = Arc::new(model);
         let shard = Parallelism::default().shard(&model, 0).unwrap();
         let spec = PoolSpec::new(4, 16);
@@ -53,32 +53,31 @@ impl Rank {
         Self(handle, pool)
     }
 
-    pub(crate) fn offer(&self, id: &str, slot: u32) -> Submitted {
+    pub(super) fn offer(&self, id: &str, slot: u32) -> Submitted {
         self.offer_with(id, slot, Vec::new())
     }
 
-    pub(crate) fn offer_with(&self, id: &str, slot: u32, payload: Vec<u8>) -> Submitted {
+    pub(super) fn offer_with(&self, id: &str, slot: u32, payload: Vec<u8>) -> Submitted {
         let pins = Handle::pin(&self.1, &table(slot), None).unwrap();
         self.0.offer(options(id), None, (Arc::new(table(slot)), pins), Some(payload)).unwrap()
     }
 
-    pub(crate) fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
-        self.0
-            .deliver(options(id), Some(self.0.hint(&[source.0.address()])), &self.1, table(slot))
-            .unwrap()
+    pub(super) fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
+        self.0.hint(id, &[source.0.address()]).unwrap();
+        self.0.deliver(options(id), &self.1, table(slot)).unwrap()
     }
 }
 
-pub(crate) fn options(id: &str) -> RequestOptions {
+pub(super) fn options(id: &str) -> RequestOptions {
     RequestOptions { request_id: id.into(), ..RequestOptions::default() }
 }
 
-pub(crate) fn table(slot: u32) -> BlockTable {
+pub(super) fn table(slot: u32) -> BlockTable {
     let keys = [slot.to_be_bytes()].into_iter().collect();
     BlockTable { keys, key_tokens: 16, tokens: 0..16, slots: vec![Some(vec![slot])] }
 }
 
-pub(crate) fn outcome(session: &Submitted) -> Outcome {
-    session.outcome.wait(Some(PATIENCE));
-    session.outcome.take().unwrap()
+pub(super) fn outcome(session: &Submitted) -> Outcome {
+    session.completion.outcome.wait(Some(PATIENCE));
+    session.completion.outcome.take().unwrap()
 }

@@ -13,29 +13,29 @@ const LOOKS: u32 = 4;
 
 /// What the engine's thread shows of itself. Only that thread writes it.
 #[derive(Debug, Default)]
-pub(crate) struct Heartbeat {
+pub(super) struct Heartbeat {
     beats: AtomicU64,
     asleep: AtomicBool,
 }
 
 /// Dropping it ends the watch.
-pub(crate) struct Watchdog {
+pub(super) struct Watchdog {
     _running: mpsc::Sender<()>,
 }
 
 impl Heartbeat {
-    pub(crate) fn beat(&self) {
+    pub(super) fn beat(&self) {
         self.beats.store(self.beats.load(Relaxed) + 1, Relaxed);
     }
 
-    pub(crate) fn set_asleep(&self, asleep: bool) {
+    pub(super) fn set_asleep(&self, asleep: bool) {
         self.beat();
         self.asleep.store(asleep, Relaxed);
     }
 }
 
 impl Watchdog {
-    pub(crate) fn start(
+    pub(super) fn start(
         heartbeat: Arc<Heartbeat>,
         count_stall: impl Fn() + Send + 'static,
     ) -> io::Result<Self> {

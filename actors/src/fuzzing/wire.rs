@@ -8,7 +8,7 @@ use crate::formatter::layout::{PoolLayout, arrange, planes};
 use crate::formatter::{BlockTable, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::formatter::{counterparts, turns};
 use crate::protocol::TargetAction;
-use crate::protocol::{TargetMachine, Watermarks};
+use crate::protocol::{LegTerms, TargetMachine, Watermarks};
 use crate::wire::codec::{parse, structs};
 use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId};
 use crate::wire::{WIRE_VERSIONS, WriteDone};
@@ -191,7 +191,7 @@ impl Rank {
             }
         }
         let mut machine = TargetMachine::new(extent.blocks());
-        machine.requested([(Lane::Packed, true)]);
+        machine.requested([LegTerms::new(Lane::Packed, true, true, false)]);
         machine.formatted();
         machine.preprocessed();
         for message in messages {
@@ -200,6 +200,7 @@ impl Rank {
             }
         }
         machine.abort(Cause::Deadline);
+        machine.grace_over();
         let actions = std::iter::from_fn(|| machine.next_action());
         let commits = actions.filter_map(|action| match action {
             TargetAction::Postprocess(verdict) => Some(verdict.blocks),

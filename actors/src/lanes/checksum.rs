@@ -8,7 +8,7 @@ use crate::formatter::{Cursor, Extent, Plan, Slice, SlotTable};
 const STEP_BYTES: usize = 32 << 10;
 
 /// The CRC-32 of the slice's bytes in packed order.
-pub(crate) fn of(
+pub(crate) fn checksum(
     plan: &Plan<1>,
     extent: &Extent,
     (region, slots): (&Region, &SlotTable),

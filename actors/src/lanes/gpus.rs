@@ -48,7 +48,7 @@ pub(crate) struct Gpus {
     in_use: Cell<bool>,
 }
 
-/// Bounds a pass of the engine's loop, since each query is a call into the driver.
+/// This bounds a pass of the engine's loop, since each query is a call into the driver.
 const QUERIES_A_PASS: usize = 32;
 
 impl Gpus {

@@ -12,9 +12,9 @@ use kvferry_transports::ucx::{Export, RemoteRegion};
 use kvferry_transports::{Link, TransportError};
 use tokio::sync::{OnceCell, watch};
 
+use super::cache::Cache;
 use crate::formatter::Plan;
 use crate::formatter::layout::PoolLayout;
-use crate::peers::connection::{Cache, PeerInfo};
 use crate::{Cause, Lane};
 
 const HOST_REMEDY: &str =
@@ -30,47 +30,50 @@ pub(crate) struct Announced {
     pub(crate) on_device: Option<Vec<IpcExport>>,
 }
 
-/// What this end brings to the choice of a lane.
-pub(crate) struct Means<'a> {
+/// What this end can use to reach a target's pool.
+pub(crate) struct Reachability<'a> {
     pub(crate) link: &'a Link,
-    pub(crate) peer: &'a PeerInfo,
+    pub(crate) on_this_host: bool,
+    /// The peer's, if it is in this PID namespace.
+    pub(crate) pid: Option<i32>,
+    /// It runs the calls that may wait for the peer's process or its GPU.
+    pub(crate) queue: Rc<Queue>,
     pub(crate) forced: Option<Lane>,
     pub(crate) devices: Vec<&'static Device>,
     pub(crate) permit: RegionPermit,
     /// Each mapping on a device holds a receiver, until it is unmapped.
-    pub(crate) witnesses: watch::Sender<()>,
+    pub(crate) mappings: watch::Sender<()>,
 }
 
 pub(crate) struct RemotePool {
     pub(crate) layout: Arc<PoolLayout>,
     /// Unless a lane is forced, a source's pool that cannot use this still takes the packed one.
-    pub(crate) reach: Reach,
+    pub(super) reach: Reach,
     /// Why a pool on this host that was made to be mapped is not, and the remedy.
     pub(crate) unmapped_because: Option<String>,
-    /// By either end.
+    /// The lane that either end has forced.
     pub(crate) forced: Option<Lane>,
     pub(crate) on_device: bool,
-    /// By our pool and turn.
-    pub(crate) direct: Cache<(u64, u32), Plan<2>>,
-    pub(crate) packing: Cache<(u64, u32), Plan<1>>,
+    pub(super) direct: Cache<(u64, u32), Plan<2>>,
+    pub(super) packing: Cache<(u64, u32), Plan<1>>,
 }
 
-pub(crate) enum Reach {
+pub(super) enum Reach {
     Mapped(Arc<Region>),
     Device(Rc<DeviceMemory>),
-    Put(RemoteRegion),
+    Put(Rc<RemoteRegion>),
     Packed,
 }
 
 type Mapping = Result<Arc<Region>, String>;
 
 /// A target's pool on a GPU of this host.
-pub(crate) struct DeviceMemory {
+pub(super) struct DeviceMemory {
     exports: Arc<[IpcExport]>,
-    /// By our device.
+    /// The key is the ordinal of a device of ours.
     mapped: RefCell<BTreeMap<u32, Rc<OnceCell<Mapping>>>>,
     permit: RegionPermit,
-    witnesses: watch::Sender<()>,
+    mappings: watch::Sender<()>,
     queue: Rc<Queue>,
 }
 
@@ -83,9 +86,9 @@ impl DeviceMemory {
     /// A device may get its first pool long after the target has announced its own.
     pub(crate) async fn map_for(self: Rc<Self>, device: &'static Device) -> Mapping {
         let mapping = Rc::clone(self.mapped.borrow_mut().entry(device.ordinal()).or_default());
-        let (exports, witness) = (Arc::clone(&self.exports), self.witnesses.subscribe());
+        let (exports, guard) = (Arc::clone(&self.exports), self.mappings.subscribe());
         let permit = self.permit;
-        let map = move || device.map(&exports, witness, permit);
+        let map = move || device.map(&exports, guard, permit);
         mapping.get_or_init(|| map_in_background(&self.queue, map, DEVICE_REMEDY)).await.clone()
     }
 }
@@ -113,16 +116,16 @@ pub(crate) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool) -> Vec<Lane> 
 
 impl RemotePool {
     /// Takes the first of the target's lanes that works from here.
-    pub(crate) async fn reach(pool: Announced, means: Means<'_>) -> Result<Self, Cause> {
-        let forced = if let [only] = pool.lanes[..] { Some(only) } else { means.forced };
+    pub(crate) async fn reach(pool: Announced, ours: Reachability<'_>) -> Result<Self, Cause> {
+        let forced = if let [only] = pool.lanes[..] { Some(only) } else { ours.forced };
         let is_allowed =
-            |lane| pool.lanes.contains(&lane) && means.forced.is_none_or(|ours| ours == lane);
+            |lane| pool.lanes.contains(&lane) && ours.forced.is_none_or(|forced| forced == lane);
         let (mut reach, mut unmapped_because) = (None, None);
         if forced.is_none_or(|forced| forced == Lane::Mapped) {
             let mapped = match &pool.on_device {
-                _ if !is_allowed(Lane::Mapped) => means.unwatched(&pool.exports).map(Err),
-                None => means.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
-                Some(ipc) if ipc.len() == pool.layout.spans.len() => means.map_device(ipc).await,
+                _ if !is_allowed(Lane::Mapped) => ours.unwatched(&pool.exports).map(Err),
+                None => ours.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
+                Some(ipc) if ipc.len() == pool.layout.spans.len() => ours.map_device(ipc).await,
                 Some(_) => None,
             };
             (reach, unmapped_because) = match mapped {
@@ -131,7 +134,8 @@ impl RemotePool {
             };
         }
         if reach.is_none() && is_allowed(Lane::Put) {
-            reach = means.attach(&pool, forced == Some(Lane::Put)).await.map(Reach::Put);
+            reach =
+                ours.attach(&pool, forced == Some(Lane::Put)).await.map(Rc::new).map(Reach::Put);
         }
         let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
             return Err(unmapped_because.map_or_else(
@@ -151,6 +155,12 @@ impl RemotePool {
         })
     }
 
+    /// Drops the plans for a pool of ours that is gone.
+    pub(crate) fn forget_pool(&self, id: u64) {
+        self.direct.forget_pool(id);
+        self.packing.forget_pool(id);
+    }
+
     pub(crate) fn lane(&self) -> Lane {
         match self.reach {
             Reach::Mapped(_) | Reach::Device(_) => Lane::Mapped,
@@ -160,10 +170,10 @@ impl RemotePool {
     }
 }
 
-impl Means<'_> {
+impl Reachability<'_> {
     /// The pool's one span, if it is shared memory on this host and UCX here may use that.
     fn shared<'a>(&self, exports: &'a [Export]) -> Option<&'a Export> {
-        let is_allowed = self.peer.on_this_host && self.link.one_sided()?.allows_shared_memory();
+        let is_allowed = self.on_this_host && self.link.one_sided()?.allows_shared_memory();
         let [export] = exports else { return None };
         (is_allowed && export.is_shared_memory()).then_some(export)
     }
@@ -175,10 +185,8 @@ impl Means<'_> {
 
     /// `None` if the pool was not made to be mapped from here.
     async fn map_host(&self, exports: &[Export]) -> Option<Mapping> {
-        let (export, pid, permit) = (self.shared(exports)?.clone(), self.peer.pid?, self.permit);
-        Some(
-            map_in_background(&self.peer.queue, move || export.map(pid, permit), HOST_REMEDY).await,
-        )
+        let (export, pid, permit) = (self.shared(exports)?.clone(), self.pid?, self.permit);
+        Some(map_in_background(&self.queue, move || export.map(pid, permit), HOST_REMEDY).await)
     }
 
     /// Every device maps the pool now, so that its first transfer need not. One is enough.
@@ -188,8 +196,8 @@ impl Means<'_> {
             exports: exports.into(),
             mapped: RefCell::default(),
             permit: self.permit,
-            witnesses: self.witnesses.clone(),
-            queue: Rc::clone(&self.peer.queue),
+            mappings: self.mappings.clone(),
+            queue: Rc::clone(&self.queue),
         });
         let mut best = None;
         for &device in &self.devices {

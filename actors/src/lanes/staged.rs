@@ -2,39 +2,68 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use kvferry_transports::memory::cuda::{CopyQueue, Mark};
-use kvferry_transports::memory::{Region, Strided};
-use kvferry_transports::{Link, TransportError};
+use kvferry_transports::TransportError;
+use kvferry_transports::memory::cuda::{Mark, STAGED_BYTES};
 
-/// One leg's gathers. Those that finish after it is dropped send nothing (S4).
-#[derive(Default)]
-pub(crate) struct Staging {
+use super::gpus::Gpu;
+use super::sender::{Pairing, Progress, Sender, Turn, can_send};
+use crate::Lane;
+use crate::formatter::{Cost, Extent, Plan, SlotTable};
+use crate::wire::ChunkHeader;
+
+struct Staged {
+    plan: Rc<Plan<1>>,
+    gpu: Rc<Gpu>,
+    /// Where this leg's gathers begin in the GPU's work.
+    since: Mark,
+    /// Gathers hold this count weakly, and send nothing once it has been dropped (S4).
     unsent: Rc<Cell<usize>>,
 }
 
-impl Staging {
-    pub(crate) fn all_sent(&self) -> bool {
-        self.unsent.get() == 0
+pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
+    let gpu = leg.gpu.clone()?;
+    let since = gpu.copy_queue.borrow().mark();
+    Some(Box::new(Staged { plan: leg.packing_plan(), gpu, since, unsent: Rc::default() }))
+}
+
+impl Sender for Staged {
+    fn lane(&self) -> Lane {
+        Lane::Packed
     }
 
-    /// The link takes the bytes whatever its credit, so that a slow peer keeps no buffer.
-    pub(crate) fn send(
-        &self,
-        (copy_queue, since): (&mut CopyQueue, Mark),
-        (link, header): (&Rc<Link>, &[u8]),
-        (region, boxes): (&Arc<Region>, &[Strided<1>]),
-    ) -> Result<(), TransportError> {
-        let (link, header, unsent) =
-            (Rc::clone(link), header.to_vec(), Rc::downgrade(&self.unsent));
-        copy_queue.gather(region, boxes, since, move |bytes| {
-            if let Some(unsent) = unsent.upgrade() {
-                link.send_dense(&header, bytes);
-                unsent.update(|unsent| unsent - 1);
-            }
-        })?;
-        self.unsent.update(|unsent| unsent + 1);
-        Ok(())
+    fn cost(&self, extent: &Extent, wanted: &SlotTable) -> Cost {
+        self.plan.cost(extent, wanted)
+    }
+
+    fn turn_bytes(&self) -> usize {
+        STAGED_BYTES
+    }
+
+    fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {
+        let Turn { link, session, cursor, posted, extent, slots: [slots, _], scratch, .. } = turn;
+        let (mut queue, mut bytes) = (self.gpu.copy_queue.borrow_mut(), 0);
+        if !*posted && queue.has_room() && can_send(link) {
+            (bytes, *posted) =
+                cursor.advance(&self.plan, extent, [slots], STAGED_BYTES, &mut scratch.gathers);
+            let (link, unsent, mut header) = (Rc::clone(link), Rc::downgrade(&self.unsent), vec![]);
+            ChunkHeader { session, slice: cursor.slice().clone() }.encode(&mut header);
+            // The link takes the bytes whatever its credit, so that a slow peer keeps no buffer.
+            queue.gather(turn.source, &scratch.gathers, self.since, move |bytes| {
+                if let Some(unsent) = unsent.upgrade() {
+                    link.send_dense(&header, bytes);
+                    unsent.update(|unsent| unsent - 1);
+                }
+            })?;
+            self.unsent.update(|unsent| unsent + 1);
+        }
+        let slice_over = *posted && self.unsent.get() == 0;
+        let is_blocked = !slice_over && (*posted || !queue.has_room());
+        let blocked_until = is_blocked.then(|| queue.next_landing(self.since));
+        Ok(Progress { bytes, slice_over, blocked_until })
+    }
+
+    fn stop(&mut self) {
+        self.unsent = Rc::default();
     }
 }

@@ -35,6 +35,8 @@ pub struct Stats {
     pub store: StoreStats,
     /// Sessions that have no outcome yet.
     pub sessions: usize,
+    /// Hints that no delivery or fetch has used yet, and that have not expired.
+    pub unused_hints: usize,
     /// Slots that offers have pinned, counted once for each offer.
     pub pinned_slots: usize,
     /// Requests from targets that have no offer yet.
@@ -117,7 +119,6 @@ impl Ledger {
     /// the outcome's that peers moved, if the store had a part too.
     pub(crate) fn close_session(&self, outcome: &Outcome, remote: Option<Traffic>) {
         let mut stats = self.stats();
-        stats.sessions -= 1;
         stats.discarded_bytes = stats.discarded_bytes.saturating_add(outcome.discarded_bytes);
         let copies = outcome.transmissions.iter().map(|sent| u64::from(sent.blocks));
         let (blocks, bytes, time) =

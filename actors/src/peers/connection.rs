@@ -4,22 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::HashMap;
-
 use kvferry_transports::background::Queue;
 use kvferry_transports::memory::Region;
-use kvferry_transports::{ExitWatch, Link, TransportError};
+use kvferry_transports::{ExitWatch, Link};
 use tokio::sync::watch;
 
-use crate::lanes::packed::PackedReceiver;
-use crate::lanes::remote_pool::{RemotePool, allowed_lanes, unavailable};
-use crate::sessions::delivery::TargetSession;
-use crate::sessions::source::SourceSession;
-use crate::sessions::table::Mailbox;
-
+use super::events::{FromSource, Inbox};
 use crate::formatter::{Plan, Share};
+use crate::lanes::{Cache, PackedReceiver, RemotePool, allowed_lanes, unavailable};
 use crate::pool::PoolCore;
 use crate::wire::{Message, SessionId};
 use crate::{Cause, Lane, Shard, Transmission, Transport};
@@ -32,7 +28,9 @@ type LaneAnswer = Option<Result<Lane, Cause>>;
 pub(crate) struct PeerInfo {
     pub(crate) incarnation: u64,
     pub(crate) address: SocketAddr,
-    pub(crate) shard: Shard,
+    pub(crate) shard: Rc<Shard>,
+    /// The newest wire version that both ends know.
+    pub(super) version: u16,
     pub(crate) transport: Transport,
     /// Whether either end asked for checksums.
     pub(crate) checksums: bool,
@@ -41,110 +39,89 @@ pub(crate) struct PeerInfo {
     pub(crate) pid: Option<i32>,
     /// Present if the peer is provably a process on this host.
     pub(crate) exit: Option<Rc<ExitWatch>>,
-    /// For calls that may wait for the peer's process or its GPU.
+    /// It runs the calls that may wait for the peer's process or its GPU.
     pub(crate) queue: Rc<Queue>,
 }
 
+impl PeerInfo {
+    /// Whether the peer confirms matches, grants puts, and takes aborts and renewals.
+    pub(crate) fn has_version_2(&self) -> bool {
+        self.version >= 2
+    }
+}
+
 pub(crate) struct Connection {
+    /// No other connection in this process has had it.
+    pub(crate) id: u64,
     pub(crate) link: Rc<Link>,
     pub(crate) peer: PeerInfo,
-    pub(crate) said_goodbye: Cell<bool>,
-    /// Our deliveries that this peer feeds.
+    pub(super) said_goodbye: Cell<bool>,
+    /// Our deliveries that have asked this peer.
     pub(crate) deliveries: RefCell<HashMap<SessionId, Route>>,
-    /// The peer's requests to us.
-    pub(crate) claims: RefCell<HashMap<SessionId, Serving>>,
     /// Our pools that the peer has been told of, with its answer once it has come.
-    pub(crate) announced: RefCell<HashMap<u64, watch::Sender<LaneAnswer>>>,
+    pub(super) announced: RefCell<HashMap<u64, watch::Sender<LaneAnswer>>>,
     /// Device memory that the peer may have mapped. CUDA forbids freeing it until that has ended.
-    pub(crate) lent: RefCell<HashMap<u64, Arc<Region>>>,
-    pub(crate) remote_pools: RefCell<HashMap<u64, Rc<RemotePool>>>,
-    /// Shares by turn, from the peer and to it.
-    pub(crate) shares_in: Cache<u32, Share>,
-    pub(crate) shares_out: Cache<u32, Share>,
-    /// By our pool and turn.
+    pub(super) exported: RefCell<HashMap<u64, Arc<Region>>>,
+    pub(super) remote_pools: RefCell<HashMap<u64, Rc<RemotePool>>>,
+    /// What the peer sends to this rank, for each turn.
+    pub(super) shares: Cache<u32, Share>,
     pub(crate) unpacking: Cache<(u64, u32), Plan<1>>,
     buffer: RefCell<Vec<u8>>,
 }
 
+/// The way from a source's messages to one leg of a delivery.
 pub(crate) struct Route {
-    pub(crate) session: Mailbox<TargetSession>,
-    pub(crate) leg: usize,
+    session: Rc<dyn Inbox<(usize, FromSource)>>,
+    leg: usize,
     /// Chunks are placed only while this is here (S3).
-    pub(crate) landing: Option<PackedReceiver>,
+    pub(crate) receiver: Option<PackedReceiver>,
+    /// The source waits for a `Confirm`, which must follow any probe that the session has yet to send.
+    pub(crate) owes_confirmation: bool,
 }
 
-pub(crate) enum Serving {
-    /// At the matching, under this request id.
-    Waiting(String),
-    Leg {
-        source: Mailbox<SourceSession>,
-        leg: usize,
-        ended: bool,
-    },
-}
+impl Route {
+    pub(crate) fn new(session: Rc<dyn Inbox<(usize, FromSource)>>, leg: usize) -> Self {
+        Self { session, leg, receiver: None, owes_confirmation: false }
+    }
 
-pub(crate) struct Cache<K, V>(RefCell<HashMap<K, Rc<V>>>);
-
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(RefCell::default())
+    pub(super) fn tell(&self, event: FromSource) {
+        self.session.tell((self.leg, event));
     }
 }
 
-impl<K: Eq + std::hash::Hash, V> Cache<K, V> {
-    pub(crate) fn get_or(&self, key: K, make: impl FnOnce() -> V) -> Rc<V> {
-        Rc::clone(self.0.borrow_mut().entry(key).or_insert_with(|| Rc::new(make())))
-    }
-}
-
-impl<V> Cache<(u64, u32), V> {
-    fn forget_pool(&self, id: u64) {
-        self.0.borrow_mut().retain(|&(pool, _), _| pool != id);
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
     }
 }
 
 impl Connection {
-    pub(crate) fn new(link: Rc<Link>, peer: PeerInfo) -> Rc<Self> {
+    pub(super) fn new(link: Rc<Link>, peer: PeerInfo) -> Rc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Rc::new(Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
             link,
             peer,
             said_goodbye: Cell::new(false),
             deliveries: RefCell::default(),
-            claims: RefCell::default(),
             announced: RefCell::default(),
-            lent: RefCell::default(),
+            exported: RefCell::default(),
             remote_pools: RefCell::default(),
-            shares_in: Cache::default(),
-            shares_out: Cache::default(),
+            shares: Cache::default(),
             unpacking: Cache::default(),
             buffer: RefCell::default(),
         })
     }
 
+    /// A message that the peer's wire version lacks is left out.
     pub(crate) fn send(&self, message: &Message) {
         let mut buffer = self.buffer.take();
-        message.encode(1, &mut buffer);
-        self.link.send_message(&buffer);
+        if message.encode(self.peer.version, &mut buffer) {
+            self.link.send_message(&buffer);
+        }
         if buffer.capacity() <= KEPT_BUFFER_BYTES {
             self.buffer.replace(buffer);
         }
-    }
-
-    /// Returns whether every put so far has landed. If not, none ever can be shown to have, so the
-    /// link is closed.
-    pub(crate) fn flush(&self) -> impl Future<Output = bool> + use<> {
-        let (link, flushing) = (Rc::clone(&self.link), self.link.flush());
-        async move {
-            let landed = flushing.await;
-            if !landed {
-                link.close(TransportError::Ucx { action: "flush", reason: "a put failed".into() });
-            }
-            landed
-        }
-    }
-
-    pub(crate) fn can_send(&self) -> bool {
-        self.link.is_drained() && self.link.has_credit()
     }
 
     /// Tells the peer of `pool` the first time, and resolves to the lane that it will use.
@@ -158,7 +135,7 @@ impl Connection {
             let exports = if lanes == [Lane::Packed] { Vec::new() } else { pool.region.exports() };
             let ipc = if lanes.contains(&Lane::Mapped) { pool.region.ipc_exports() } else { &[] };
             if !ipc.is_empty() {
-                self.lent.borrow_mut().insert(pool.id, Arc::clone(&pool.region));
+                self.exported.borrow_mut().insert(pool.id, Arc::clone(&pool.region));
             }
             self.send(&Message::Pool {
                 id: pool.id,
@@ -200,10 +177,7 @@ impl Connection {
             self.send(&Message::PoolRetired { id });
         }
         self.unpacking.forget_pool(id);
-        for pool in self.remote_pools.borrow().values() {
-            pool.direct.forget_pool(id);
-            pool.packing.forget_pool(id);
-        }
+        self.remote_pools.borrow().values().for_each(|pool| pool.forget_pool(id));
     }
 
     pub(crate) fn closed(&self) -> Cause {

@@ -6,28 +6,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::background::Queue;
-use kvferry_transports::{Network, network_namespace};
+use kvferry_transports::{Network, ProcessIdentity, network_namespace};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::connection::{Connection, PeerInfo};
 use super::handshake::{Greeting, Hello, greet, lost};
 use super::link_setup::{LinkSetup, Settled, Terms};
-use super::peer::Peer;
+use super::peer::{Peer, PeerContext};
 use super::warnings::Fallback;
-use crate::engine::event_loop::Core;
+use crate::settings::Settings;
 use crate::{Cause, Lane, Transport};
 
 /// How long anyone may hold a place among the handshakes before being admitted.
-pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// An admitted peer gets longer, since both ends may have many other workers to create first.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why no connection was made.
-pub(crate) struct Failure {
-    pub(crate) cause: Cause,
+pub(super) struct Failure {
+    pub(super) cause: Cause,
     /// Whether the peer was slow or cut the handshake short, which load alone can explain.
-    pub(crate) is_transient: bool,
+    pub(super) is_transient: bool,
 }
 
 impl From<Cause> for Failure {
@@ -36,7 +36,7 @@ impl From<Cause> for Failure {
     }
 }
 
-pub(crate) fn unanswered(address: SocketAddr) -> Cause {
+pub(super) fn unanswered(address: SocketAddr) -> Cause {
     Cause::PeerLost(format!(
         "{address} did not answer in time; check that it is not stopped or overloaded, and that no \
          firewall drops its port"
@@ -55,21 +55,23 @@ async fn within<T>(
     })
 }
 
-/// Returns the peer's incarnation. Its connection is in the connections, or about to be.
-pub(crate) async fn meet(
-    core: &Rc<Core>,
+/// Returns the peer's incarnation. Its connection is in the table, or about to be.
+pub(super) async fn establish(
+    local: &Rc<PeerContext>,
+    ours: &Hello,
     mut socket: TcpStream,
     dialed: bool,
+    report_delay: impl Fn(SocketAddr, Cause),
 ) -> Result<u64, Failure> {
     Network::prepare(&socket).map_err(lost)?;
     let remote = socket.peer_addr().map_err(lost)?;
-    let (ours, settings) = (own_hello(core), core.settings());
-    let greeting = greet(&mut socket, remote, &settings.authentication, &ours, dialed);
+    let settings = &local.settings;
+    let greeting = greet(&mut socket, remote, &settings.authentication, ours, dialed);
     let Greeting { version, theirs, transport } =
         within(GREETING_TIMEOUT, remote, greeting).await?;
 
     let decides = ours.incarnation < theirs.incarnation;
-    let reservation = decides.then(|| core.connections.reserve(theirs.incarnation));
+    let reservation = decides.then(|| local.connections.reserve(theirs.incarnation));
     let duplicate = matches!(reservation, Some(None));
     let address = SocketAddr::new(remote.ip(), theirs.port);
     let processes = ours.process.as_ref().zip(theirs.process.as_ref());
@@ -77,21 +79,19 @@ pub(crate) async fn meet(
     let unreached =
         |why| Cause::PeerLost(format!("UCX does not reach the engine at {address}: {why}"));
     let setup = LinkSetup {
-        network: &core.network,
+        network: &local.network,
         socket: &mut socket,
         dialed,
         wants_ucx: transport == Transport::Ucx,
         is_neighbour: on_this_host.unwrap_or(true),
-        report_delay: &|why| {
-            core.connections.report_delay(if dialed { remote } else { address }, unreached(why));
-        },
+        report_delay: &|why| report_delay(if dialed { remote } else { address }, unreached(why)),
     };
     let settling = async {
         let terms = Terms {
             duplicate,
             may_fall_back: settings.transport.is_none()
                 && settings.lane.is_none_or(|lane| lane == Lane::Packed),
-            has_rdma: core.network.has_rdma(),
+            has_rdma: local.network.has_rdma(),
             network_namespace: network_namespace(),
         };
         if version == 1 { setup.version_1(duplicate).await } else { setup.version_2(terms).await }
@@ -120,25 +120,25 @@ pub(crate) async fn meet(
         pid: processes.and_then(|(own, peer)| own.pid_of(peer)),
         exit: within(SETUP_TIMEOUT, remote, watching).await?,
         queue,
-        shard: theirs.shard,
+        shard: Rc::new(theirs.shard),
+        version,
     };
-    fallback.inspect(|why| core.warnings.warn_once(&peer, Fallback::Transport, why));
-    let connection = Connection::new(core.network.open(socket, ucx), peer);
-    Peer::launch(core, &connection);
-    core.connections.insert(core, connection, dialed);
+    fallback.inspect(|why| local.warnings.warn_once(&peer, Fallback::Transport, why));
+    let connection = Connection::new(local.network.open(socket, ucx), peer);
+    Peer::launch(local, &connection);
+    local.connections.insert(connection, theirs.incarnation == ours.incarnation && !dialed);
     Ok(theirs.incarnation)
 }
 
-fn own_hello(core: &Core) -> Hello {
-    let settings = core.settings();
-    let ucx = core.has_ucx.then_some(Transport::Ucx);
+pub(super) fn own_hello(settings: &Settings, incarnation: u64, port: u16, has_ucx: bool) -> Hello {
+    let ucx = has_ucx.then_some(Transport::Ucx);
     let tcp = (settings.transport != Some(Transport::Ucx)).then_some(Transport::Tcp);
     Hello {
-        incarnation: core.shared.incarnation,
-        port: core.shared.address.port(),
+        incarnation,
+        port,
         model: Arc::clone(&settings.model),
         shard: settings.shard.clone(),
-        process: core.process.clone(),
+        process: ProcessIdentity::own(),
         checksums: settings.checksums,
         transports: ucx.into_iter().chain(tcp).collect(),
     }

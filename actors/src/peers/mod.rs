@@ -1,11 +1,28 @@
 //! Handshakes, connections, and the actor that reads each peer's messages.
+//!
+//! Nothing here knows the sessions. What a peer says reaches them through [`Inbox`] and
+//! [`Dispatcher`].
 
-pub(crate) mod connection;
-pub(crate) mod connections;
-pub(crate) mod establish;
+mod connection;
+mod connections;
+mod dialer;
+mod establish;
+mod events;
 pub(crate) mod handshake;
 pub(crate) mod link_setup;
-pub(crate) mod peer;
-pub(crate) mod proof;
-pub(crate) mod routing;
-pub(crate) mod warnings;
+mod listener;
+mod peer;
+mod proof;
+mod router;
+mod routes;
+mod warnings;
+
+pub(crate) use connection::{Connection, Route};
+pub(crate) use connections::Connections;
+pub(crate) use dialer::Dialer;
+pub(crate) use events::{FromSource, Inbox};
+pub(crate) use listener::accept;
+pub(crate) use peer::{Dispatcher, FromTarget, PeerContext, PeerRequest, Requester};
+pub(crate) use proof::WriteProof;
+pub(crate) use router::{Pools, Router, Routing};
+pub(crate) use routes::{Hint, Routes, Source};

@@ -1,7 +1,8 @@
-//! The peer actor: checks what one peer says (S6), and hands it to the sessions.
+//! The peer actor, which checks what one peer says (S6) and passes it on.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Instant;
 
 use actix::{
@@ -10,37 +11,81 @@ use actix::{
 };
 use foldhash::HashMap;
 use kvferry_transports::memory::Strided;
-use kvferry_transports::{Receiver, TransportError};
+use kvferry_transports::{Network, Receiver, TransportError};
 use tokio::sync::watch;
 
-use super::connection::{Connection, Serving};
-use super::warnings::Fallback;
-use crate::engine::event_loop::Core;
+use super::connection::Connection;
+use super::connections::Connections;
+use super::events::FromSource;
+use super::warnings::{Fallback, PeerWarnings};
 use crate::formatter::{Share, counterparts, turns};
-use crate::lanes::remote_pool::{Announced, Means, RemotePool};
-use crate::sessions::delivery::TargetInput;
-use crate::sessions::matching::Claim;
-use crate::sessions::source::SourceInput;
+use crate::lanes::{Announced, Cache, Gpus, Reachability, RemotePool};
+use crate::protocol::{LegEvent, Request};
+use crate::settings::Settings;
 use crate::wire::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane, limits};
 
-pub(crate) struct Peer {
-    core: Rc<Core>,
+/// The parts of this engine that its end of every connection uses.
+pub(crate) struct PeerContext {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) network: Rc<Network>,
+    pub(crate) gpus: Rc<Gpus>,
+    pub(crate) connections: Rc<Connections>,
+    pub(crate) warnings: PeerWarnings,
+    pub(crate) dispatcher: Weak<dyn Dispatcher>,
+}
+
+/// Takes the messages that are about requests and offers, and not about one delivery.
+pub(crate) trait Dispatcher {
+    /// Carries out every command that callers have queued, which a peer's message may depend on.
+    fn take_commands(&self);
+    fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget);
+    fn abort(&self, request_id: &str);
+}
+
+/// All but the last are the messages of those names.
+pub(crate) enum FromTarget {
+    Request(PeerRequest),
+    Confirm(SessionId),
+    /// A `Received` or a `Grant`.
+    Leg(SessionId, LegEvent),
+    Probe(SessionId, Cause),
+    Renew(String),
+    /// The connection has ended.
+    Lost(Cause),
+}
+
+pub(crate) type PeerRequest = Request<Requester>;
+
+/// The target of a request, and what this rank owes it.
+#[derive(Clone)]
+pub(crate) struct Requester {
+    pub(crate) connection: Rc<Connection>,
+    pub(crate) pool: Rc<RemotePool>,
+    pub(crate) share: Rc<Share>,
+}
+
+pub(super) struct Peer {
+    local: Rc<PeerContext>,
     connection: Rc<Connection>,
+    /// Why the connection ended, once it has.
     reason: TransportError,
     /// The pools that the peer has announced and not retired.
     pools: HashMap<u64, AnnouncedPool>,
+    /// What this rank sends to the peer, for each turn.
+    shares: Cache<u32, Share>,
 }
 
 struct AnnouncedPool {
     /// The search for its lane, which may be over.
     search: SpawnHandle,
-    /// Closed once no device here maps it.
-    witnesses: watch::Sender<()>,
+    /// It closes once no device here maps the pool.
+    mappings: watch::Sender<()>,
 }
 
-pub(crate) enum PeerInput {
-    Message(Option<Message>),
+pub(super) enum PeerInput {
+    Message(Message),
+    Malformed,
     Closed(TransportError),
 }
 
@@ -51,22 +96,28 @@ impl actix::Message for PeerInput {
 /// Chunks skip the mailbox, since they last only as long as the transport's call.
 struct Arrivals {
     peer: Addr<Peer>,
+    version: u16,
     connection: Weak<Connection>,
     boxes: RefCell<Vec<Strided<1>>>,
 }
 
 impl Receiver for Arrivals {
     fn message(&self, bytes: &[u8]) {
-        self.peer.do_send(PeerInput::Message(Message::decode(1, bytes).ok().flatten()));
+        match Message::decode(self.version, bytes) {
+            Ok(Some(message)) => self.peer.do_send(PeerInput::Message(message)),
+            // A later release may send kinds of message that this one can do without.
+            Ok(None) => {}
+            Err(_) => self.peer.do_send(PeerInput::Malformed),
+        }
     }
 
     fn data(&self, header: &[u8], body: &[u8]) {
         let Some(connection) = self.connection.upgrade() else { return };
         let placed = ChunkHeader::decode(header).is_some_and(|ChunkHeader { session, slice }| {
             let mut deliveries = connection.deliveries.borrow_mut();
-            let landing = deliveries.get_mut(&session).and_then(|route| route.landing.as_mut());
-            landing.is_none_or(|landing| {
-                landing.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
+            let receiver = deliveries.get_mut(&session).and_then(|route| route.receiver.as_mut());
+            receiver.is_none_or(|receiver| {
+                receiver.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
             })
         });
         if !placed {
@@ -82,22 +133,27 @@ impl Receiver for Arrivals {
 }
 
 impl Peer {
-    pub(crate) fn launch(core: &Rc<Core>, connection: &Rc<Connection>) {
+    pub(super) fn launch(local: &Rc<PeerContext>, connection: &Rc<Connection>) {
         let peer = Self {
-            core: Rc::clone(core),
+            local: Rc::clone(local),
             connection: Rc::clone(connection),
             reason: TransportError::Malformed("a message that could not be handled"),
             pools: HashMap::default(),
+            shares: Cache::default(),
         };
         connection.link.deliver_to(Arrivals {
             peer: peer.start(),
+            version: connection.peer.version,
             connection: Rc::downgrade(connection),
             boxes: RefCell::default(),
         });
     }
 
-    fn dispatch(&mut self, message: Message, context: &mut Context<Self>) {
-        let connection = &self.connection;
+    fn receive(&mut self, message: Message, context: &mut Context<Self>) {
+        let (connection, Some(engine)) = (&self.connection, self.local.dispatcher.upgrade()) else {
+            return;
+        };
+        let dispatch = |event| engine.dispatch(connection, event);
         match message {
             Message::Pool { id, layout, lanes, exports, on_device } => {
                 let pool = Announced { layout, lanes, exports, on_device };
@@ -114,38 +170,59 @@ impl Peer {
                 }
             }
             Message::PoolRetired { id } => self.forget_pool(id, context),
-            Message::PoolUnmapped { id } => drop(connection.lent.borrow_mut().remove(&id)),
-            Message::RequestInfo(request) => {
-                let session = request.session;
-                // An offer that was made before this request was sent must be seen first.
-                self.core.take_commands(usize::MAX);
-                match self.check_request(request) {
-                    Ok(Some(claim)) => self.core.matching.claim(&self.core, claim),
-                    Ok(None) => {}
+            Message::PoolUnmapped { id } => drop(connection.exported.borrow_mut().remove(&id)),
+            Message::RequestInfo(info) => {
+                let session = info.session;
+                // An offer that was made or cancelled before this request was sent must be seen first.
+                engine.take_commands();
+                match self.check_request(info) {
+                    Ok(request) => dispatch(FromTarget::Request(request)),
                     Err(cause) => {
                         connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)))
                     }
                 }
             }
-            Message::WriteDone(done) => self.write_done(done),
-            Message::Received { session } => {
-                if let Some(Serving::Leg { source, leg, .. }) =
-                    connection.claims.borrow().get(&session)
-                {
-                    source.do_send(SourceInput::Received(*leg));
-                }
+            Message::Confirm { session } => dispatch(FromTarget::Confirm(session)),
+            Message::Grant { session } => dispatch(FromTarget::Leg(session, LegEvent::Granted)),
+            Message::Received { session } => dispatch(FromTarget::Leg(session, LegEvent::Received)),
+            Message::Probe { session, cause } => dispatch(FromTarget::Probe(session, cause)),
+            Message::Renew { request_id } => {
+                engine.take_commands();
+                dispatch(FromTarget::Renew(request_id));
             }
-            Message::Probe { session, cause } => self.probe(session, cause),
-            Message::Checksum { session, slice, sum } => {
-                if let Some(route) = connection.deliveries.borrow().get(&session) {
-                    route.session.do_send(TargetInput::Checksum(route.leg, slice, sum));
+            Message::Abort { request_id } => engine.abort(&request_id),
+            Message::Matched { session } => {
+                // A delivery that was cancelled before the offer was made must probe first (S5).
+                engine.take_commands();
+                match connection.deliveries.borrow_mut().get_mut(&session) {
+                    Some(route) => route.owes_confirmation = true,
+                    None => connection.send(&Message::Confirm { session }),
                 }
+                self.tell_delivery(session, FromSource::Matched);
+            }
+            Message::NoOffer { session } => self.tell_delivery(session, FromSource::NoOffer),
+            Message::ReadyToWrite { session } => {
+                self.tell_delivery(session, FromSource::ReadyToWrite)
+            }
+            Message::Checksum { session, slice, sum } => {
+                self.tell_delivery(session, FromSource::Checksum(slice, sum));
+            }
+            Message::WriteDone(done) => {
+                if done.burst.is_some() && done.lane == Some(Lane::Packed) {
+                    connection.send(&Message::Received { session: done.session });
+                }
+                self.tell_delivery(done.session, FromSource::WriteDone(done));
             }
             Message::Goodbye => {
                 connection.said_goodbye.set(true);
                 connection.link.close(TransportError::Closed);
             }
-            _ => {}
+        }
+    }
+
+    fn tell_delivery(&self, session: SessionId, event: FromSource) {
+        if let Some(route) = self.connection.deliveries.borrow().get(&session) {
+            route.tell(event);
         }
     }
 
@@ -156,7 +233,7 @@ impl Peer {
         pool: Announced,
         context: &mut Context<Self>,
     ) -> Result<(), Cause> {
-        let (settings, connection) = (self.core.settings(), Rc::clone(&self.connection));
+        let (settings, connection) = (&self.local.settings, Rc::clone(&self.connection));
         pool.layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
         crate::errors::check_limit("pools a peer", self.pools.len() + 1, limits::POOLS)
             .map_err(refused)?;
@@ -164,13 +241,16 @@ impl Peer {
             return Err(refused("its pool was announced twice"));
         }
         // A device that has just been given a pool must be known by now.
-        self.core.take_commands(usize::MAX);
-        let (forced, permit, devices) = (settings.lane, settings.permit, self.core.gpus.devices());
-        let witnesses = watch::Sender::new(());
-        let kept = witnesses.clone();
+        self.local.dispatcher.upgrade().inspect(|engine| engine.take_commands());
+        let (forced, permit, devices) = (settings.lane, settings.permit, self.local.gpus.devices());
+        let mappings = watch::Sender::new(());
+        let kept = mappings.clone();
         let search = async move {
             let (link, peer) = (&*connection.link, &connection.peer);
-            RemotePool::reach(pool, Means { link, peer, forced, devices, permit, witnesses }).await
+            let (on_this_host, pid, queue) = (peer.on_this_host, peer.pid, Rc::clone(&peer.queue));
+            let ours =
+                Reachability { link, on_this_host, pid, queue, forced, devices, permit, mappings };
+            RemotePool::reach(pool, ours).await
         };
         let search = context.spawn(search.into_actor(self).map(move |pool, peer, context| {
             // actix may poll a cancelled future once more, and a retired pool must not come back.
@@ -181,7 +261,7 @@ impl Peer {
             peer.connection.remote_pools.borrow_mut().extend(pool.map(|pool| (id, Rc::new(pool))));
             peer.connection.send(&Message::PoolLane { id, lane });
         }));
-        self.pools.insert(id, AnnouncedPool { search, witnesses: kept });
+        self.pools.insert(id, AnnouncedPool { search, mappings: kept });
         Ok(())
     }
 
@@ -195,84 +275,41 @@ impl Peer {
         );
         tokio::task::spawn_local(async move {
             if let Some(pool) = pool {
-                pool.witnesses.closed().await;
+                pool.mappings.closed().await;
             }
             connection.send(&Message::PoolUnmapped { id });
         });
     }
 
-    /// `None` for a request that is already being served.
-    fn check_request(&self, request: RequestInfo) -> Result<Option<Claim>, Cause> {
-        let (settings, connection) = (self.core.settings(), &self.connection);
-        let (model, own, target) = (&settings.model, &settings.shard, &connection.peer.shard);
-        if connection.claims.borrow().contains_key(&request.session) {
-            return Ok(None);
-        }
-        if self.core.closing.get() {
-            return Err(Cause::Shutdown);
-        }
-        let pool = connection.remote_pools.borrow().get(&request.pool).cloned();
+    fn check_request(&self, info: RequestInfo) -> Result<PeerRequest, Cause> {
+        let (settings, connection) = (&self.local.settings, Rc::clone(&self.connection));
+        let (model, own, target) = (&settings.model, &settings.shard, &self.connection.peer.shard);
+        let pool = connection.remote_pools.borrow().get(&info.pool).cloned();
         let pool = pool.ok_or_else(|| refused("its pool was never announced"))?;
-        request.table.check_bounds(model, &pool.layout).map_err(refused)?;
+        info.table.check_bounds(model, &pool.layout).map_err(refused)?;
         let expected = counterparts(own, target.parallelism());
-        let in_order = request.session.incarnation == connection.peer.incarnation
-            && request.request_id.len() <= limits::REQUEST_ID_BYTES
-            && request.turn < turns(target, own.parallelism())
+        let in_order = info.session.incarnation == connection.peer.incarnation
+            && info.request_id.len() <= limits::REQUEST_ID_BYTES
+            && info.turn < turns(target, own.parallelism())
             && expected.contains(&target.position());
         if !in_order {
             return Err(refused("it is not one that this peer can make of this rank"));
         }
         // Only a request shows that the pool was not simply gone when it was to be mapped.
         if let Some(reason) = &pool.unmapped_because {
-            self.core.warnings.warn_once(&connection.peer, Fallback::Lane, reason);
+            self.local.warnings.warn_once(&connection.peer, Fallback::Lane, reason);
         }
-        let share = connection
-            .shares_out
-            .get_or(request.turn, || Share::new(model, own, target, request.turn));
-        let (connection, arrived) = (Rc::clone(connection), Instant::now());
-        Ok(Some(Claim { connection, request, pool, share, claimants: expected.len(), arrived }))
-    }
-
-    fn write_done(&self, done: WriteDone) {
-        let mut deliveries = self.connection.deliveries.borrow_mut();
-        let route = deliveries.get_mut(&done.session);
-        if done.burst.is_some() && done.lane == Some(Lane::Packed) {
-            self.connection.send(&Message::Received { session: done.session });
-        }
-        if let Some(route) = route {
-            route.session.do_send(TargetInput::WriteDone(route.leg, done));
-        }
-    }
-
-    fn probe(&self, session: SessionId, cause: Cause) {
-        let claims = self.connection.claims.borrow();
-        match claims.get(&session) {
-            Some(Serving::Leg { source, leg, ended }) => {
-                source.do_send(SourceInput::Stop(*leg, cause.clone()));
-                if *ended {
-                    self.vouch_once_quiet(session, cause);
-                }
-            }
-            Some(Serving::Waiting(request_id)) => {
-                let request_id = request_id.clone();
-                drop(claims);
-                self.core.matching.withdraw(&self.core, &request_id, session, &cause);
-            }
-            None => self.vouch_once_quiet(session, cause),
-        }
-    }
-
-    /// The session's leg has ended, or belonged to a link that is closed, so it starts no more
-    /// writes. Those that it did start must have landed or died with their link (S3).
-    fn vouch_once_quiet(&self, session: SessionId, cause: Cause) {
-        let (core, connection) = (Rc::clone(&self.core), Rc::clone(&self.connection));
-        tokio::task::spawn_local(async move {
-            core.gpus.writes_finished().await;
-            core.network.closes_finished().await;
-            if connection.flush().await {
-                connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)));
-            }
-        });
+        let share = self.shares.get_or(info.turn, || Share::new(model, own, target, info.turn));
+        Ok(Request {
+            link: connection.id,
+            info,
+            target: Rc::clone(target),
+            target_ranks: expected.len(),
+            silent: share.is_silent(),
+            confirms: connection.peer.has_version_2(),
+            arrived: Instant::now(),
+            peer: Requester { connection, pool, share },
+        })
     }
 }
 
@@ -284,19 +321,15 @@ impl Drop for Peer {
         let left = connection.said_goodbye.get();
         let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
-        self.core.connections.remove(&self.core, connection);
+        self.local.connections.remove(connection);
         for route in connection.deliveries.borrow().values() {
-            route.session.do_send(TargetInput::PeerLost(route.leg, cause.clone()));
+            route.tell(FromSource::Lost(cause.clone()));
         }
-        for serving in connection.claims.borrow().values() {
-            if let Serving::Leg { source, leg, .. } = serving {
-                source.do_send(SourceInput::Stop(*leg, cause.clone()));
-            }
+        if let Some(engine) = self.local.dispatcher.upgrade() {
+            engine.dispatch(connection, FromTarget::Lost(cause));
         }
-        let ours = |claim: &Claim| Rc::ptr_eq(&claim.connection, connection).then(|| cause.clone());
-        self.core.matching.fail_waiting(&self.core, ours);
         connection.announced.take();
-        connection.lent.take();
+        connection.exported.take();
         connection.remote_pools.take();
     }
 }
@@ -307,10 +340,10 @@ impl Actor for Peer {
     fn started(&mut self, context: &mut Context<Self>) {
         // A forked child can keep a dead peer's socket open, so its exit is watched too.
         let Some(exit) = self.connection.peer.exit.clone() else { return };
-        let (core, link) = (Rc::clone(&self.core), Rc::clone(&self.connection.link));
+        let (network, link) = (Rc::clone(&self.local.network), Rc::clone(&self.connection.link));
         let watch = async move {
             exit.exited().await;
-            core.network.drain();
+            network.drain();
             link.close(TransportError::Closed);
         };
         context.spawn(watch.into_actor(self));
@@ -326,8 +359,8 @@ impl Handler<PeerInput> for Peer {
             return;
         }
         match input {
-            PeerInput::Message(Some(message)) => self.dispatch(message, context),
-            PeerInput::Message(None) => {
+            PeerInput::Message(message) => self.receive(message, context),
+            PeerInput::Malformed => {
                 self.connection
                     .link
                     .close(TransportError::Malformed("a message that does not decode"));

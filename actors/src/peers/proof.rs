@@ -1,56 +1,80 @@
-//! Looks for proof that a source with a lost connection has stopped writing (S3).
+//! Carries out both ends' parts in proving that a source's writes have stopped (S3).
 
 use std::future::pending;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
 use super::connection::Connection;
-use super::connections::Connections;
-use crate::engine::event_loop::Core;
+use super::dialer::Dialer;
+use super::peer::PeerContext;
+use crate::Cause;
+use crate::lanes::flush_puts;
 use crate::ledger::SilentSource;
-use crate::protocol::can_vouch;
+use crate::protocol::{ProofEvent, ProofStep};
+use crate::wire::{Message, SessionId, WriteDone};
 
-pub(crate) enum Proof {
-    /// It exited, said goodbye, or the caller vouched that it is dead.
-    Stopped,
-    /// The same incarnation can be asked again.
-    Reconnected(Rc<Connection>),
+#[derive(Clone)]
+pub(crate) struct WriteProof {
+    pub(crate) local: Rc<PeerContext>,
+    pub(crate) dialer: Rc<Dialer>,
 }
 
-pub(crate) async fn seek(core: Rc<Core>, address: SocketAddr, lost: Rc<Connection>) -> Proof {
-    let incarnation = lost.peer.incarnation;
-    let exited = async {
-        match &lost.peer.exit {
-            Some(exit) => exit.exited().await,
-            None => pending().await,
-        }
-    };
-    let reconnected = async {
+impl WriteProof {
+    /// At a target, resolves to a new connection on which the source of a `lost` one can be probed,
+    /// or to `None` once that source has provably stopped.
+    pub(crate) async fn seek(
+        self,
+        address: SocketAddr,
+        lost: Rc<Connection>,
+    ) -> Option<Rc<Connection>> {
+        let (incarnation, mut step) = (lost.peer.incarnation, ProofStep::Dial);
+        let _listed = self.local.connections.ledger.list(SilentSource { address, incarnation });
         loop {
-            match Connections::connect(&core, address).await {
-                // Another engine at the same address says nothing about the old one.
-                Ok(new) if !can_vouch(incarnation, new.peer.incarnation) => pending().await,
-                Ok(new) => {
-                    core.network.closes_finished().await;
-                    // Checked last: a link that has closed would never tell the session so.
-                    if new.link.is_open() {
-                        return new;
-                    }
+            let event = match step {
+                ProofStep::Probe(connection) => return Some(connection),
+                ProofStep::Stopped => return None,
+                ProofStep::AwaitClose(_) => {
+                    self.local.network.closes_finished().await;
+                    ProofEvent::Closed
                 }
-                Err(_) => {}
-            }
+                ProofStep::Dial | ProofStep::AwaitDeath => tokio::select! {
+                    biased;
+                    () = self.death_of(&lost) => ProofEvent::SourceDead,
+                    event = self.dial(address), if step == ProofStep::Dial => event,
+                },
+            };
+            step = step.after(event, incarnation, |new| new.link.is_open());
         }
-    };
-    let _listed = core.shared.ledger.list(SilentSource { address, incarnation });
-    let proof = tokio::select! {
-        biased;
-        () = core.until(|| lost.said_goodbye.get() || core.is_confirmed_dead(incarnation)) => Proof::Stopped,
-        () = exited => Proof::Stopped,
-        connection = reconnected => Proof::Reconnected(connection),
-    };
-    // Puts that had already left the source can land until our end of the old link is gone.
-    if matches!(proof, Proof::Stopped) {
-        core.network.closes_finished().await;
     }
-    proof
+
+    /// At a source, answers a probe for a session that starts no more writes, once those that it
+    /// began have landed or died with their link.
+    pub(crate) async fn vouch(self, connection: Rc<Connection>, session: SessionId, cause: Cause) {
+        self.local.gpus.writes_finished().await;
+        self.local.network.closes_finished().await;
+        if flush_puts(&connection.link).await.is_ok() {
+            connection.send(&Message::WriteDone(WriteDone::nothing(session, cause)));
+        }
+    }
+
+    async fn dial(&self, address: SocketAddr) -> ProofEvent<Rc<Connection>> {
+        let connected =
+            |new: Rc<Connection>| ProofEvent::Connected(Rc::clone(&new), new.peer.incarnation);
+        self.dialer.connect(address).await.map_or(ProofEvent::DialFailed, connected)
+    }
+
+    async fn death_of(&self, lost: &Connection) {
+        let (connections, incarnation) = (&self.local.connections, lost.peer.incarnation);
+        let is_known = || lost.said_goodbye.get() || connections.is_confirmed_dead(incarnation);
+        let exited = async {
+            match &lost.peer.exit {
+                Some(exit) => exit.exited().await,
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            () = connections.until(is_known) => {}
+            () = exited => {}
+        }
+    }
 }

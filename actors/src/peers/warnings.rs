@@ -11,19 +11,21 @@ use super::connection::PeerInfo;
 const REMEMBERED: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Fallback {
+pub(super) enum Fallback {
     /// From UCX to the built-in TCP transport.
     Transport,
     /// From the mapped lane to another.
     Lane,
+    /// From wire version 2 to 1.
+    Version,
 }
 
-/// By the peer's incarnation, so that a reconnection says nothing new.
+/// Warnings are remembered by the peer's incarnation, so that a reconnection repeats none.
 #[derive(Default)]
 pub(crate) struct PeerWarnings(RefCell<HashSet<(u64, Fallback)>>);
 
 impl PeerWarnings {
-    pub(crate) fn warn_once(&self, peer: &PeerInfo, fallback: Fallback, reason: &str) {
+    pub(super) fn warn_once(&self, peer: &PeerInfo, fallback: Fallback, reason: &str) {
         let mut said = self.0.borrow_mut();
         if said.contains(&(peer.incarnation, fallback)) {
             return;
@@ -38,6 +40,7 @@ impl PeerWarnings {
                 "UCX does not reach a peer, so it gets the built-in TCP transport"
             }
             Fallback::Lane => "a peer on this host gets a slower lane than the mapped one",
+            Fallback::Version => "a peer is not told of aborts and renewals",
         };
         background::log(move || tracing::warn!(%address, %reason, "{what}"));
     }

@@ -1,6 +1,12 @@
-//! The state machines that make the engine's decisions. No I/O and no clock.
+//! The state machines that make the engine's decisions. They do no I/O and read no clock.
+//!
+//! The actors feed them and carry out the actions that come back, and so does the simulator.
 
-mod identity;
+mod admission;
+mod expiring;
+mod matcher;
+mod proof;
+mod scheduler;
 mod secret;
 #[cfg(test)]
 mod simulator;
@@ -8,8 +14,15 @@ mod source;
 mod target;
 mod watermarks;
 
-pub(crate) use identity::can_vouch;
+pub(crate) use admission::Admission;
+pub(crate) use expiring::Expiring;
+pub(crate) use matcher::{
+    LegEvent, MatchAction, Matcher, NewOffer, OfferEvent, Request, RequestKey,
+};
+pub use matcher::{PinAnswer, PinQuery};
+pub(crate) use proof::{ProofEvent, ProofStep};
+pub(crate) use scheduler::{Scheduler, TURN_OVERHEAD, Turn};
 pub use secret::{Authentication, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};
-pub(crate) use target::{TargetAction, TargetMachine, Verdict};
+pub(crate) use target::{LegTerms, TargetAction, TargetMachine, Verdict};
 pub(crate) use watermarks::Watermarks;

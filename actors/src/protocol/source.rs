@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Watermarks;
+use super::matcher::{LegEvent, OfferEvent};
+use super::watermarks::Watermarks;
 use crate::formatter::Slice;
 use crate::wire::Ending;
 use crate::{Cause, Lane};
@@ -14,6 +15,8 @@ pub(crate) struct Demand {
     pub(crate) layers: Range<u32>,
     pub(crate) blocks: u32,
     pub(crate) state: bool,
+    /// Whether puts must wait for the target's grant (S3).
+    pub(crate) needs_grant: bool,
 }
 
 /// What the offer can give one leg so far.
@@ -36,6 +39,8 @@ pub(crate) enum SourceAction {
     Format(usize),
     /// Find the leg's keys, then call `supply`.
     Preprocess(usize),
+    /// Ask the leg's target for the right to write.
+    AskForGrant(usize),
     /// Move some of the leg's `slice`, then call `transmitted`.
     Transmit(usize),
     /// Flush the leg's puts, then call `flushed` if that succeeds, and `stop_leg` if not.
@@ -56,6 +61,7 @@ pub(crate) enum SourceAction {
 enum Stage {
     Formatting,
     Waiting,
+    AwaitingGrant,
     Sending(Slice),
     Flushing(Slice),
     /// Everything is written, and only the last `write_done` is left.
@@ -75,6 +81,8 @@ struct Leg {
     bytes: u64,
     receipts_due: u32,
     cause: Option<Cause>,
+    /// Its request was a leftover, so it does not decide the offer's outcome.
+    discarded: bool,
 }
 
 #[derive(Debug, Default)]
@@ -107,14 +115,26 @@ impl SourceMachine {
             bytes: 0,
             receipts_due: 0,
             cause: None,
+            discarded: false,
         });
     }
 
-    pub(crate) fn all_claimed(&mut self) {
-        self.all_claimed = true;
+    pub(crate) fn handle(&mut self, event: OfferEvent) {
+        match event {
+            OfferEvent::AllClaimed => self.all_claimed = true,
+            OfferEvent::Stop(cause) => self.abort(cause),
+            OfferEvent::Leg(leg, LegEvent::Received) => self.received(leg),
+            OfferEvent::Leg(leg, LegEvent::Granted) => self.granted(leg),
+            OfferEvent::Leg(leg, LegEvent::Stop(cause)) => self.stop_leg(leg, cause),
+            OfferEvent::Leg(leg, LegEvent::Discard(cause)) => {
+                self.legs[leg].discarded = true;
+                self.stop_leg(leg, cause);
+            }
+        }
         self.end_if_done();
     }
 
+    /// `lane` is the one whose rules the leg's writes follow.
     pub(crate) fn formatted(&mut self, leg: usize, lane: Lane) {
         if self.legs[leg].stage == Stage::Formatting {
             (self.legs[leg].stage, self.legs[leg].lane) = (Stage::Waiting, lane);
@@ -165,7 +185,14 @@ impl SourceMachine {
         }
     }
 
-    pub(crate) fn received(&mut self, leg: usize) {
+    fn granted(&mut self, leg: usize) {
+        if self.legs[leg].stage == Stage::AwaitingGrant {
+            (self.legs[leg].stage, self.legs[leg].demand.needs_grant) = (Stage::Waiting, false);
+            self.proceed(leg, None);
+        }
+    }
+
+    fn received(&mut self, leg: usize) {
         if let Some(due) = self.legs[leg].receipts_due.checked_sub(1) {
             self.legs[leg].receipts_due = due;
             self.actions.push_back(SourceAction::BurstOver(leg));
@@ -186,16 +213,20 @@ impl SourceMachine {
         self.end_if_done();
     }
 
-    pub(crate) fn abort(&mut self, cause: Cause) {
+    fn abort(&mut self, cause: Cause) {
         if !self.all_claimed {
             (self.all_claimed, self.aborted) = (true, Some(cause.clone()));
         }
         (0..self.legs.len()).for_each(|leg| self.stop_leg(leg, cause.clone()));
-        self.end_if_done();
     }
 
     pub(crate) fn has_ended(&self) -> bool {
         self.ended
+    }
+
+    /// Whether every leg has sent all that it was asked for, so that no link still reads the pool.
+    pub(crate) fn has_ended_cleanly(&self) -> bool {
+        self.ended && self.legs.iter().all(|leg| leg.cause.is_none())
     }
 
     /// Blocks and bytes that a leg has written.
@@ -203,8 +234,14 @@ impl SourceMachine {
         (self.legs[leg].sent.completed(), self.legs[leg].bytes)
     }
 
+    /// Whether the leg counts towards the offer's outcome.
+    pub(crate) fn counts(&self, leg: usize) -> bool {
+        !self.legs[leg].discarded
+    }
+
     pub(crate) fn cause(&self) -> Option<&Cause> {
-        self.legs.iter().find_map(|leg| leg.cause.as_ref()).or(self.aborted.as_ref())
+        let mut counted = self.legs.iter().filter(|leg| !leg.discarded);
+        counted.find_map(|leg| leg.cause.as_ref()).or(self.aborted.as_ref())
     }
 
     fn record(&mut self, leg: usize, slice: Slice) {
@@ -217,12 +254,16 @@ impl SourceMachine {
 
     /// `completed_before` is the count before the slice that has just ended, if one has.
     fn proceed(&mut self, leg: usize, completed_before: Option<u32>) {
-        let Leg { demand, supply, sent, .. } = &self.legs[leg];
+        let Leg { demand, supply, sent, lane, .. } = &self.legs[leg];
         let whole = sent.completed() == demand.blocks;
         let state_lacking = demand.state && !sent.has_state();
         let state_next = supply.finished && whole && state_lacking && supply.state;
         let paged = sent.next_slice(&supply.blocks, supply.blocks_per_slice);
         match paged.or(state_next.then_some(Slice::State)) {
+            Some(_) if demand.needs_grant && *lane == Lane::Put => {
+                self.legs[leg].stage = Stage::AwaitingGrant;
+                self.actions.push_back(SourceAction::AskForGrant(leg));
+            }
             Some(slice) => {
                 if completed_before.is_some_and(|before| sent.completed() > before) {
                     self.report(leg, false, None);

@@ -2,9 +2,40 @@
 
 use std::collections::VecDeque;
 
-use super::Watermarks;
+use super::watermarks::Watermarks;
 use crate::wire::WriteDone;
 use crate::{Cause, Lane};
+
+/// When a source can write to the delivery's slots without this end's help (S3).
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Exposure {
+    Never,
+    OnceGranted,
+    Now,
+}
+
+/// What is asked of one source.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct LegTerms {
+    exposure: Exposure,
+    /// Whether it must send windows or recurrent state.
+    owes_state: bool,
+    /// Another replica sends the bytes, so the request only releases this one's offer.
+    silent: bool,
+}
+
+impl LegTerms {
+    /// `grants` says whether the connection's wire version has them.
+    pub(crate) fn new(lane: Lane, grants: bool, owes_state: bool, silent: bool) -> Self {
+        let exposure = match lane {
+            _ if silent => Exposure::Never,
+            Lane::Packed => Exposure::Never,
+            Lane::Put if grants => Exposure::OnceGranted,
+            Lane::Put | Lane::Mapped => Exposure::Now,
+        };
+        Self { exposure, owes_state, silent }
+    }
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum TargetAction {
@@ -12,6 +43,8 @@ pub(crate) enum TargetAction {
     Format,
     /// Get ready to place chunks, then call `preprocessed`.
     Preprocess,
+    /// Give the leg's source the right to write.
+    Grant(usize),
     /// Tell the leg's source to stop, and to say when its writes have landed.
     Probe(usize, Cause),
     /// The leg's source is unreachable and may still write: watch for its exit, or reconnect.
@@ -48,12 +81,16 @@ enum Stage {
 
 #[derive(Debug)]
 struct Leg {
+    terms: LegTerms,
     completed: u32,
-    owes_state: bool,
     /// No more progress will be reported.
     ended: bool,
     /// The source can write to our slots without our help, and is not known to have stopped.
     exposed: bool,
+    /// The request may still wait at its source, where it could take a later attempt's offer (S5).
+    unanswered: bool,
+    /// The pin provider or the store serves the request.
+    no_offer: bool,
 }
 
 #[derive(Debug)]
@@ -86,13 +123,15 @@ impl TargetMachine {
         self.stage == Stage::RequestInfo
     }
 
-    /// The requests are going out, each with its lane and whether it asks for windows or state.
-    pub(crate) fn requested(&mut self, legs: impl IntoIterator<Item = (Lane, bool)>) {
-        let leg = |(lane, owes_state)| Leg {
-            completed: 0,
-            owes_state,
-            ended: false,
-            exposed: lane != Lane::Packed,
+    /// The requests are going out. Legs are numbered in this order.
+    pub(crate) fn requested(&mut self, legs: impl IntoIterator<Item = LegTerms>) {
+        let leg = |terms: LegTerms| Leg {
+            terms,
+            completed: if terms.silent { self.requested } else { 0 },
+            ended: terms.silent,
+            exposed: terms.exposure == Exposure::Now,
+            unanswered: true,
+            no_offer: false,
         };
         self.legs = Some(legs.into_iter().map(leg).collect());
         self.step(Stage::RequestInfo, Stage::Formatter, Some(TargetAction::Format));
@@ -105,6 +144,19 @@ impl TargetMachine {
     pub(crate) fn preprocessed(&mut self) {
         self.step(Stage::Preprocess, Stage::Transmission, None);
         self.settle();
+    }
+
+    /// The leg's source has something to write. A delivery that is stopping grants nothing.
+    pub(crate) fn ready_to_write(&mut self, leg: usize) {
+        let (is_running, state) = (self.stage == Stage::Transmission, self.leg(leg));
+        if is_running && !state.ended && state.terms.exposure == Exposure::OnceGranted {
+            state.exposed = true;
+            self.actions.push_back(TargetAction::Grant(leg));
+        }
+    }
+
+    pub(crate) fn no_offer(&mut self, leg: usize) {
+        self.leg(leg).no_offer = true;
     }
 
     /// `placed` is what this end has itself placed or checked, where it does either (S2). Returns
@@ -123,7 +175,8 @@ impl TargetMachine {
         let quiesced = done.last.as_ref().is_some_and(|last| last.quiesced);
         let claims_all = done.last.as_ref().is_some_and(|last| last.cause.is_none());
         let credible = count <= requested
-            && (!claims_all || (count == requested && with_state == state.owes_state && quiesced))
+            && (!claims_all
+                || (count == requested && with_state == state.terms.owes_state && quiesced))
             && placed
                 .is_none_or(|seen| count <= seen.completed() && (seen.has_state() || !with_state));
         if counts && credible {
@@ -131,6 +184,7 @@ impl TargetMachine {
         }
         state.ended |= done.last.is_some() || !credible;
         state.exposed &= !quiesced;
+        state.unanswered &= !credible;
         // A source that stops with puts in flight cannot vouch for them yet.
         let unproven = state.exposed && done.last.is_some();
         if unproven && matches!(self.stage, Stage::Draining | Stage::Quarantined) {
@@ -157,19 +211,20 @@ impl TargetMachine {
     pub(crate) fn peer_lost(&mut self, leg: usize, cause: Cause) {
         let state = self.leg(leg);
         let (was_running, exposed) = (!std::mem::replace(&mut state.ended, true), state.exposed);
+        state.unanswered = false;
         if exposed {
             self.actions.push_back(TargetAction::SeekProof(leg));
         }
         if was_running {
             self.abort(cause);
         }
+        self.settle();
     }
 
     /// The leg's source will never write again, and nothing that it wrote is still on its way.
     pub(crate) fn source_stopped(&mut self, leg: usize, cause: Cause) {
         self.leg(leg).exposed = false;
         self.peer_lost(leg, cause);
-        self.settle();
     }
 
     pub(crate) fn abort(&mut self, cause: Cause) {
@@ -178,12 +233,12 @@ impl TargetMachine {
         }
         self.stage = Stage::Draining;
         for (index, leg) in self.legs.iter().flatten().enumerate() {
-            if !leg.ended || leg.exposed {
+            if !leg.ended || leg.exposed || leg.unanswered {
                 self.actions.push_back(TargetAction::Probe(index, cause.clone()));
             }
         }
         self.cause = Some(cause);
-        if self.is_exposed() {
+        if self.awaits_a_source() {
             self.actions.push_back(TargetAction::StartGrace);
         }
         self.settle();
@@ -204,6 +259,10 @@ impl TargetMachine {
         self.legs.iter().flatten().any(|leg| leg.exposed)
     }
 
+    fn awaits_a_source(&self) -> bool {
+        self.legs.iter().flatten().any(|leg| leg.exposed || leg.unanswered)
+    }
+
     fn leg(&mut self, leg: usize) -> &mut Leg {
         &mut self.legs.get_or_insert_default()[leg]
     }
@@ -219,7 +278,7 @@ impl TargetMachine {
         let all_ended = self.legs.iter().flatten().all(|leg| leg.ended);
         match (self.stage, self.is_exposed()) {
             (Stage::Transmission, _) if all_ended => self.conclude(),
-            (Stage::Draining, false) => self.conclude(),
+            (Stage::Draining, _) if !self.awaits_a_source() => self.conclude(),
             (Stage::Quarantined, false) => {
                 self.step(Stage::Quarantined, Stage::Ended, Some(TargetAction::LiftQuarantine));
             }
@@ -227,7 +286,19 @@ impl TargetMachine {
         }
     }
 
+    /// Where no offer was made, the replicas' requests would wait for a later attempt's (S5).
+    fn withdraw_from_replicas(&mut self) {
+        let legs = self.legs.iter().flatten();
+        if legs.clone().all(|leg| leg.no_offer || leg.terms.silent) {
+            let waiting = legs.enumerate().filter(|(_, leg)| leg.unanswered);
+            self.actions.extend(waiting.map(|(leg, _)| TargetAction::Probe(leg, Cause::Cancelled)));
+        }
+    }
+
     fn conclude(&mut self) {
+        if self.stage == Stage::Transmission {
+            self.withdraw_from_replicas();
+        }
         let shortest =
             |legs: &Vec<Leg>| legs.iter().map(|leg| leg.completed).fold(self.requested, u32::min);
         let blocks = self.legs.as_ref().map_or(0, shortest);

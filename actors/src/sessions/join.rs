@@ -215,7 +215,7 @@ impl Join {
             }
         };
         self.copying.take().into_iter().for_each(|during| responder.record.moved(during));
-        responder.trace(|trace_record| trace_record.local_bytes = local);
+        responder.trace(|record| record.local_bytes = local);
         (responder.store, responder.remote) = (Some(Box::new(self.stats)), Some(remote));
         local
     }

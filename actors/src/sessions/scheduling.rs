@@ -1,81 +1,78 @@
-//! Shares the engine thread and the links among transfers, a short turn at a time.
+//! Gives source sessions their turns, in the order that the [`Scheduler`] decides.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
+use std::time::Instant;
 
-use super::source::{SourceInput, SourceSession};
-use super::table::Mailbox;
-use crate::peers::connection::Connection;
+use kvferry_transports::Network;
+
+use crate::lanes::can_send;
+use crate::peers::Connection;
+use crate::protocol::{Scheduler, TURN_OVERHEAD, Turn};
 
 /// Small legs take their turns together until they make this much, so that one send carries them.
 const PASS_BYTES: u64 = 256 << 10;
-/// What a turn costs beside its bytes, in the same unit.
-const TURN_OVERHEAD: u64 = 4 << 10;
 
-/// Legs that have something to send. Higher priorities go first, and equals take turns. Each peer
-/// has a queue of its own, so a slow one holds up no other.
-#[derive(Default)]
-pub(crate) struct Turns(RefCell<VecDeque<Queue>>);
-
-struct Queue {
-    connection: Rc<Connection>,
-    by_priority: BTreeMap<i8, VecDeque<Turn>>,
+/// A source session, as the engine's loop sees it.
+pub(super) trait Scheduled {
+    fn transmit(&self, leg: usize);
+    fn postprocess(&self);
+    fn has_ended(&self) -> bool;
 }
 
-pub(crate) struct Turn {
-    pub(crate) session: Mailbox<SourceSession>,
-    pub(crate) leg: usize,
-    /// The most that the leg can move.
-    pub(crate) bytes: u64,
+type Leg = (Rc<dyn Scheduled>, usize);
+
+pub(crate) struct Scheduling {
+    scheduler: RefCell<Scheduler<Rc<Connection>, Leg>>,
+    /// These sessions end once their last `write_done` has left its batch, since a caller may exit
+    /// as soon as it has the outcome.
+    finished: RefCell<Vec<Rc<dyn Scheduled>>>,
+    network: Rc<Network>,
 }
 
-impl Turns {
-    /// Whether a leg that starts now would pass nobody.
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.borrow().is_empty()
+impl Scheduling {
+    pub(crate) fn new(network: Rc<Network>) -> Self {
+        Self {
+            scheduler: Scheduler::new(Instant::now()).into(),
+            finished: RefCell::default(),
+            network,
+        }
     }
 
-    pub(crate) fn join(&self, connection: &Rc<Connection>, priority: i8, turn: Turn) {
-        let mut queues = self.0.borrow_mut();
-        let known = queues.iter().position(|queue| Rc::ptr_eq(&queue.connection, connection));
-        let index = known.unwrap_or_else(|| {
-            queues.push_back(Queue {
-                connection: Rc::clone(connection),
-                by_priority: BTreeMap::new(),
-            });
-            queues.len() - 1
-        });
-        queues[index].by_priority.entry(priority).or_default().push_back(turn);
+    pub(super) fn is_idle(&self) -> bool {
+        self.scheduler.borrow().is_empty()
+    }
+
+    pub(super) fn queue(&self, connection: &Rc<Connection>, turn: Turn<Leg>) {
+        self.scheduler.borrow_mut().push(connection, turn);
+        self.wake_loop();
+    }
+
+    pub(super) fn finish(&self, session: Rc<dyn Scheduled>) {
+        self.finished.borrow_mut().push(session);
+        self.wake_loop();
+    }
+
+    pub(super) fn wake_loop(&self) {
+        self.network.activity().note();
+    }
+
+    /// Call this after the batches are sent. Returns whether any session was waiting for that.
+    pub(crate) fn release_finished(&self) -> bool {
+        self.finished.borrow_mut().drain(..).map(|session| session.postprocess()).count() > 0
     }
 
     /// Returns whether any leg could take a turn.
-    pub(crate) fn grant(&self) -> bool {
-        let mut granted = 0;
+    pub(crate) fn grant(&self, now: Instant) -> bool {
+        let (mut scheduler, mut granted) = (self.scheduler.borrow_mut(), 0);
+        scheduler.retain_links(|connection| connection.link.is_open());
         while granted < PASS_BYTES
-            && let Some(Turn { session, leg, bytes }) = self.next()
+            && let Some(Turn { leg: (session, leg), bytes_left, .. }) =
+                scheduler.pop(now, |to| can_send(&to.link), |(session, _)| session.has_ended())
         {
-            session.do_send(SourceInput::Transmit(leg));
-            granted += bytes + TURN_OVERHEAD;
+            session.transmit(leg);
+            granted += bytes_left + TURN_OVERHEAD;
         }
         granted > 0
-    }
-
-    fn next(&self) -> Option<Turn> {
-        let mut queues = self.0.borrow_mut();
-        queues.retain(|queue| queue.connection.link.is_open());
-        let ready = queues.iter().enumerate().filter(|(_, queue)| queue.connection.can_send());
-        let best =
-            ready.rev().max_by_key(|(_, queue)| queue.by_priority.keys().next_back().copied());
-        let mut queue = best.map(|(index, _)| index).and_then(|index| queues.remove(index))?;
-        let mut legs = queue.by_priority.last_entry()?;
-        let turn = legs.get_mut().pop_front();
-        if legs.get().is_empty() {
-            legs.remove();
-        }
-        if !queue.by_priority.is_empty() {
-            queues.push_back(queue);
-        }
-        turn
     }
 }

@@ -12,18 +12,17 @@ use tokio::sync::{Mutex, watch};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::timeout;
 
-use super::deposit::in_host_slots;
-use super::source::{SourceInput, SourceSession};
-use super::table::Mailbox;
-use crate::engine::OfferUpdate;
+use super::host_slots::in_host_slots;
+use super::offer::OfferUpdate;
 use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
+use crate::peers::Inbox;
 use crate::pool::{Lease, PoolCore};
 use crate::store::{Block, Done, Hold, Operation, Store};
 use crate::{Cause, Tier};
 
 const WINDOW_BYTES: u64 = 8 << 20;
-/// Together half of the staging memory, so that a peer that stalls leaves some for the others.
+/// These are half of the staging memory, so that a peer that stalls leaves some for the others.
 const WINDOWS_AHEAD: usize = 2;
 /// How often to look for host memory that other sessions may have let go.
 const RETRY: Duration = Duration::from_millis(5);
@@ -33,11 +32,11 @@ struct Feed {
     store: Arc<Store>,
     wanted: Arc<BlockTable>,
     target_block: u32,
-    /// On all that will be sent. Otherwise promoting its head could evict its tail.
+    /// It claims all that will be sent, or promoting the first blocks could evict the last.
     chain: Option<Hold>,
     /// One for each block that the session has been given.
     provided: Vec<Done>,
-    /// Each with the key after its last.
+    /// Each window has the index of the key after its last.
     windows: VecDeque<(usize, Hold)>,
     /// The keys that have left for the peer.
     sent: watch::Sender<usize>,
@@ -49,13 +48,13 @@ type Shared = Rc<std::cell::RefCell<Option<Feed>>>;
 
 /// A session whose target's blocks span keys keeps staged keys until the rest of the block is there.
 /// Several could share out the staging slots and all wait for more, so they take turns.
-pub(crate) type StagingTurn = Rc<Mutex<()>>;
+pub(super) type StagingTurn = Rc<Mutex<()>>;
 
 /// The session's end. Dropping it releases the blocks, and stops the feeding.
-pub(crate) struct StoreSource(Shared);
+pub(super) struct StoreSource(Shared);
 
 impl StoreSource {
-    pub(crate) fn new(store: &Arc<Store>, wanted: &Arc<BlockTable>, target_block: u32) -> Self {
+    pub(super) fn new(store: &Arc<Store>, wanted: &Arc<BlockTable>, target_block: u32) -> Self {
         let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
         let (chain, provided, windows, sent, booked, stats) = Default::default();
         let feed =
@@ -64,23 +63,23 @@ impl StoreSource {
     }
 
     /// Starts the task. `no_pins` is an empty lease on the store's pool.
-    pub(crate) fn feeder(
+    pub(super) fn feeder(
         &self,
         no_pins: Arc<Lease>,
         turn: StagingTurn,
         priority: i8,
-    ) -> impl FnOnce(Mailbox<SourceSession>) + use<> {
+    ) -> impl FnOnce(Rc<dyn Inbox<OfferUpdate>>) + use<> {
         let shared = Rc::clone(&self.0);
         move |session| {
             drop(spawn_local(
-                async move { feed(&shared, &session, &no_pins, &turn, priority).await },
+                async move { feed(&shared, &*session, &no_pins, &turn, priority).await },
             ))
         }
     }
 
     /// Every token before `token` has left the store's memory (S4), at `token_bytes` each.
     /// The time since sending `began` that is not yet booked counts as the host tier's.
-    pub(crate) fn sent_until(&self, token: u32, token_bytes: u64, began: Instant) {
+    pub(super) fn sent_until(&self, token: u32, token_bytes: u64, began: Instant) {
         let mut feed = self.0.borrow_mut();
         let Some(Feed { store, wanted, provided, windows, sent, booked, stats, .. }) =
             feed.as_mut()
@@ -104,7 +103,7 @@ impl StoreSource {
         sent.send_replace(keys);
     }
 
-    pub(crate) fn finish(self) -> Option<Box<StoreStats>> {
+    pub(super) fn finish(self) -> Option<Box<StoreStats>> {
         self.0.take().map(|feed| Box::new(feed.stats))
     }
 }
@@ -118,7 +117,7 @@ impl Drop for StoreSource {
 /// `None` once the session has ended.
 async fn feed(
     shared: &Shared,
-    session: &Mailbox<SourceSession>,
+    session: &dyn Inbox<OfferUpdate>,
     no_pins: &Arc<Lease>,
     turn: &StagingTurn,
     priority: i8,
@@ -166,7 +165,7 @@ async fn feed(
             Some(_) => break,
         }
     }
-    session.do_send(SourceInput::Grow(OfferUpdate::Finished(Vec::new())));
+    session.tell(OfferUpdate::Finished(Vec::new()));
     Some(())
 }
 
@@ -192,7 +191,7 @@ async fn look_up(
     spawn_blocking(look_up).await.unwrap_or_default()
 }
 
-fn announce(session: &Mailbox<SourceSession>, feed: &Feed, no_pins: &Arc<Lease>) {
+fn announce(session: &dyn Inbox<OfferUpdate>, feed: &Feed, no_pins: &Arc<Lease>) {
     let host: &PoolCore = no_pins.pool();
     let slot = |done: &Done| {
         if let Done::InHost(slot) | Done::InHeldSlot(slot) = *done { slot } else { 0 }
@@ -200,6 +199,6 @@ fn announce(session: &Mailbox<SourceSession>, feed: &Feed, no_pins: &Arc<Lease>)
     let table =
         in_host_slots(&feed.wanted, host, &feed.provided.iter().map(slot).collect::<Vec<_>>());
     let ready = OfferUpdate::Ready(0..host.model.layers(), table.tokens.end);
-    session.do_send(SourceInput::Grow(OfferUpdate::Blocks(Arc::new(table), Arc::clone(no_pins))));
-    session.do_send(SourceInput::Grow(ready));
+    session.tell(OfferUpdate::Blocks(Arc::new(table), Arc::clone(no_pins)));
+    session.tell(ready);
 }

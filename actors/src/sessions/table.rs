@@ -1,103 +1,185 @@
-//! The sessions that are running, and their deadlines.
+//! The sessions that are running, their deadlines, and the sources that deliveries have asked.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use foldhash::HashMap;
 use tokio::sync::Notify;
-use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::time::{DelayQueue, delay_queue};
 
-use super::delivery::{TargetInput, TargetSession};
-use super::source::{SourceInput, SourceSession};
-use crate::Cause;
+use super::responder::Responder;
+use crate::peers::{Hint, Inbox};
+use crate::protocol::Expiring;
+use crate::{Cause, limits};
 
-/// Looking for overdue sessions reads them all, so it pauses for this long for each of them.
-const PAUSE_A_SESSION: Duration = Duration::from_micros(1);
+/// How long a stopping session waits for its peers before it gives its outcome. A healthy source
+/// answers far sooner, so an ordinary cancel leaves no quarantine.
+pub(crate) const GRACE: Duration = Duration::from_millis(250);
+/// The tick also keeps the queue's one timer set. A session with a later deadline, as nearly all
+/// have, then comes and goes without moving it.
+const TICK: Duration = Duration::from_secs(1);
 
-/// An actor's address. Cloning actix's own would allocate.
-pub(crate) type Mailbox<A> = Rc<Addr<A>>;
+type Addresses = Arc<[SocketAddr]>;
 
-pub(crate) enum Session {
-    Source(Mailbox<SourceSession>),
-    Target(Mailbox<TargetSession>),
-    /// One that waits for the store takes only the cause to stop for.
-    Store(UnboundedSender<Cause>),
+pub(crate) enum Due {
+    /// The deadline of the session with this id has passed (S8).
+    Deadline(u64),
+    /// A second has passed.
+    Tick,
 }
 
-/// One timer serves every session, since nearly all end long before their deadlines.
-#[derive(Default)]
 pub(crate) struct SessionTable {
-    /// Each with its deadline, until that has passed.
-    sessions: RefCell<HashMap<u64, (Session, Option<Instant>)>>,
-    /// No later than any deadline.
-    alarm: Cell<Option<Instant>>,
-    alarm_moved: Notify,
+    state: RefCell<State>,
+    emptied: Notify,
+}
+
+struct State {
+    sessions: HashMap<u64, Entry>,
+    timers: DelayQueue<Due>,
+    /// The request id and session id of each delivery and fetch.
+    by_request: BTreeSet<(Rc<str>, u64)>,
+    /// A request may be aborted after its delivery has failed, and its sources must then be told.
+    sources_of_failed: Expiring<Addresses>,
+}
+
+struct Entry {
+    /// An offer has none, since it is stopped through the matcher.
+    inbox: Option<Rc<dyn Inbox<Cause>>>,
+    timeout: Duration,
+    /// It is `None` once the deadline has passed.
+    timer: Option<delay_queue::Key>,
+    sources: Option<Addresses>,
+}
+
+/// Keeps a session in the table until it is dropped.
+pub(super) struct Registration {
+    table: Rc<SessionTable>,
+    id: u64,
+    request_id: Option<Rc<str>>,
 }
 
 impl SessionTable {
-    pub(crate) fn add(&self, id: u64, session: Session, deadline: Instant) {
-        self.sessions.borrow_mut().insert(id, (session, Some(deadline)));
-        if self.alarm.get().is_none_or(|alarm| deadline < alarm) {
-            self.alarm.set(Some(deadline));
-            self.alarm_moved.notify_one();
-        }
+    /// The sources of a failed delivery are remembered for `timeout`.
+    pub(crate) fn new(timeout: Duration) -> Self {
+        let (sessions, by_request, mut timers): (_, _, DelayQueue<_>) = Default::default();
+        timers.insert(Due::Tick, TICK);
+        let sources_of_failed = Expiring::new(timeout, limits::REMEMBERED_IDS);
+        let state = State { sessions, timers, by_request, sources_of_failed };
+        Self { state: RefCell::new(state), emptied: Notify::new() }
     }
 
-    pub(crate) fn remove(&self, id: u64) {
-        self.sessions.borrow_mut().remove(&id);
+    pub(super) fn add(
+        self: &Rc<Self>,
+        session: &Responder,
+        inbox: Option<Rc<dyn Inbox<Cause>>>,
+    ) -> Registration {
+        let (mut state, id) = (self.state.borrow_mut(), session.id());
+        let timer = Some(state.timers.insert_at(Due::Deadline(id), session.deadline.into()));
+        state.sessions.insert(id, Entry { inbox, timeout: session.timeout, timer, sources: None });
+        Registration { table: Rc::clone(self), id, request_id: None }
+    }
+
+    /// Adds a delivery or a fetch, which an abort must find by its request id.
+    pub(super) fn add_request(
+        self: &Rc<Self>,
+        session: &Responder,
+        inbox: Rc<dyn Inbox<Cause>>,
+        hint: Option<&Hint>,
+    ) -> Registration {
+        let (mut registration, id) = (self.add(session, Some(inbox)), session.id());
+        let request_id = registration.request_id.insert(session.request_id.as_str().into());
+        let (mut state, sources) =
+            (self.state.borrow_mut(), hint.map(|it| Arc::clone(&it.addresses)));
+        state.by_request.insert((Rc::clone(request_id), id));
+        state.sessions.entry(id).and_modify(|entry| entry.sources = sources);
+        registration
+    }
+
+    pub(crate) fn ids(&self) -> Vec<u64> {
+        self.state.borrow().sessions.keys().copied().collect()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.sessions.borrow().is_empty()
+        self.state.borrow().sessions.is_empty()
     }
 
-    pub(crate) fn tell_source(&self, id: u64, input: SourceInput) {
-        if let Some((Session::Source(session), _)) = self.sessions.borrow().get(&id) {
-            session.do_send(input);
+    pub(crate) async fn until_empty(&self) {
+        while !self.is_empty() {
+            self.emptied.notified().await;
         }
     }
 
-    pub(crate) fn abort(&self, id: u64, cause: Cause) {
-        if let Some((session, _)) = self.sessions.borrow().get(&id) {
-            session.abort(cause);
+    /// Does nothing to an offer, or to a session that has ended.
+    pub(crate) fn stop(&self, id: u64, cause: Cause) {
+        if let Some(Entry { inbox: Some(inbox), .. }) = self.state.borrow().sessions.get(&id) {
+            inbox.tell(cause);
         }
     }
 
-    pub(crate) fn abort_all(&self, cause: &Cause) {
-        self.sessions.borrow().values().for_each(|(session, _)| session.abort(cause.clone()));
+    /// The deliveries and fetches of a request, each with its sources.
+    pub(crate) fn requests(&self, request_id: &str) -> Vec<(u64, Option<Addresses>)> {
+        let (state, request_id) = (self.state.borrow(), Rc::<str>::from(request_id));
+        let same = state.by_request.range((Rc::clone(&request_id), 0)..=(request_id, u64::MAX));
+        same.filter_map(|&(_, id)| Some((id, state.sessions.get(&id)?.sources.clone()))).collect()
     }
 
-    /// Stops each session whose deadline passes (S8). It never returns.
-    pub(crate) async fn enforce_deadlines(&self) {
-        loop {
-            let alarm = self.alarm.get();
-            tokio::select! {
-                () = self.alarm_moved.notified() => continue,
-                () = tokio::time::sleep_until(alarm.unwrap_or_else(Instant::now).into()), if alarm.is_some() => {}
+    /// The sources of a request whose delivery has recently failed.
+    pub(crate) fn sources_of_failed(&self, request_id: &str) -> Option<Addresses> {
+        self.state.borrow_mut().sources_of_failed.get(request_id, Instant::now()).cloned()
+    }
+
+    /// Restarts a session's timeout, unless that has already run out.
+    pub(super) fn renew(&self, id: u64) {
+        let State { sessions, timers, .. } = &mut *self.state.borrow_mut();
+        if let Some(Entry { timer: Some(timer), timeout, .. }) = sessions.get(&id) {
+            timers.reset(timer, *timeout);
+        }
+    }
+
+    pub(super) fn deadline(&self, id: u64) -> Option<Instant> {
+        let state = self.state.borrow();
+        Some(state.timers.deadline(state.sessions.get(&id)?.timer.as_ref()?).into_std())
+    }
+
+    pub(crate) async fn next_due(&self) -> Due {
+        let expired = poll_fn(|context| self.state.borrow_mut().timers.poll_expired(context)).await;
+        let (due, mut state) =
+            (expired.map_or(Due::Tick, |it| it.into_inner()), self.state.borrow_mut());
+        match due {
+            Due::Deadline(id) => {
+                _ = state.sessions.entry(id).and_modify(|entry| entry.timer = None)
             }
-            let (now, mut sessions) = (Instant::now(), self.sessions.borrow_mut());
-            for (session, deadline) in sessions.values_mut() {
-                if deadline.take_if(|deadline| *deadline <= now).is_some() {
-                    session.abort(Cause::Deadline);
-                }
-            }
-            let (next, pause) = (
-                sessions.values().filter_map(|it| it.1).min(),
-                PAUSE_A_SESSION * sessions.len() as u32,
-            );
-            self.alarm.set(next.map(|next| next.max(now + pause)));
+            Due::Tick => _ = state.timers.insert(Due::Tick, TICK),
+        }
+        due
+    }
+}
+
+impl Registration {
+    /// The request has failed, so an offer for it may remain at its sources.
+    pub(super) fn remember_sources(&self) {
+        let mut state = self.table.state.borrow_mut();
+        let sources = state.sessions.get(&self.id).and_then(|entry| entry.sources.clone());
+        if let Some((request_id, sources)) = self.request_id.as_deref().zip(sources) {
+            state.sources_of_failed.insert(request_id.into(), sources, Instant::now());
         }
     }
 }
 
-impl Session {
-    fn abort(&self, cause: Cause) {
-        match self {
-            Self::Source(session) => session.do_send(SourceInput::Abort(cause)),
-            Self::Target(session) => session.do_send(TargetInput::Abort(cause)),
-            Self::Store(session) => drop(session.send(cause)),
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut state = self.table.state.borrow_mut();
+        if let Some(Entry { timer: Some(timer), .. }) = state.sessions.remove(&self.id) {
+            state.timers.remove(&timer);
+        }
+        self.request_id.take().map(|request_id| state.by_request.remove(&(request_id, self.id)));
+        if state.sessions.is_empty() {
+            self.table.emptied.notify_waiters();
         }
     }
 }

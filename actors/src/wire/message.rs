@@ -16,7 +16,7 @@ use crate::{Cause, Lane};
 pub(crate) struct Malformed;
 
 /// Names one attempt, whatever its request id (S5). The target chooses it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct SessionId {
     pub(crate) incarnation: u64,
     pub(crate) counter: u64,

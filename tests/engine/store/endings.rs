@@ -139,7 +139,15 @@ fn a_fetch_from_a_frozen_source_quarantines_the_stores_slots() {
         target.with(source.address, |local, source| {
             local.begin_fetch("r", Request::new("r"), &[source], 0..4);
         });
-        source.run(|local| local.until(|stats| stats.waiting_requests == 1));
+        source.run(|local| {
+            local.until(|stats| stats.waiting_requests == 1);
+            let mut stream = local.engine().stream("r", local.filled(0..4)).unwrap();
+            stream.ready(0..1, 4 * BLOCK_TOKENS).unwrap();
+            local.streams.insert("r".into(), stream);
+        });
+        // A later request's round trip shows that the source has been given the right to write.
+        source.offer("fence", 6..7);
+        target.fetch("fence", &[source.address], 6..7).assert("success", 1, None);
         source.freeze();
         target.run(|local| local.transfers["r"].cancel());
         let ended = target.outcome("r");

@@ -1,10 +1,7 @@
 //! What goes wrong, and how it heals.
 
-use super::network::{Body, Frame, State};
-use super::source::SourceInput;
-use super::target::TargetInput;
-use super::world::{Health, SOURCE, TARGET, World};
-use crate::wire::WriteDone;
+use super::state::{Frame, Health, LinkState, SOURCE, TARGET, TargetInput, World};
+use crate::wire::{Message, WriteDone};
 use crate::{Cause, Lane};
 
 #[derive(Debug, Clone, Copy)]
@@ -17,13 +14,16 @@ pub(super) enum Fault {
     Restart,
     CancelOffer,
     CancelDelivery,
+    /// The caller cancels a delivery, and at once submits its prompt again.
+    Retry,
+    Abort,
     OfferDeadline,
     DeliveryDeadline,
     Duplicate,
     Forge,
 }
 
-pub(super) const FAULTS: [Fault; 13] = [
+pub(super) const FAULTS: [Fault; 15] = [
     Fault::Cut,
     Fault::Cut,
     Fault::Cut,
@@ -33,6 +33,8 @@ pub(super) const FAULTS: [Fault; 13] = [
     Fault::Restart,
     Fault::CancelOffer,
     Fault::CancelDelivery,
+    Fault::Retry,
+    Fault::Abort,
     Fault::OfferDeadline,
     Fault::DeliveryDeadline,
     Fault::Duplicate,
@@ -44,9 +46,13 @@ impl World {
     pub(super) fn inject(&mut self, fault: Fault) -> Option<()> {
         let victims = match fault {
             Fault::Cut | Fault::Duplicate => self.connections.len(),
-            Fault::Stall | Fault::Resume | Fault::Crash | Fault::Restart => self.processes.len(),
+            Fault::Stall | Fault::Resume | Fault::Crash | Fault::Restart | Fault::Abort => {
+                self.processes.len()
+            }
             Fault::CancelOffer | Fault::OfferDeadline => self.offers.len(),
-            Fault::CancelDelivery | Fault::DeliveryDeadline | Fault::Forge => self.deliveries.len(),
+            Fault::CancelDelivery | Fault::Retry | Fault::DeliveryDeadline | Fault::Forge => {
+                self.deliveries.len()
+            }
         };
         let victim = self.rng.choice(0..victims)?;
         self.trace("fault", (fault, victim));
@@ -60,10 +66,20 @@ impl World {
             Fault::Crash => self.crash(victim),
             Fault::Restart => self.restart(victim),
             Fault::CancelOffer => {
-                self.offers[victim].mailbox.push_back(SourceInput::Abort(Cause::Cancelled));
+                self.runs(self.offers[victim].process)
+                    .then(|| self.stop_offer(victim, Cause::Cancelled))?;
             }
-            Fault::CancelDelivery => {
-                self.deliveries[victim].mailbox.push_back(TargetInput::Abort(Cause::Cancelled));
+            Fault::CancelDelivery | Fault::Retry => {
+                self.deliveries[victim].cancelled.get_or_insert(self.steps);
+                self.deliveries[victim].mailbox.push_back(TargetInput::Stop(Cause::Cancelled));
+                if matches!(fault, Fault::Retry) && self.retries > 0 {
+                    self.retries -= 1;
+                    self.submit(self.deliveries[victim].prompt);
+                }
+            }
+            Fault::Abort => {
+                let request_id = self.rng.choice(&self.prompts)?.request_id.clone();
+                self.runs(victim).then(|| self.abort(victim, &request_id))?;
             }
             Fault::OfferDeadline => self.expire_offer(victim)?,
             Fault::DeliveryDeadline => self.expire_delivery(victim)?,
@@ -73,17 +89,17 @@ impl World {
         Some(())
     }
 
-    /// A timer does not queue behind the mailbox.
     pub(super) fn expire_offer(&mut self, offer: usize) -> Option<()> {
-        let due = self.runs(self.offers[offer].process) && !self.offers[offer].machine.has_ended();
-        due.then(|| self.run_source(offer, SourceInput::Abort(Cause::Deadline)))
+        let state = &self.offers[offer];
+        let due = self.runs(state.process) && !state.stopped && !state.machine.has_ended();
+        due.then(|| self.stop_offer(offer, Cause::Deadline))
     }
 
     pub(super) fn expire_delivery(&mut self, delivery: usize) -> Option<()> {
         let state = &self.deliveries[delivery];
         (self.runs(state.process) && state.deadline_set && !state.stopped).then(|| {
             self.deliveries[delivery].deadline_set = false;
-            self.run_target(delivery, TargetInput::Abort(Cause::Deadline));
+            self.run_target(delivery, TargetInput::Stop(Cause::Deadline));
         })
     }
 
@@ -108,7 +124,7 @@ impl World {
                 if self.connections[index].ends[side].process == process {
                     self.drain(index);
                     self.connections[index].broken = true;
-                    self.connections[index].ends[side].state = State::Gone;
+                    self.connections[index].ends[side].state = LinkState::Gone;
                 }
             }
         }
@@ -132,22 +148,23 @@ impl World {
         let side = self.rng.usize(..2);
         let (frame, _) = self.rng.choice(&self.connections[connection].ends[side].inbound)?;
         let frame = frame.clone();
-        let repeatable = !matches!(frame.body, Body::Request | Body::Chunk(..));
-        repeatable.then(|| self.send(connection, side, frame))
+        let repeatable =
+            !matches!(frame, Frame::Message(Message::RequestInfo(_)) | Frame::Chunk(..));
+        repeatable.then(|| self.send_frame(connection, side, frame))
     }
 
     /// A count that the target is able to see through: it sees what is placed on the packed lane,
     /// and otherwise knows only what it asked for.
     fn forge(&mut self, delivery: usize) -> Option<()> {
         let state = &self.deliveries[delivery];
-        let (leg, session) = (self.rng.choice(&state.legs)?, state.session);
+        let (leg, session) =
+            (state.legs.get(self.rng.usize(..self.lanes.len()))?, self.session(delivery));
         let blocks = self.prompts[state.prompt].blocks;
-        let lacks_blocks =
-            self.prompts[state.prompt].held[self.processes[leg.source].rank].0 < blocks;
+        let lacks_blocks = self.prompts[state.prompt].held[self.stage_of(leg.source)].0 < blocks;
         let completed_count = blocks + u32::from(leg.lane != Lane::Packed || !lacks_blocks);
         let done = WriteDone::nothing(session, Cause::Cancelled);
-        let body = Body::WriteDone(WriteDone { completed_count, last: None, ..done });
-        self.send(leg.connection, TARGET, Frame { about: delivery, session, body });
+        let forged = Message::WriteDone(WriteDone { completed_count, last: None, ..done });
+        self.send(leg.connection, TARGET, &forged);
         Some(())
     }
 }

@@ -1,129 +1,159 @@
-//! Where a source's offers and requests meet by request id, and where probes are answered.
+//! Carries out the actions of a process's real matcher, and passes aborts on.
+
+use std::rc::Rc;
+use std::sync::{Arc, LazyLock};
 
 use super::Situation;
-use super::network::{Body, Frame};
-use super::source::{Offer, SourceInput};
-use super::world::{SOURCE, TARGET, World};
-use crate::Cause;
-use crate::wire::{SessionId, WriteDone};
+use super::state::{Asker, Offer, SOURCE, SourceInput, TARGET, TargetInput, World};
+use crate::formatter::BlockTable;
+use crate::protocol::{LegEvent, MatchAction, Matcher, NewOffer, OfferEvent, Request};
+use crate::wire::{Message, RequestInfo, WriteDone};
+use crate::{Cause, Model, Parallelism, Shard};
 
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Claim {
-    pub(super) connection: usize,
-    pub(super) session: SessionId,
-    /// Stands for the rest of the request: its id, keys and slots.
-    pub(super) delivery: usize,
-}
+static TARGET_SHARDS: LazyLock<[Shard; 2]> = LazyLock::new(|| {
+    let model = Model::load("tiny", None).unwrap();
+    [0, 1].map(|rank| Parallelism::new(2, 1).shard(&model, rank).unwrap())
+});
 
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Serving {
-    Waiting(usize),
-    Leg { offer: usize, leg: usize, ended: bool },
-}
-
-impl Claim {
-    pub(super) fn frame(&self, body: Body) -> Frame {
-        Frame { about: self.delivery, session: self.session, body }
-    }
+/// A prompt's one key is its index.
+pub(super) fn table_of(prompt: usize) -> Arc<BlockTable> {
+    let keys = [[prompt as u8]].into_iter().collect();
+    Arc::new(BlockTable { keys, key_tokens: 1, tokens: 0..1, slots: Vec::new() })
 }
 
 impl World {
-    pub(super) fn offer(&mut self, process: usize, prompt: usize) {
-        let offer = self.offers.len();
-        self.offers.push(Offer::new(process, prompt, self.rng.u32(..3) == 0));
-        for by_key in [true, false] {
-            while let Some(index) = self.waiting.iter().position(|claim| {
-                self.has_room(offer, claim) && (!by_key || self.matches(offer, claim))
-            }) {
-                let claim = self.waiting.remove(index);
-                self.note(Situation::RequestBeforeOffer, true);
-                self.admit(offer, claim);
-            }
-        }
+    /// `None` if the process has `max_sessions` already.
+    pub(super) fn start_offer(
+        &mut self,
+        process: usize,
+        prompt: usize,
+        is_dedicated: bool,
+    ) -> Option<NewOffer<usize>> {
+        let admitted = self.processes[process].admission.open_session().is_ok();
+        self.check_admission(process, admitted).then_some(())?;
+        let (handle, made, streaming) = (self.offers.len(), self.steps, self.rng.u32(..3) == 0);
+        let finished = !streaming;
+        self.offers.push(Offer {
+            process,
+            prompt,
+            made,
+            is_dedicated,
+            finished,
+            streaming,
+            ..Offer::default()
+        });
+        let request_id = self.prompts[prompt].request_id.as_str().into();
+        Some(NewOffer { id: handle as u64, handle, request_id, table: table_of(prompt) })
     }
 
-    pub(super) fn claim(&mut self, connection: usize, frame: &Frame) {
-        if self.serving(connection, frame).is_some() {
+    pub(super) fn stop_offer(&mut self, offer: usize, cause: Cause) {
+        self.offers[offer].stopped = true;
+        self.feed(self.offers[offer].process, |matcher| matcher.stop_offer(offer as u64, cause));
+    }
+
+    pub(super) fn add_request(&mut self, connection: usize, info: RequestInfo) {
+        let [source, target] = self.connections[connection].ends.each_ref().map(|end| end.process);
+        let request = Request {
+            link: connection as u64,
+            target: Rc::new(TARGET_SHARDS[self.processes[target].rank].clone()),
+            target_ranks: self.ranks[TARGET].len(),
+            silent: self.processes[source].rank % self.replicas != info.turn as usize,
+            confirms: self.version > 1,
+            arrived: self.now(),
+            peer: Asker {
+                connection,
+                delivery: info.session.counter as usize,
+                arrived: self.steps,
+            },
+            info,
+        };
+        self.feed(source, |matcher| matcher.add_request(request));
+    }
+
+    pub(super) fn abort(&mut self, process: usize, request_id: &str) {
+        let now = self.now();
+        self.processes[process].aborted.push(request_id.into());
+        if !self.feed(process, |matcher| matcher.abort(request_id, now)) {
             return;
         }
-        let claim = Claim { connection, session: frame.session, delivery: frame.about };
-        let candidates = (0..self.offers.len()).filter(|&offer| self.has_room(offer, &claim));
-        if let Some(offer) = candidates.min_by_key(|&offer| !self.matches(offer, &claim)) {
-            return self.admit(offer, claim);
+        for delivery in self.deliveries.iter_mut().filter(|it| it.process == process) {
+            if self.prompts[delivery.prompt].request_id == request_id {
+                delivery.mailbox.push_back(TargetInput::Stop(Cause::Aborted));
+            }
         }
-        self.set_serving(&claim, Some(Serving::Waiting(claim.delivery)));
-        self.waiting.push(claim);
+        for connection in 0..self.connections.len() {
+            if self.connections[connection].ends[TARGET].process == process {
+                self.send(connection, SOURCE, &Message::Abort { request_id: request_id.into() });
+            }
+        }
     }
 
-    pub(super) fn probe(&mut self, connection: usize, frame: &Frame, cause: &Cause) {
-        match self.serving(connection, frame) {
-            Some(Serving::Waiting(delivery)) => {
-                self.note(Situation::RequestWithdrawn, true);
-                let named = |it: &Claim| it.delivery == delivery && it.connection == connection;
-                return self.turn_away(named, cause);
-            }
-            Some(Serving::Leg { offer, leg, ended }) => {
-                self.offers[offer].mailbox.push_back(SourceInput::Stop(leg, cause.clone()));
-                if !ended {
-                    return;
+    pub(super) fn feed<T>(
+        &mut self,
+        process: usize,
+        input: impl FnOnce(&mut Matcher<Asker, usize>) -> T,
+    ) -> T {
+        let result = input(&mut self.processes[process].matcher);
+        while let Some(action) = self.processes[process].matcher.next_action() {
+            self.trace("   ", &action);
+            match action {
+                MatchAction::Serve(offer, request) => self.serve(offer, &request),
+                MatchAction::Tell(offer, event) => {
+                    if event == OfferEvent::AllClaimed {
+                        self.check_claimed(offer);
+                    }
+                    let is_discard = matches!(event, OfferEvent::Leg(_, LegEvent::Discard(_)));
+                    self.note(Situation::LeftoverDiscarded, is_discard);
+                    self.note(Situation::OfferAborted, event == OfferEvent::Stop(Cause::Aborted));
+                    self.offers[offer].mailbox.push_back(SourceInput::Event(event));
+                }
+                MatchAction::Send(asker, message) => self.send(asker.connection, TARGET, &message),
+                MatchAction::Refuse(request, cause) => self.refuse(&request, cause),
+                MatchAction::AskProvider(query, _) => self.processes[process].queries.push(query),
+                MatchAction::ServeFromStore(request) => {
+                    match self.start_offer(
+                        process,
+                        self.deliveries[request.peer.delivery].prompt,
+                        true,
+                    ) {
+                        Some(new) => {
+                            self.processes[process].matcher.add_dedicated_offer(new, request)
+                        }
+                        None => self.refuse(&request, Cause::Refused(String::new())),
+                    }
                 }
             }
-            None => {}
         }
-        let body = Body::WriteDone(WriteDone::nothing(frame.session, cause.clone()));
-        let connection = &mut self.connections[connection];
-        connection.vouchers.push((connection.puts_posted, Frame { body, ..*frame }));
+        result
     }
 
-    pub(super) fn turn_away(&mut self, doomed: impl Fn(&Claim) -> bool, cause: &Cause) {
-        while let Some(index) = self.waiting.iter().position(&doomed) {
-            let claim = self.waiting.remove(index);
-            self.set_serving(&claim, None);
-            let done = WriteDone::nothing(claim.session, cause.clone());
-            self.send(claim.connection, TARGET, claim.frame(Body::WriteDone(done)));
+    fn serve(&mut self, offer: usize, request: &Request<Asker>) {
+        let (state, asker) = (&self.offers[offer], request.peer);
+        assert!(!state.stopped, "S5: an offer that had been stopped took a request");
+        assert!(!self.has_aborted(state.process, state.prompt), "an aborted request was served");
+        let reached = [
+            (Situation::RequestBeforeOffer, asker.arrived < state.made && !state.is_dedicated),
+            (
+                Situation::OfferOfAnotherPrompt,
+                state.prompt != self.deliveries[asker.delivery].prompt,
+            ),
+            (Situation::ProviderOrStoreServes, state.is_dedicated),
+            (Situation::ReplicaReleased, request.silent),
+        ];
+        reached.into_iter().for_each(|(situation, holds)| self.note(situation, holds));
+        let state = &mut self.offers[offer];
+        state.served.push(asker);
+        if !request.silent {
+            state.requests.push((request.key(), asker));
+            state.mailbox.push_back(SourceInput::RequestInfo);
         }
     }
 
-    pub(super) fn serving(&self, connection: usize, frame: &Frame) -> Option<Serving> {
-        let claims = &self.connections[connection].claims;
-        let &(_, serving) = claims.iter().find(|(session, _)| *session == frame.session)?;
-        let delivery = match serving {
-            Serving::Waiting(delivery) => delivery,
-            Serving::Leg { offer, leg, .. } => self.offers[offer].claims[leg].delivery,
-        };
-        assert_eq!(delivery, frame.about, "S5: a message reached another attempt");
-        Some(serving)
-    }
-
-    pub(super) fn set_serving(&mut self, claim: &Claim, serving: Option<Serving>) {
-        let claims = &mut self.connections[claim.connection].claims;
-        claims.retain(|(session, _)| *session != claim.session);
-        claims.extend(serving.map(|serving| (claim.session, serving)));
-    }
-
-    pub(super) fn matches(&self, offer: usize, claim: &Claim) -> bool {
-        self.offers[offer].prompt == self.deliveries[claim.delivery].prompt
-    }
-
-    fn has_room(&self, offer: usize, claim: &Claim) -> bool {
-        let (offer, asking) = (&self.offers[offer], &self.deliveries[claim.delivery]);
-        let position = |claim: &Claim| self.processes[self.deliveries[claim.delivery].process].rank;
-        offer.open
-            && offer.process == self.connections[claim.connection].ends[SOURCE].process
-            && self.prompts[offer.prompt].request_id == self.prompts[asking.prompt].request_id
-            && offer.claims.iter().all(|other| position(other) != position(claim))
-    }
-
-    fn admit(&mut self, offer: usize, claim: Claim) {
-        self.note(Situation::OfferOfAnotherPrompt, !self.matches(offer, &claim));
-        let leg = self.offers[offer].claims.len();
-        self.set_serving(&claim, Some(Serving::Leg { offer, leg, ended: false }));
-        let offer = &mut self.offers[offer];
-        offer.claims.push(claim);
-        offer.mailbox.push_back(SourceInput::RequestInfo);
-        if offer.claims.len() == self.ranks[TARGET].len() {
-            offer.open = false;
-            offer.mailbox.push_back(SourceInput::AllClaimed);
-        }
+    fn refuse(&mut self, request: &Request<Asker>, cause: Cause) {
+        self.note(Situation::RequestWithdrawn, cause == Cause::Cancelled);
+        self.note(Situation::RequestAborted, cause == Cause::Aborted);
+        self.note(Situation::RequestOverLimit, matches!(cause, Cause::Refused(_)));
+        let done = WriteDone::nothing(request.info.session, cause);
+        self.send(request.peer.connection, TARGET, &Message::WriteDone(done));
     }
 }

@@ -3,34 +3,11 @@
 use std::ops::Range;
 
 use super::Situation;
-use super::world::{MAX_LAYERS, World};
+use super::state::{Cell, Content, Slot, World};
 use crate::formatter::Slice;
 
 /// A layer of state costs more than a layer of a block, so that mixing them up shows (S7).
 pub(super) const STATE_BYTES: u64 = 7;
-
-#[derive(Default)]
-pub(super) struct Slot {
-    /// The delivery that holds it, quarantined or not. Otherwise it is the caller's.
-    pub(super) holder: Option<usize>,
-    pub(super) layers: [Option<Content>; MAX_LAYERS],
-}
-
-/// One layer of one block. The state counts as the block after the last.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Cell {
-    pub(super) block: u32,
-    pub(super) layer: u32,
-}
-
-/// Stands for a cell's bytes, and says where they came from.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Content {
-    pub(super) prompt: usize,
-    pub(super) cell: Cell,
-    pub(super) pinned: bool,
-    pub(super) produced: bool,
-}
 
 /// The cells of a slice, in the order in which they travel.
 pub(super) fn cells(slice: &Slice, share: &Range<u32>, blocks: u32) -> Vec<Cell> {
@@ -67,7 +44,7 @@ impl World {
     pub(super) fn read(&mut self, offer: usize, cell: Cell) -> Content {
         let state = &self.offers[offer];
         let (prompt, pinned) = (state.prompt, state.releases == 0);
-        let (held, has_state) = self.prompts[prompt].held[self.processes[state.process].rank];
+        let (held, has_state) = self.prompts[prompt].held[self.stage_of(state.process)];
         let produced = if cell.block == self.prompts[prompt].blocks {
             has_state && state.finished
         } else {

@@ -1,24 +1,26 @@
 //! Runs the real state machines on a simulated network, under faults. See `docs/simulation.md`.
 //!
-//! `desk`, `source`, `target` and `network` mirror the actors in `session/`, and must change when
-//! those do. `KVFERRY_TEST_SEED` is the first seed, and `KVFERRY_TEST_CASES` how many follow. A
+//! Every decision is made by the code in `protocol`. The files here stand in for the actors that
+//! carry those out, and for memory and links. `KVFERRY_TEST_SEED` is the first seed, and `KVFERRY_TEST_CASES` how many follow. A
 //! seed alone runs just that one, and prints its steps.
 
+mod callers;
 mod faults;
 mod matching;
 mod memory;
 mod network;
+mod overload;
 mod rules;
 mod schedule;
 mod source;
+mod state;
 mod target;
-mod world;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, panic, thread};
 
-use self::world::World;
+use self::state::World;
 
 const CASES: u64 = 10_000;
 
@@ -45,6 +47,14 @@ situations![
     RequestBeforeOffer,
     RequestWithdrawn,
     OfferOfAnotherPrompt,
+    LeftoverDiscarded,
+    ReplicaReleased,
+    ProviderOrStoreServes,
+    GrantOfEndedRequest,
+    OfferAborted,
+    RequestAborted,
+    SessionOverLimit,
+    RequestOverLimit,
     SlotReused,
     FrameOutOfOrder,
     MessageOfEndedSession,
@@ -74,7 +84,7 @@ struct Tally {
 fn the_safety_rules_hold_under_faults() {
     let setting = |name| env::var(name).ok().map(|n| n.parse::<u64>().expect("a number"));
     let (first, cases) = match (setting("KVFERRY_TEST_SEED"), setting("KVFERRY_TEST_CASES")) {
-        (Some(seed), None) => return World::new(seed, true).run(),
+        (Some(seed), None) => return (overload::run(seed), World::new(seed, true).run()).1,
         (first, cases) => (first.unwrap_or(0), cases.unwrap_or(CASES)),
     };
     // Seeds are handed out in order, so the lowest that fails is found on any number of threads.
@@ -122,5 +132,6 @@ fn a_seed_replays_exactly() {
 fn finished(seed: u64) -> World {
     let mut world = World::new(seed, false);
     world.run();
+    overload::run(seed);
     world
 }

@@ -1,96 +1,11 @@
 //! Connections, and the peer actor at each of their ends.
 
-use std::collections::VecDeque;
-
 use super::Situation;
-use super::matching::Serving;
-use super::memory::{Cell, Content};
-use super::source::SourceInput;
-use super::target::{Route, TargetInput};
-use super::world::{SOURCE, TARGET, World};
-use crate::formatter::Slice;
-use crate::wire::{SessionId, WriteDone};
-use crate::{Cause, Lane};
-
-#[derive(Debug, Clone)]
-pub(super) struct Frame {
-    /// The delivery that it is really about. Only the rules and the trace may go by this.
-    pub(super) about: usize,
-    pub(super) session: SessionId,
-    pub(super) body: Body,
-}
-
-#[derive(Debug, Clone)]
-pub(super) enum Body {
-    Request,
-    WriteDone(WriteDone),
-    Received,
-    Probe(Cause),
-    Chunk(Slice, Payload),
-}
-
-/// A link reads a chunk out of the pool some time after it was queued (S4).
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Payload {
-    Unread(usize, Cell),
-    Read(Content),
-}
-
-/// It reads the source's pool as late as it can: when it lands.
-pub(super) struct Put {
-    pub(super) number: u64,
-    pub(super) offer: usize,
-    pub(super) delivery: usize,
-    pub(super) cell: Cell,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub(super) enum State {
-    #[default]
-    Open,
-    /// It neither sends nor receives, but puts still land.
-    Closing,
-    Gone,
-}
-
-#[derive(Default)]
-pub(super) struct End {
-    pub(super) process: usize,
-    pub(super) state: State,
-    /// Frames on their way here, in order, and whether each has arrived.
-    pub(super) inbound: VecDeque<(Frame, bool)>,
-    /// The peer actor's mailbox. `None` says that the link has closed.
-    pub(super) mailbox: VecDeque<Option<Frame>>,
-}
-
-#[derive(Default)]
-pub(super) struct Connection {
-    pub(super) ends: [End; 2],
-    /// Nothing sent from now on arrives, and each end finds that out in its own time.
-    pub(super) broken: bool,
-    pub(super) puts: Vec<Put>,
-    pub(super) puts_posted: u64,
-    pub(super) routes: Vec<Route>,
-    pub(super) claims: Vec<(SessionId, Serving)>,
-    /// Answers to probes that wait until this many puts have landed.
-    pub(super) vouchers: Vec<(u64, Frame)>,
-}
-
-impl Connection {
-    pub(super) fn is_open(&self, side: usize) -> bool {
-        self.ends[side].state == State::Open
-    }
-
-    /// How a flush of the first `puts` has ended, if it has.
-    pub(super) fn flushed(&self, puts: u64) -> Option<bool> {
-        let landed = self.puts.iter().all(|put| put.number >= puts);
-        if self.is_open(SOURCE) { landed.then_some(true) } else { Some(false) }
-    }
-}
-
-pub(super) fn lost() -> Cause {
-    Cause::PeerLost(String::new())
-}
+use super::state::{Connection, Content, End, Frame, LinkState, Payload, Route, SOURCE, TARGET};
+use super::state::{TargetInput, World, lost};
+use crate::Lane;
+use crate::protocol::{LegEvent, RequestKey};
+use crate::wire::{Message, SessionId, WriteDone};
 
 impl World {
     /// The open connection from `target` to whoever it last found at a source rank's address.
@@ -123,7 +38,7 @@ impl World {
         if connection.is_open(side) {
             connection.broken = true;
             let end = &mut connection.ends[side];
-            end.state = State::Closing;
+            end.state = LinkState::Closing;
             end.inbound.clear();
             end.mailbox.push_back(None);
         }
@@ -131,10 +46,19 @@ impl World {
 
     pub(super) fn closes_finished(&self, process: usize, side: usize) -> bool {
         let mut ends = self.connections.iter().map(|it| &it.ends[side]);
-        ends.all(|end| end.process != process || end.state != State::Closing)
+        ends.all(|end| end.process != process || end.state != LinkState::Closing)
     }
 
-    pub(super) fn send(&mut self, connection: usize, to: usize, frame: Frame) {
+    /// A message passes through the real encoding, which leaves out what the version lacks.
+    pub(super) fn send(&mut self, connection: usize, to: usize, message: &Message) {
+        let mut bytes = Vec::new();
+        if message.encode(self.version, &mut bytes) {
+            let decoded = Message::decode(self.version, &bytes).ok().flatten().expect("it decodes");
+            self.send_frame(connection, to, Frame::Message(decoded));
+        }
+    }
+
+    pub(super) fn send_frame(&mut self, connection: usize, to: usize, frame: Frame) {
         let connection = &mut self.connections[connection];
         if !connection.broken {
             connection.ends[to].inbound.push_back((frame, false));
@@ -150,12 +74,14 @@ impl World {
         while let Some((frame, _)) =
             self.connections[connection].ends[side].inbound.pop_front_if(|(_, arrived)| *arrived)
         {
-            match frame.body {
-                Body::Chunk(ref slice, payload) => {
+            match frame {
+                Frame::Chunk(session, slice, payload) => {
                     let content = self.content_of(payload);
-                    self.place(connection, &frame, slice, content);
+                    self.place(connection, session, &slice, content);
                 }
-                _ => self.connections[connection].ends[side].mailbox.push_back(Some(frame)),
+                Frame::Message(it) => {
+                    self.connections[connection].ends[side].mailbox.push_back(Some(it))
+                }
             }
         }
     }
@@ -164,7 +90,7 @@ impl World {
     pub(super) fn drain(&mut self, connection: usize) {
         let mut inbound = std::mem::take(&mut self.connections[connection].ends[TARGET].inbound);
         for (frame, _) in &mut inbound {
-            if let Body::Chunk(_, payload) = &mut frame.body {
+            if let Frame::Chunk(_, _, payload) = frame {
                 *payload = Payload::Read(self.content_of(*payload));
             }
         }
@@ -182,37 +108,60 @@ impl World {
     pub(super) fn run_peer(&mut self, connection: usize, side: usize) {
         let input = self.connections[connection].ends[side].mailbox.pop_front().flatten();
         self.trace("  peer", &input);
-        let Some(frame) = input else { return self.peer_dropped(connection, side) };
-        match &frame.body {
-            Body::Request => self.claim(connection, &frame),
-            Body::Probe(cause) => self.probe(connection, &frame, cause),
-            Body::Received => {
-                if let Some(Serving::Leg { offer, leg, .. }) = self.serving(connection, &frame) {
-                    self.offers[offer].mailbox.push_back(SourceInput::Received(leg));
+        let Some(message) = input else { return self.peer_dropped(connection, side) };
+        let process = self.connections[connection].ends[side].process;
+        let key = |session| RequestKey { link: connection as u64, session };
+        match message {
+            Message::RequestInfo(info) => self.add_request(connection, info),
+            Message::Confirm { session } => self.feed(process, |it| it.confirm(key(session))),
+            Message::Grant { session } => {
+                self.feed(process, |it| it.tell_leg(key(session), LegEvent::Granted))
+            }
+            Message::Received { session } => {
+                self.feed(process, |it| it.tell_leg(key(session), LegEvent::Received))
+            }
+            Message::Probe { session, cause } => {
+                if self.feed(process, |matcher| matcher.probe(key(session), cause.clone())) {
+                    let (answer, link) =
+                        (WriteDone::nothing(session, cause), &mut self.connections[connection]);
+                    link.vouchers.push((link.puts_posted, Message::WriteDone(answer)));
                 }
             }
-            Body::WriteDone(done) => {
-                if done.burst.is_some() && done.lane == Some(Lane::Packed) {
-                    self.send(connection, SOURCE, Frame { body: Body::Received, ..frame });
+            Message::Abort { request_id } => self.abort(process, &request_id),
+            Message::Matched { session } => {
+                match self.route_of(connection, session) {
+                    Some(route) => route.owes_confirmation = true,
+                    None => self.send(connection, SOURCE, &Message::Confirm { session }),
                 }
-                let route = self.route_of(connection, &frame).map(|it| (it.delivery, it.leg));
-                self.note(Situation::MessageOfEndedSession, route.is_none());
-                if let Some((delivery, leg)) = route {
-                    let from = self.connections[connection].ends[SOURCE].process;
-                    let state = &mut self.deliveries[delivery];
-                    assert_eq!(from, state.legs[leg].source, "S5: another incarnation was heard");
-                    state.mailbox.push_back(TargetInput::WriteDone(leg, done.clone()));
-                }
+                self.tell_delivery(connection, session, message);
             }
-            Body::Chunk(..) => unreachable!("chunks skip the mailbox"),
+            Message::WriteDone(WriteDone { session, burst, lane, .. }) => {
+                if burst.is_some() && lane == Some(Lane::Packed) {
+                    self.send(connection, SOURCE, &Message::Received { session });
+                }
+                self.tell_delivery(connection, session, message);
+            }
+            Message::NoOffer { session } | Message::ReadyToWrite { session } => {
+                self.tell_delivery(connection, session, message);
+            }
+            other => unreachable!("{other:?} is not simulated"),
         }
     }
 
-    pub(super) fn route_of(&mut self, connection: usize, frame: &Frame) -> Option<&mut Route> {
+    pub(super) fn route_of(&mut self, connection: usize, session: SessionId) -> Option<&mut Route> {
         let routes = &mut self.connections[connection].routes;
-        let route = routes.iter_mut().find(|route| route.session == frame.session)?;
-        assert_eq!(route.delivery, frame.about, "S5: a message reached another attempt");
-        Some(route)
+        routes.iter_mut().find(|route| route.delivery as u64 == session.counter)
+    }
+
+    fn tell_delivery(&mut self, connection: usize, session: SessionId, message: Message) {
+        let route = self.route_of(connection, session).map(|route| (route.delivery, route.leg));
+        let Some((delivery, leg)) = route else {
+            return self.note(Situation::MessageOfEndedSession, true);
+        };
+        let (from, state) =
+            (self.connections[connection].ends[SOURCE].process, &mut self.deliveries[delivery]);
+        assert_eq!(from, state.legs[leg].source, "S5: another incarnation was heard");
+        state.mailbox.push_back(TargetInput::Message(leg, message));
     }
 
     fn content_of(&mut self, payload: Payload) -> Content {
@@ -223,18 +172,13 @@ impl World {
     }
 
     fn peer_dropped(&mut self, connection: usize, side: usize) {
-        let Connection { routes, claims, .. } = &self.connections[connection];
-        if side == TARGET {
-            for route in routes {
-                self.deliveries[route.delivery].mailbox.push_back(TargetInput::PeerLost(route.leg));
-            }
-            return;
+        let Connection { routes, ends, .. } = &self.connections[connection];
+        if side == SOURCE {
+            return self
+                .feed(ends[side].process, |matcher| matcher.link_lost(connection as u64, &lost()));
         }
-        for &(_, serving) in claims {
-            if let Serving::Leg { offer, leg, .. } = serving {
-                self.offers[offer].mailbox.push_back(SourceInput::Stop(leg, lost()));
-            }
+        for route in routes {
+            self.deliveries[route.delivery].mailbox.push_back(TargetInput::PeerLost(route.leg));
         }
-        self.turn_away(|claim| claim.connection == connection, &lost());
     }
 }

@@ -3,9 +3,8 @@
 //! Rules that concern a single write or message are asserted where that happens.
 
 use super::Situation;
-use super::memory::{Cell, STATE_BYTES};
-use super::network::State;
-use super::world::{TARGET, World};
+use super::memory::STATE_BYTES;
+use super::state::{Asker, Cell, LinkState, SOURCE, TARGET, TargetLeg, World};
 use crate::protocol::Verdict;
 use crate::{Cause, Lane};
 
@@ -17,7 +16,7 @@ impl World {
     pub(super) fn check_step(&self) {
         assert!(self.steps < STEP_LIMIT, "S8: the engines never go idle");
         for connection in &self.connections {
-            if connection.ends[TARGET].state != State::Gone {
+            if connection.ends[TARGET].state != LinkState::Gone {
                 let safe = connection.puts.iter().all(|put| self.holds(put.delivery, put.cell));
                 assert!(safe, "S3: a slot was returned while a put can still land in it");
             }
@@ -27,8 +26,56 @@ impl World {
         for offer in self.offers.iter().filter(|offer| offer.releases > 0) {
             let once = offer.releases == 1 && offer.machine.has_ended();
             assert!(once, "S4: pins are released once, by a session that has ended");
-            let done = offer.legs.iter().filter(|leg| leg.said_last).count();
-            assert_eq!(done, offer.claims.len(), "S4: pins were released under a running leg");
+            let done = offer.requests.is_empty() && offer.legs.iter().all(|leg| leg.said_last);
+            assert!(done, "S4: pins were released under a running leg");
+        }
+    }
+
+    /// Returns `admitted`, which must be whether the process had room for another session.
+    pub(super) fn check_admission(&mut self, process: usize, admitted: bool) -> bool {
+        let offers = self.offers.iter().filter(|it| it.process == process && it.releases == 0);
+        let deliveries =
+            self.deliveries.iter().filter(|it| it.process == process && it.outcome.is_none());
+        let has_room = offers.count() + deliveries.count() < self.max_sessions;
+        assert_eq!(admitted, has_room, "S8: admission disagrees with `max_sessions`");
+        self.note(Situation::SessionOverLimit, !admitted);
+        admitted
+    }
+
+    /// An offer is used up only by attempts that had not been given up before it was made. A target
+    /// that gave one up must have waited for its outcome, or its request must have been waiting.
+    pub(super) fn check_claimed(&self, offer: usize) {
+        let offer = &self.offers[offer];
+        let is_leftover = |asker: &&Asker| {
+            let it = &self.deliveries[asker.delivery];
+            let failed = it.machine.cause().is_some_and(|cause| !cause.is_shortfall());
+            let ended = it.outcome.as_ref().is_some_and(|(at, _)| *at < offer.made) && !it.unheard;
+            let waited =
+                asker.arrived < offer.made && it.cancelled.is_some_and(|at| at < offer.made);
+            failed && (ended || (waited && self.version > 1))
+        };
+        let current = offer.served.iter().filter(|asker| !is_leftover(asker)).count();
+        let is_sound = offer.is_dedicated || current >= self.ranks[TARGET].len();
+        assert!(is_sound, "S5: an earlier attempt used up a later one's offer");
+    }
+
+    /// When nothing else can happen, no session may still wait for a request that is known to be over.
+    pub(super) fn check_aborts(&self) {
+        for offer in self.offers.iter().filter(|it| it.releases == 0 && self.runs(it.process)) {
+            assert!(!self.has_aborted(offer.process, offer.prompt), "an aborted offer goes on");
+        }
+        for it in self.deliveries.iter().filter(|it| it.outcome.is_none() && self.runs(it.process))
+        {
+            assert!(!self.has_aborted(it.process, it.prompt), "an aborted delivery goes on");
+            for leg in it.legs.iter().take(self.lanes.len()).filter(|leg| leg.last_bytes.is_none())
+            {
+                let is_told =
+                    self.connections[leg.connection].is_open(SOURCE) && self.runs(leg.source);
+                assert!(
+                    !is_told || !self.has_aborted(leg.source, it.prompt),
+                    "a target missed an abort"
+                );
+            }
         }
     }
 
@@ -50,7 +97,17 @@ impl World {
                 assert!(content.pinned, "S4: {cell:?} was read after its pin was released");
             }
         }
-        let confirmed = state.legs.iter().map(|leg| leg.reported.0);
+        let legs = &state.legs[..state.legs.len().min(self.lanes.len())];
+        let may_write = |leg: &TargetLeg| {
+            self.lanes[self.stage_of(leg.source)] == Lane::Mapped
+                || self.version == 1
+                || leg.was_ready_to_write
+        };
+        assert!(
+            !quarantine || legs.iter().any(may_write),
+            "a source with nothing to write held slots"
+        );
+        let confirmed = legs.iter().map(|leg| leg.reported.0);
         assert_eq!(*blocks, confirmed.clone().min().unwrap_or(0), "S1: progress was lost");
         let uneven = confirmed.max().is_some_and(|most| most > *blocks);
         if self.calm {
@@ -62,13 +119,13 @@ impl World {
 
         let committed =
             u64::from(layers) * (u64::from(*blocks) + u64::from(with_state) * STATE_BYTES);
-        let written: u64 = state.legs.iter().map(|leg| leg.reported.1).sum();
+        let written: u64 = legs.iter().map(|leg| leg.reported.1).sum();
         assert!(committed <= written, "S7: more bytes were committed than moved");
         assert!(cause.is_some() || committed == written, "S7: a success discarded bytes");
-        let sent: Option<u64> = state.legs.iter().map(|leg| leg.last_bytes).sum();
+        let sent: Option<u64> = legs.iter().map(|leg| leg.last_bytes).sum();
         assert!(sent.is_none_or(|sent| sent == written), "S7: the two ends disagree");
 
-        let used = |lane| *blocks > 0 && state.legs.iter().any(|leg| leg.lane == lane);
+        let used = |lane| *blocks > 0 && legs.iter().any(|leg| leg.lane == lane);
         let fault = cause.as_ref().is_some_and(|cause| !cause.is_shortfall());
         let reached = [
             (Situation::PackedCommit, used(Lane::Packed)),
@@ -103,9 +160,9 @@ impl World {
             let stopped = delivery.stopped || self.is_dead(delivery.process);
             assert!(stopped, "S8: the quarantine of delivery {index} is never lifted");
         }
-        for connection in self.connections.iter().filter(|connection| !connection.broken) {
-            let forgotten = connection.routes.is_empty() && connection.claims.is_empty();
-            assert!(forgotten, "S8: a connection remembers a session that has ended");
-        }
+        let forgotten = self.connections.iter().all(|it| it.broken || it.routes.is_empty());
+        assert!(forgotten, "S8: a connection remembers a session that has ended");
+        let mut living = self.processes.iter().enumerate().filter(|&(at, _)| !self.is_dead(at));
+        assert!(living.all(|(_, it)| it.matcher.is_empty()), "S8: a matcher remembers a session");
     }
 }

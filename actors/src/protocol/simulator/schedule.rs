@@ -1,14 +1,13 @@
-//! Picks what happens next. There is no clock: anything that can happen may be put off.
+//! Picks what happens next. Anything that can happen may be put off.
 
 use super::Situation;
 use super::faults::FAULTS;
-use super::network::{State, lost};
-use super::source::SourceInput;
-use super::target::TargetInput;
-use super::world::{Call, Health, SOURCE, TARGET, World};
-use crate::Cause;
+use super::state::{
+    Health, LinkState, SOURCE, SourceInput, TARGET, TIMEOUT, TargetInput, World, lost,
+};
+use crate::protocol::{LegEvent, OfferEvent};
 
-/// With the index of the call, process, connection, offer or delivery, and of its side or leg.
+/// Each step has the index of the call, process, connection, offer or delivery, and of its side or leg.
 #[derive(Debug, Clone, Copy)]
 enum Step {
     Call(usize),
@@ -21,7 +20,8 @@ enum Step {
     Vouch(usize),
     Source(usize),
     Produce(usize),
-    Turn(usize, usize),
+    Answer(usize),
+    Turn(usize),
     Flush(usize, usize),
     Route(usize),
     Target(usize),
@@ -35,7 +35,7 @@ struct Pace([u32; 10]);
 impl Pace {
     fn of(&self, step: Step) -> u32 {
         self.0[match step {
-            Step::Call(_) | Step::Produce(_) => 0,
+            Step::Call(_) | Step::Produce(_) | Step::Answer(_) => 0,
             Step::Arrive(_, side) => 1 + side,
             Step::Peer(..) => 3,
             Step::NoticeLoss(_, side) => 4 + side,
@@ -81,10 +81,11 @@ impl World {
     fn settle(&mut self, pace: &Pace, possible: &mut Vec<Step>) {
         loop {
             while self.step(pace, possible) {}
+            self.check_aborts();
             let expired = (0..self.deliveries.len())
                 .find_map(|delivery| self.expire_delivery(delivery))
                 .or_else(|| (0..self.offers.len()).find_map(|offer| self.expire_offer(offer)))
-                .or_else(|| self.sweep());
+                .or_else(|| self.expire_requests());
             if expired.is_none() {
                 return;
             }
@@ -93,10 +94,11 @@ impl World {
         }
     }
 
-    fn sweep(&mut self) -> Option<()> {
-        let mut connections = self.waiting.iter().map(|claim| claim.connection);
-        let late = connections.find(|&it| self.runs(self.connections[it].ends[SOURCE].process))?;
-        self.turn_away(|claim| claim.connection == late, &Cause::Deadline);
+    fn expire_requests(&mut self) -> Option<()> {
+        let waits =
+            |&at: &usize| self.runs(at) && self.processes[at].matcher.waiting_requests() > 0;
+        let (process, later) = ((0..self.processes.len()).find(waits)?, self.now() + 2 * TIMEOUT);
+        self.feed(process, |matcher| matcher.expire(later));
         Some(())
     }
 
@@ -130,17 +132,22 @@ impl World {
         }
         for (index, process) in self.processes.iter().enumerate() {
             allow(process.health == Health::Dead && !process.known_dead, Step::DeathKnown(index));
+            allow(self.runs(index) && !process.queries.is_empty(), Step::Answer(index));
+            allow(self.runs(index) && !process.scheduler.is_empty(), Step::Turn(index));
         }
         for (index, it) in self.connections.iter().enumerate() {
             for (side, end) in it.ends.iter().enumerate().filter(|(_, end)| self.runs(end.process))
             {
                 allow(!end.inbound.is_empty(), Step::Arrive(index, side));
                 allow(!end.mailbox.is_empty(), Step::Peer(index, side));
-                allow(it.broken && end.state == State::Open, Step::NoticeLoss(index, side));
-                allow(end.state == State::Closing, Step::FinishClosing(index, side));
+                allow(it.broken && end.state == LinkState::Open, Step::NoticeLoss(index, side));
+                allow(end.state == LinkState::Closing, Step::FinishClosing(index, side));
             }
             // The hardware lands a put, whatever state either process is in.
-            allow(!it.puts.is_empty() && it.ends[TARGET].state != State::Gone, Step::Land(index));
+            allow(
+                !it.puts.is_empty() && it.ends[TARGET].state != LinkState::Gone,
+                Step::Land(index),
+            );
             if let (Some(&(puts, _)), source) = (it.vouchers.first(), it.ends[SOURCE].process) {
                 let quiet = self.closes_finished(source, SOURCE) && it.flushed(puts).is_some();
                 allow(quiet && self.runs(source), Step::Vouch(index));
@@ -153,9 +160,8 @@ impl World {
             allow(!it.mailbox.is_empty(), Step::Source(index));
             allow(it.streaming, Step::Produce(index));
             for (leg, state) in it.legs.iter().enumerate() {
-                let connection = &self.connections[it.claims[leg].connection];
+                let connection = &self.connections[state.asker.connection];
                 let flushed = state.flush.and_then(|puts| connection.flushed(puts));
-                allow(state.wants_turn, Step::Turn(index, leg));
                 allow(flushed.is_some(), Step::Flush(index, leg));
             }
         }
@@ -180,42 +186,45 @@ impl World {
     fn take(&mut self, step: Step) {
         match step {
             Step::Call(index) => {
-                let call @ Call { side, rank, prompt } = self.calls.swap_remove(index);
+                let call = self.calls.swap_remove(index);
                 self.trace("  call", call);
-                let submit = if side == SOURCE { Self::offer } else { Self::deliver };
-                submit(self, self.ranks[side][rank], prompt);
+                self.call(call);
             }
+            Step::Answer(process) => self.answer_query(process),
             Step::DeathKnown(process) => self.processes[process].known_dead = true,
             Step::Arrive(connection, side) => self.arrive(connection, side),
             Step::Peer(connection, side) => self.run_peer(connection, side),
             Step::NoticeLoss(connection, side) => self.close(connection, side),
             Step::FinishClosing(connection, side) => {
-                self.connections[connection].ends[side].state = State::Gone;
-                let doomed = side == TARGET && !self.connections[connection].puts.is_empty();
-                self.note(Situation::PutDiesWithConnection, doomed);
+                self.connections[connection].ends[side].state = LinkState::Gone;
+                let is_cut = side == TARGET && !self.connections[connection].puts.is_empty();
+                self.note(Situation::PutDiesWithConnection, is_cut);
             }
             Step::Land(connection) => self.land(connection),
             Step::Vouch(connection) => {
                 // A flush fails only on a closed link, which sends nothing.
                 let (_, answer) = self.connections[connection].vouchers.remove(0);
-                self.send(connection, TARGET, answer);
+                self.send(connection, TARGET, &answer);
             }
             Step::Source(offer) => {
                 let input = self.offers[offer].mailbox.pop_front().expect("it was listed");
                 self.run_source(offer, input);
             }
             Step::Produce(offer) => self.produce(offer),
-            Step::Turn(offer, leg) => {
-                self.offers[offer].legs[leg].wants_turn = false;
-                self.offers[offer].mailbox.push_back(SourceInput::Transmit(leg));
+            Step::Turn(process) => {
+                let (now, has_ended) =
+                    (self.now(), |&(offer, _): &(usize, _)| self.offers[offer].releases > 0);
+                if let Some(turn) = self.processes[process].scheduler.pop(now, |_| true, has_ended)
+                {
+                    self.offers[turn.leg.0].mailbox.push_back(SourceInput::Transmit(turn.leg.1));
+                }
             }
             Step::Flush(offer, leg) => {
                 let state = &mut self.offers[offer];
                 state.legs[leg].flush = None;
-                let landed = self.connections[state.claims[leg].connection].is_open(SOURCE);
-                let input =
-                    if landed { SourceInput::Flushed(leg) } else { SourceInput::Stop(leg, lost()) };
-                self.run_source(offer, input);
+                let landed = self.connections[state.legs[leg].asker.connection].is_open(SOURCE);
+                let failed = SourceInput::Event(OfferEvent::Leg(leg, LegEvent::Stop(lost())));
+                self.run_source(offer, if landed { SourceInput::Flushed(leg) } else { failed });
             }
             Step::Route(delivery) => self.run_target(delivery, TargetInput::Routed),
             Step::Target(delivery) => {

@@ -1,91 +1,36 @@
-//! The source's actor, around the real [`SourceMachine`].
+//! The source's actor, around the real `SourceMachine`.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::Situation;
-use super::matching::{Claim, Serving};
 use super::memory::{STATE_BYTES, cells};
-use super::network::{Body, Payload, Put, lost};
-use super::world::{MAX_LAYERS, SOURCE, TARGET, World};
+use super::state::{
+    Asker, Frame, Payload, Put, SOURCE, SourceInput, SourceLeg, TARGET, TIMEOUT, World, lost,
+};
+use crate::Lane;
 use crate::formatter::Slice;
-use crate::protocol::{Demand, SourceAction, SourceMachine, Supply};
-use crate::wire::WriteDone;
-use crate::{Cause, Lane};
-
-#[derive(Debug)]
-pub(super) enum SourceInput {
-    RequestInfo,
-    Format(usize),
-    Preprocess(usize),
-    Transmit(usize),
-    Flushed(usize),
-    Uncongested(usize),
-    Postprocess,
-    AllClaimed,
-    /// Prefill has written more: one layer up to a block, or else everything.
-    Grow(Option<(u32, u32)>),
-    Received(usize),
-    Stop(usize, Cause),
-    Abort(Cause),
-}
-
-#[derive(Default)]
-pub(super) struct Offer {
-    pub(super) process: usize,
-    pub(super) prompt: usize,
-    pub(super) machine: SourceMachine,
-    pub(super) mailbox: VecDeque<SourceInput>,
-    /// Whether the desk still seats claims with it.
-    pub(super) open: bool,
-    /// Those past the number of legs are admitted, but the session has not seen them.
-    pub(super) claims: Vec<Claim>,
-    pub(super) legs: Vec<Leg>,
-    /// Blocks written in each layer of a streamed offer.
-    pub(super) ready: [u32; MAX_LAYERS],
-    pub(super) finished: bool,
-    /// Whether the caller has more to add.
-    pub(super) streaming: bool,
-    pub(super) releases: u32,
-}
-
-#[derive(Default)]
-pub(super) struct Leg {
-    lane: Option<Lane>,
-    /// Cells of the current slice that are posted.
-    cursor: usize,
-    bytes: u64,
-    pub(super) wants_turn: bool,
-    /// The number of puts that a flush in progress covers.
-    pub(super) flush: Option<u64>,
-    pub(super) said_last: bool,
-}
-
-impl Offer {
-    pub(super) fn new(process: usize, prompt: usize, streaming: bool) -> Self {
-        Self { process, prompt, open: true, finished: !streaming, streaming, ..Self::default() }
-    }
-}
+use crate::protocol::{Demand, SourceAction, Supply, Turn};
+use crate::wire::{Message, WriteDone};
 
 impl World {
     pub(super) fn produce(&mut self, offer: usize) {
         let state = &self.offers[offer];
-        let layer = self.rng.u32(self.layers_of(self.processes[state.process].rank));
+        let layer = self.rng.u32(self.layers_of(self.stage_of(state.process)));
         let blocks = self.rng.u32(1..=self.prompts[state.prompt].blocks);
-        let growth = (self.rng.u32(..3) > 0).then_some((layer, blocks));
-        self.offers[offer].streaming = growth.is_some();
-        self.offers[offer].mailbox.push_back(SourceInput::Grow(growth));
+        let update = (self.rng.u32(..3) > 0).then_some((layer, blocks));
+        self.offers[offer].streaming = update.is_some();
+        self.offers[offer].mailbox.push_back(SourceInput::Update(update));
     }
 
     pub(super) fn run_source(&mut self, offer: usize, input: SourceInput) {
         self.trace("  source", &input);
-        let state = &mut self.offers[offer];
+        let (stage, state) = (self.stage_of(self.offers[offer].process), &mut self.offers[offer]);
         match input {
             SourceInput::Postprocess => self.release(offer),
             _ if state.machine.has_ended() => {}
             SourceInput::RequestInfo => self.add_legs(offer),
             SourceInput::Format(leg) => {
-                let allowed = self.lanes[self.processes[state.process].rank];
+                let allowed = self.lanes[stage];
                 let short_runs = allowed == Lane::Put && self.rng.u32(..6) == 0;
                 let lane = if short_runs { Lane::Packed } else { allowed };
                 state.machine.formatted(leg, lane);
@@ -96,9 +41,8 @@ impl World {
             SourceInput::Transmit(leg) => self.transmit(offer, leg),
             SourceInput::Flushed(leg) => state.machine.flushed(leg),
             SourceInput::Uncongested(leg) => state.machine.has_room(leg),
-            SourceInput::AllClaimed => state.machine.all_claimed(),
-            SourceInput::Grow(growth) => {
-                match growth {
+            SourceInput::Update(update) => {
+                match update {
                     Some((layer, blocks)) => {
                         state.ready[layer as usize] = state.ready[layer as usize].max(blocks);
                     }
@@ -106,13 +50,7 @@ impl World {
                 }
                 (0..state.legs.len()).for_each(|leg| self.supply(offer, leg));
             }
-            SourceInput::Received(leg) => state.machine.received(leg),
-            SourceInput::Stop(leg, cause) => state.machine.stop_leg(leg, cause),
-            SourceInput::Abort(cause) => {
-                state.open = false;
-                self.add_legs(offer);
-                self.offers[offer].machine.abort(cause);
-            }
+            SourceInput::Event(event) => state.machine.handle(event),
         }
         while let Some(action) = self.offers[offer].machine.next_action() {
             self.act(offer, action);
@@ -120,13 +58,23 @@ impl World {
     }
 
     fn add_legs(&mut self, offer: usize) {
-        let layers = self.layers_of(self.processes[self.offers[offer].process].rank);
-        let Offer { claims, legs, machine, .. } = &mut self.offers[offer];
-        for claim in &claims[legs.len()..] {
-            let wanted = &self.prompts[self.deliveries[claim.delivery].prompt];
-            let (blocks, state) = (wanted.blocks, wanted.wants_state);
-            machine.add_leg(Demand { layers: layers.clone(), blocks, state });
-            legs.push(Leg::default());
+        let stage = self.stage_of(self.offers[offer].process);
+        let needs_grant = self.lanes[stage] == Lane::Put && self.version > 1;
+        for (key, asker) in std::mem::take(&mut self.offers[offer].requests) {
+            let wanted = &self.prompts[self.deliveries[asker.delivery].prompt];
+            let (layers, blocks, state) =
+                (self.layers_of(stage), wanted.blocks, wanted.wants_state);
+            self.offers[offer].machine.add_leg(Demand { layers, blocks, state, needs_grant });
+            let (lane, cursor, bytes, flush, said_last) = Default::default();
+            self.offers[offer].legs.push(SourceLeg {
+                key,
+                asker,
+                lane,
+                cursor,
+                bytes,
+                flush,
+                said_last,
+            });
         }
     }
 
@@ -135,14 +83,14 @@ impl World {
         if state.legs[leg].lane.is_none() {
             return;
         }
-        let (rank, found) =
-            (self.processes[state.process].rank, self.matches(offer, &state.claims[leg]));
+        let stage = self.stage_of(state.process);
+        let found = state.prompt == self.deliveries[state.legs[leg].asker.delivery].prompt;
         let (held, has_state) =
-            if found { self.prompts[state.prompt].held[rank] } else { (0, false) };
+            if found { self.prompts[state.prompt].held[stage] } else { (0, false) };
         let ready =
             |layer| if state.finished { held } else { held.min(state.ready[layer as usize]) };
         let supply = Supply {
-            blocks: self.layers_of(rank).map(ready).collect(),
+            blocks: self.layers_of(stage).map(ready).collect(),
             state: has_state,
             finished: state.finished,
             blocks_per_slice: self.rng.u32(1..=2),
@@ -154,12 +102,13 @@ impl World {
     fn transmit(&mut self, offer: usize, leg: usize) {
         let state = &self.offers[offer];
         let Some(slice) = state.machine.slice(leg).cloned() else { return };
-        let (claim, Leg { lane, cursor, .. }) = (state.claims[leg], &state.legs[leg]);
-        let (Claim { connection, delivery, .. }, lane, start) = (claim, *lane, *cursor);
+        let SourceLeg {
+            key, asker: Asker { connection, delivery, .. }, lane, cursor: start, ..
+        } = state.legs[leg];
         if !self.connections[connection].is_open(SOURCE) {
             return self.offers[offer].machine.stop_leg(leg, lost());
         }
-        let share = self.layers_of(self.processes[state.process].rank);
+        let share = self.layers_of(self.stage_of(state.process));
         let cells = cells(&slice, &share, self.prompts[self.deliveries[delivery].prompt].blocks);
         let end = cells.len().min(start + self.rng.usize(..=4));
         for &cell in &cells[start..end] {
@@ -174,8 +123,9 @@ impl World {
                     link.puts_posted += 1;
                 }
                 _ => {
-                    let chunk = Body::Chunk(slice.clone(), Payload::Unread(offer, cell));
-                    self.send(connection, TARGET, claim.frame(chunk));
+                    let chunk =
+                        Frame::Chunk(key.session, slice.clone(), Payload::Unread(offer, cell));
+                    self.send_frame(connection, TARGET, chunk);
                 }
             }
         }
@@ -193,9 +143,9 @@ impl World {
 
     fn release(&mut self, offer: usize) {
         self.offers[offer].releases += 1;
-        for claim in self.offers[offer].claims.clone() {
-            self.set_serving(&claim, None);
-        }
+        let process = &mut self.processes[self.offers[offer].process];
+        process.matcher.remove_offer(offer as u64);
+        process.admission.close_session();
     }
 
     fn act(&mut self, offer: usize, action: SourceAction) {
@@ -210,26 +160,48 @@ impl World {
                 assert!(!again, "S4: the machine asked twice for the pins to be released");
                 state.mailbox.push_back(SourceInput::Postprocess);
             }
-            SourceAction::Transmit(leg) => state.legs[leg].wants_turn = true,
+            SourceAction::AskForGrant(leg) => {
+                let SourceLeg { key, asker, .. } = state.legs[leg];
+                self.send(
+                    asker.connection,
+                    TARGET,
+                    &Message::ReadyToWrite { session: key.session },
+                );
+            }
+            SourceAction::Transmit(leg) => {
+                let Asker { connection, arrived, .. } = state.legs[leg].asker;
+                let arrived = self.epoch + Duration::from_micros(arrived);
+                let (priority, deadline, bytes) =
+                    (self.rng.i8(0..2), arrived + TIMEOUT, self.rng.u64(1..64));
+                let turn = Turn {
+                    leg: (offer, leg),
+                    priority,
+                    arrived,
+                    deadline,
+                    bytes_left: bytes,
+                    bytes,
+                };
+                self.processes[state.process].scheduler.push(&connection, turn);
+            }
             SourceAction::Flush(leg) => {
-                let connection = &self.connections[state.claims[leg].connection];
+                let connection = &self.connections[state.legs[leg].asker.connection];
                 state.legs[leg].flush = Some(connection.puts_posted);
             }
             SourceAction::Written(..) | SourceAction::BurstOver(_) => {}
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
-                let (claim, own) = (state.claims[leg], &mut state.legs[leg]);
+                let own = &mut state.legs[leg];
                 assert!(!own.said_last, "S3: a leg went on after its last write_done");
                 assert_eq!(bytes, own.bytes, "S7: the source's count is not what it moved");
                 own.said_last = last.is_some();
-                let (session, lane) = (claim.session, own.lane);
+                let (session, lane, connection) = (own.key.session, own.lane, own.asker.connection);
                 if last.is_some() {
-                    self.set_serving(&claim, Some(Serving::Leg { offer, leg, ended: true }));
+                    self.processes[state.process].matcher.leg_ended(own.key);
                 }
                 self.note(Situation::StreamedBurst, ends_burst && last.is_none());
                 let (burst, payload) = (ends_burst.then_some(Duration::ZERO), Vec::new());
                 let done =
                     WriteDone { session, lane, completed_count, bytes, burst, last, payload };
-                self.send(claim.connection, TARGET, claim.frame(Body::WriteDone(done)));
+                self.send(connection, TARGET, &Message::WriteDone(done));
             }
         }
     }

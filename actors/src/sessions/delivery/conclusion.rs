@@ -4,24 +4,21 @@
 //! scatters packed chunks. The verdict waits for both. That of a fetch waits for the store to enter
 //! its blocks.
 
-use std::sync::Arc;
-
 use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 
 use super::{GRACE, TargetInput, TargetSession};
-use crate::pool::Lease;
 use crate::protocol::Verdict;
 use crate::sessions::join::Joined;
 use crate::store::{Entered, Report};
 use crate::trace::{Event, Sequel};
 use crate::wire::Message;
-use crate::{Cause, Quarantine, Transmission};
+use crate::{Cause, Transmission};
 
 impl TargetSession {
     pub(super) fn abort(&mut self, cause: Cause, context: &mut Context<Self>) {
         // Where the time went on a source that could not be reached, that is the true cause.
         let connecting = self.hint.as_ref().filter(|_| cause == Cause::Deadline);
-        let delay = connecting.and_then(|hint| self.core.connections.delay_at(&hint.addresses));
+        let delay = connecting.and_then(|hint| self.services.router.delay_at(hint));
         let cause = delay.unwrap_or(cause);
         self.join.iter().for_each(|join| join.cancel(&cause));
         if self.join.is_some() || self.gpu.is_some() {
@@ -34,7 +31,7 @@ impl TargetSession {
     pub(super) fn postprocess(&mut self, remote: Verdict, context: &mut Context<Self>) {
         for leg in &self.legs {
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
-            deliveries.entry(self.id).and_modify(|route| route.landing = None);
+            deliveries.entry(self.id).and_modify(|route| route.receiver = None);
         }
         if let Some(gpu) = &self.gpu {
             let scattered = gpu.scatter_queue.borrow().fence(self.since).passed().into_actor(self);
@@ -112,10 +109,8 @@ impl TargetSession {
         let Some(mut lease) = self.lease.take() else { return };
         let ready = self.responder.record.end_transmission();
         self.responder.note(|| Event::JoinComplete);
-        // Left waiting, the request could claim the offer of a later attempt with the same id (S5).
-        if let Some(cause) = self.machine.cause().filter(|cause| !cause.is_shortfall()) {
-            let withdrawal = Message::Probe { session: self.id, cause: cause.clone() };
-            self.silent.iter().for_each(|replica| replica.send(&withdrawal));
+        if cause.is_some() {
+            self.registration.remember_sources();
         }
         let (whole, is_fetch) =
             (cause.is_none(), self.join.as_ref().is_some_and(|join| join.is_fetch()));
@@ -125,7 +120,7 @@ impl TargetSession {
         if quarantine {
             // A fetch leases only the slots that peers write.
             lease.quarantine_after(if is_fetch { remote_blocks } else { blocks } as usize);
-            self.report_quarantine(&lease);
+            self.quarantine = Some(self.responder.quarantine(&lease));
             self.lease = Some(lease);
         } else {
             drop(lease);
@@ -156,8 +151,6 @@ impl TargetSession {
                 (received + local, written.saturating_sub(received));
             outcome.usable_tokens = if usable { tokens as u32 } else { 0 };
             outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
-            // The store's slots are not the caller's to look after.
-            outcome.quarantine.take_if(|_| is_fetch);
         });
     }
 
@@ -165,47 +158,37 @@ impl TargetSession {
         self.legs.iter().map(|leg| leg.cost.bytes(&self.extent, blocks, with_state)).sum()
     }
 
-    fn report_quarantine(&mut self, lease: &Lease) {
-        let quarantine = Quarantine { slots: lease.named_slots().into(), lifted: Arc::default() };
-        self.core.shared.ledger.stats().quarantined_slots += quarantine.len();
-        self.responder.quarantine = Some(quarantine);
-    }
-
     fn lift_quarantine(&mut self) {
-        let Some(quarantine) = self.responder.quarantine.clone() else { return };
+        let Some(quarantine) = self.quarantine.take() else { return };
         (self.lease, self.join) = (None, None);
-        self.responder.end_quarantine(&self.core.shared, Sequel::Quiesced);
-        self.core.shared.ledger.stats().quarantined_slots -= quarantine.len();
-        quarantine.lifted.set(());
+        self.responder.end_quarantine(Sequel::Quiesced);
+        drop(quarantine);
     }
 }
 
 impl Drop for TargetSession {
     fn drop(&mut self) {
-        self.core.remove_session(self.responder.id);
-        for leg in &self.legs {
-            leg.source.connection.deliveries.borrow_mut().remove(&self.id);
+        for connection in self.connections() {
             if self.lease.is_some() {
-                leg.source
-                    .connection
-                    .send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
+                connection.send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
             }
+            self.confirm(connection);
+            connection.deliveries.borrow_mut().remove(&self.id);
         }
         let scattering = self.gpu.as_ref().is_some_and(|gpu| gpu.scatter_queue.borrow().is_busy());
         let job = self.join.as_mut().and_then(|join| join.take_job());
         let written_here = scattering || job.is_some();
-        let unproven =
-            self.machine.is_exposed() || written_here || self.responder.quarantine.is_some();
+        let unproven = self.machine.is_exposed() || written_here || self.quarantine.is_some();
         job.into_iter().for_each(|job| job.cancel_keeping(()));
-        // A shutdown has cut the session short, and no proof can come any more. The
-        // slots, and with them the pool's memory, are kept for ever (S3).
+        // A shutdown has cut the session short, and no proof can come any more. The slots, and with
+        // them the pool's memory, are kept for ever (S3).
         if let Some(mut lease) = self.lease.take().filter(|_| unproven) {
-            if self.responder.quarantine.is_none() {
+            let quarantine = self.quarantine.take().unwrap_or_else(|| {
                 lease.quarantine_after(0);
-                self.report_quarantine(&lease);
-            }
-            self.responder.end_quarantine(&self.core.shared, Sequel::Unresolved);
-            std::mem::forget((lease, self.join.take()));
+                self.responder.quarantine(&lease)
+            });
+            self.responder.end_quarantine(Sequel::Unresolved);
+            std::mem::forget((lease, self.join.take(), quarantine));
         }
     }
 }

@@ -5,50 +5,73 @@ mod conclusion;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
+};
 use kvferry_transports::Link;
 use kvferry_transports::memory::Stores;
 use kvferry_transports::memory::cuda::Mark;
 
 use super::join::Join;
-use super::responder::Responder;
-use super::table::{Mailbox, Session};
-use crate::engine::Hint;
-use crate::engine::command::Delivery;
-use crate::engine::event_loop::Core;
+use super::responder::{QuarantineGuard, Responder};
+use super::table::{GRACE, Registration, SessionTable};
 use crate::formatter::{BlockTable, Cost, Extent, Plan, Side, Slice};
-use crate::lanes::checksum;
-use crate::lanes::gpus::Gpu;
-use crate::lanes::packed::PackedReceiver;
+use crate::lanes::{Gpu, Gpus, PackedReceiver, checksum};
 use crate::ledger::Point;
-use crate::peers::connection::{Connection, Route};
-use crate::peers::proof::{self, Proof};
-use crate::peers::routing::{self, Routes, Routing, Source};
+use crate::peers::{
+    Connection, FromSource, Hint, Inbox, Route, Router, Routes, Routing, Source, WriteProof,
+};
 use crate::pool::Lease;
-use crate::protocol::{TargetAction, TargetMachine, Verdict, Watermarks};
+use crate::protocol::{LegTerms, TargetAction, TargetMachine, Verdict, Watermarks};
+use crate::settings::Settings;
 use crate::store::{Entered, Report};
 use crate::trace::{Counterpart, Event};
 use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane};
 
-/// How long a stopping delivery waits for proof, before it reports its slots as quarantined. A
-/// healthy source answers far sooner, so an ordinary cancel leaves no quarantine.
-pub(crate) const GRACE: Duration = Duration::from_millis(250);
+/// The services that deliveries use.
+pub(crate) struct TargetContext {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) incarnation: u64,
+    pub(crate) sessions: Rc<SessionTable>,
+    pub(crate) router: Rc<Router>,
+    pub(crate) proof: WriteProof,
+    pub(crate) gpus: Rc<Gpus>,
+}
+
+pub(crate) struct Delivery {
+    /// It is `None` if the store is all there is to ask.
+    pub(crate) sources: Option<Arc<Hint>>,
+    /// What is asked of the sources.
+    pub(crate) table: Arc<BlockTable>,
+    /// It is dropped before the lease, since the store may be writing to the slots.
+    pub(crate) join: Option<Box<Join>>,
+    pub(crate) lease: Lease,
+    pub(crate) responder: Responder,
+}
+
+impl Delivery {
+    /// Drops a delivery that will not run. Its slots and its outcome wait for the store's workers (S3).
+    pub(crate) fn discard(mut self) {
+        if let Some(job) = self.join.as_mut().and_then(|join| join.take_job()) {
+            job.cancel_keeping(self);
+        }
+    }
+}
 
 pub(crate) enum TargetInput {
     RequestInfo,
     Format,
     Preprocess,
-    WriteDone(usize, WriteDone),
+    /// The number is that of the source's leg.
+    Source(usize, FromSource),
     Copied(Box<Report>),
     Postprocess(Verdict),
     Entered(Option<Box<Entered>>, Verdict),
     LiftQuarantine,
-    Checksum(usize, Slice, u32),
-    PeerLost(usize, Cause),
-    Abort(Cause),
+    Stop(Cause),
     GraceOver,
     Scattered(Option<Cause>),
     Overdue(Cause),
@@ -59,25 +82,25 @@ impl actix::Message for TargetInput {
 }
 
 pub(crate) struct TargetSession {
-    core: Rc<Core>,
+    services: Rc<TargetContext>,
     id: SessionId,
-    mailbox: Mailbox<Self>,
+    mailbox: Rc<Addr<Self>>,
     machine: TargetMachine,
     table: Arc<BlockTable>,
     extent: Extent,
-    /// On their way through the mailbox, whose messages must be `Send`.
+    /// Routes wait here for their input, since actix's messages must be `Send` and they are not.
     routes: Option<Result<Routes, Cause>>,
-    /// Kept while its sources are being connected to.
+    /// It is kept while its sources are being connected to.
     hint: Option<Arc<Hint>>,
     turn: u32,
     legs: Vec<Leg>,
-    /// Replicas that were told of the request, and send nothing.
+    /// Replicas that were told of the request and send nothing. The machine numbers them after `legs`.
     silent: Vec<Rc<Connection>>,
     /// The payload of the highest source rank that sent one.
     payload: (u32, Vec<u8>),
     /// With this, `table`, `extent` and `machine` are of the peers' part alone.
     join: Option<Box<Join>>,
-    /// Present for a pool on a device, until every chunk that was placed has reached it.
+    /// It is present for a pool on a device, until every chunk that was placed has reached it.
     gpu: Option<Rc<Gpu>>,
     /// Where this delivery's chunks begin in that GPU's work.
     since: Mark,
@@ -86,7 +109,9 @@ pub(crate) struct TargetSession {
     /// Whether the store is entering the blocks that a fetch has received.
     entering: bool,
     lease: Option<Lease>,
+    quarantine: Option<QuarantineGuard>,
     responder: Responder,
+    registration: Registration,
 }
 
 struct Leg {
@@ -102,20 +127,21 @@ struct Leg {
 }
 
 impl TargetSession {
-    pub(crate) fn launch(
-        core: &Rc<Core>,
-        Delivery { sources, table, mut join, lease, mut responder }: Delivery,
-    ) {
-        let (id, pool, mut context) = (responder.id, Arc::clone(lease.pool()), Context::new());
+    /// A delivery that is `stopped` from the start asks nothing of its sources.
+    pub(crate) fn launch(services: &Rc<TargetContext>, delivery: Delivery, stopped: Option<Cause>) {
+        let Delivery { sources, table, mut join, lease, mut responder } = delivery;
+        let (pool, mut context) = (Arc::clone(lease.pool()), Context::new());
         let mailbox = Rc::new(context.address());
-        core.sessions.add(id, Session::Target(Rc::clone(&mailbox)), responder.deadline);
+        stopped.into_iter().for_each(|cause| mailbox.do_send(TargetInput::Stop(cause)));
+        let registration =
+            services.sessions.add_request(&responder, Rc::clone(&mailbox) as _, sources.as_deref());
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
-        let (event, gpu) = (responder.after.take(), core.gpus.of(&pool.region));
+        let (event, gpu) = (responder.after.take(), services.gpus.of(&pool.region));
         let mut session = Self {
-            core: Rc::clone(core),
+            services: Rc::clone(services),
             mailbox,
-            id: SessionId { incarnation: core.shared.incarnation, counter: id },
+            id: SessionId { incarnation: services.incarnation, counter: responder.id() },
             machine: TargetMachine::new(extent.blocks()),
             extent,
             table,
@@ -131,18 +157,20 @@ impl TargetSession {
             deferred: None,
             entering: false,
             lease: Some(lease),
+            quarantine: None,
             responder,
+            registration,
         };
         if event.is_none() {
             session.route(sources, &mut context);
         } else {
-            context.spawn(core.after(event).into_actor(&session).map(
+            context.spawn(services.gpus.after(event).into_actor(&session).map(
                 |happened, session, context| match happened {
                     Ok(()) => {
                         session.join.iter().for_each(|join| join.proceed());
                         session.route(sources, context);
                     }
-                    Err(cause) => context.notify(TargetInput::Abort(cause)),
+                    Err(cause) => context.notify(TargetInput::Stop(cause)),
                 },
             ));
         }
@@ -157,7 +185,7 @@ impl TargetSession {
 
     fn route(&mut self, sources: Option<Arc<Hint>>, context: &mut Context<Self>) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
-        match routing::route(&self.core, sources.as_ref(), pool) {
+        match self.services.router.route(sources.as_ref(), pool) {
             Routing::Known(routes) => self.take_routes(Ok(routes)),
             Routing::Pending(routing) => {
                 self.hint = sources;
@@ -192,10 +220,11 @@ impl TargetSession {
             context.spawn(room.into_actor(self).map(retry));
             return;
         }
-        let speaking = sources.iter().filter(|source| !source.share.is_silent());
-        let model = &self.core.settings().model;
-        self.machine.requested(speaking.map(|s| (s.lane, self.table.wants_state(model, &s.share))));
-        for source in sources.iter().cloned() {
+        self.machine.requested(sources.iter().map(|Source { connection, share, lane, .. }| {
+            let owes_state = self.table.wants_state(&self.services.settings.model, share);
+            LegTerms::new(*lane, connection.peer.has_version_2(), owes_state, share.is_silent())
+        }));
+        for (leg, source) in sources.iter().cloned().enumerate() {
             source.connection.send(&Message::RequestInfo(RequestInfo {
                 session: self.id,
                 request_id: self.responder.request_id.clone(),
@@ -204,10 +233,11 @@ impl TargetSession {
                 turn,
                 lane: source.lane,
                 priority: self.responder.priority,
-                timeout: self.responder.time_left(),
+                timeout: self.responder.deadline.saturating_duration_since(Instant::now()),
                 trace: self.responder.context,
                 stored: self.responder.stored,
             }));
+            self.add_route(&source.connection, leg);
             if source.share.is_silent() {
                 self.silent.push(source.connection);
                 continue;
@@ -217,9 +247,6 @@ impl TargetSession {
             self.responder.trace(|trace_record| {
                 trace_record.counterparts.push(Counterpart { incarnation, session, context: None })
             });
-            let route =
-                Route { session: Rc::clone(&self.mailbox), leg: self.legs.len(), landing: None };
-            source.connection.deliveries.borrow_mut().insert(self.id, route);
             let unchecked = || Watermarks::new(&source.share.layers, self.extent.blocks());
             let (lane, checked) = (source.lane, source.connection.peer.checksums.then(unchecked));
             let (plan, cost, reported) = Default::default();
@@ -229,12 +256,26 @@ impl TargetSession {
         self.responder.record.stamp(Point::RequestInfo);
     }
 
+    fn add_route(&self, connection: &Connection, leg: usize) {
+        let route = Route::new(Rc::clone(&self.mailbox) as _, leg);
+        connection.deliveries.borrow_mut().insert(self.id, route);
+    }
+
+    /// The connection of each leg, in the machine's order.
+    fn connections(&self) -> impl Iterator<Item = &Rc<Connection>> {
+        self.legs.iter().map(|leg| &leg.source.connection).chain(&self.silent)
+    }
+
+    fn send(&self, leg: usize, message: &Message) {
+        self.connections().nth(leg).inspect(|connection| connection.send(message));
+    }
+
     fn format(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         #[cfg(test)]
         assert_ne!(self.responder.request_id, "panic at the target");
         self.responder.record.stamp(Point::FormatterStart);
-        let own = Side { shard: &self.core.settings().shard, layout: &pool.layout };
+        let own = Side { shard: &self.services.settings.shard, layout: &pool.layout };
         for Leg { source, plan, cost, .. } in &mut self.legs {
             let make = || Plan::unpacking(&pool.model, &source.share, own);
             let unpacking =
@@ -251,32 +292,52 @@ impl TargetSession {
         let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
         // Whatever lane was agreed, a source may find that its pool needs the packed one.
         for leg in &self.legs {
-            let landing = leg.plan.clone().map(|plan| PackedReceiver {
-                plan,
-                extent: self.extent.clone(),
-                table: Arc::clone(&self.table),
-                region: Arc::clone(&pool.region),
-                stores,
-                gpu: self.gpu.clone(),
-                placed: Watermarks::new(&leg.source.share.layers, self.extent.blocks()),
-                cursor: None,
-                burst: None,
+            let receiver = leg.plan.clone().map(|plan| {
+                let slots = (&**pool, Arc::clone(&self.table));
+                PackedReceiver::new(
+                    (plan, &leg.source.share.layers),
+                    slots,
+                    stores,
+                    self.gpu.clone(),
+                )
             });
             let mut deliveries = leg.source.connection.deliveries.borrow_mut();
-            deliveries.entry(self.id).and_modify(|route| route.landing = landing);
+            deliveries.entry(self.id).and_modify(|route| route.receiver = receiver);
         }
         self.responder.record.stamp(Point::Ready);
         self.machine.preprocessed();
     }
 
+    fn receive(&mut self, leg: usize, event: FromSource) {
+        match event {
+            FromSource::Matched => self.connections().nth(leg).map_or((), |it| self.confirm(it)),
+            FromSource::NoOffer => self.machine.no_offer(leg),
+            FromSource::ReadyToWrite => self.machine.ready_to_write(leg),
+            FromSource::Checksum(slice, sum) => self.checksum(leg, &slice, sum),
+            FromSource::WriteDone(done) => self.write_done(leg, done),
+            FromSource::Lost(cause) => self.machine.peer_lost(leg, cause),
+        }
+    }
+
+    fn confirm(&self, connection: &Connection) {
+        let mut deliveries = connection.deliveries.borrow_mut();
+        if deliveries.get_mut(&self.id).is_some_and(|it| std::mem::take(&mut it.owes_confirmation))
+        {
+            connection.send(&Message::Confirm { session: self.id });
+        }
+    }
+
     fn write_done(&mut self, index: usize, done: WriteDone) {
-        let (Leg { source, lane, checked, reported, .. }, now) =
-            (&mut self.legs[index], Instant::now());
+        let Some(Leg { source, lane, checked, reported, .. }) = self.legs.get_mut(index) else {
+            self.machine.write_done(index, &done, None);
+            return;
+        };
+        let now = Instant::now();
         *lane = done.lane.filter(|&taken| taken == Lane::Packed).unwrap_or(*lane);
         let mut deliveries = source.connection.deliveries.borrow_mut();
-        let landing = deliveries.get_mut(&self.id).and_then(|route| route.landing.as_mut());
+        let receiver = deliveries.get_mut(&self.id).and_then(|route| route.receiver.as_mut());
         let nothing = Watermarks::new(&(0..0), 0);
-        let placed = landing.as_ref().map_or(&nothing, |landing| &landing.placed);
+        let placed = receiver.as_ref().map_or(&nothing, |receiver| &receiver.placed);
         // These bytes moved even if their blocks do not count (S7).
         reported.1 = done.bytes.max(reported.1);
         let seen = checked.as_ref().or((*lane == Lane::Packed).then_some(placed));
@@ -288,8 +349,7 @@ impl TargetSession {
         (reported.0, reported.2) = (done.completed_count.max(reported.0), Some(now));
         if let Some(burst) = done.burst {
             // The source times its sending, and only this end sees how long arriving took.
-            let arriving =
-                landing.and_then(|landing| landing.burst.take()).map(|it| it.duration(now));
+            let arriving = receiver.and_then(|receiver| receiver.end_burst(now));
             let moving = burst.max(arriving.unwrap_or_default());
             self.responder
                 .record
@@ -303,17 +363,16 @@ impl TargetSession {
 
     /// A slice that fails is never recorded, so no `write_done` can commit it or what follows.
     fn checksum(&mut self, leg: usize, slice: &Slice, expected: u32) {
-        let Leg { plan: Some(plan), checked: Some(checked), .. } = &mut self.legs[leg] else {
-            return;
-        };
-        // Once the delivery has its outcome, some of the slots are the caller's again.
-        let Some(lease) = self.lease.as_ref().filter(|_| self.responder.quarantine.is_none())
+        let Some(Leg { plan: Some(plan), checked: Some(checked), .. }) = self.legs.get_mut(leg)
         else {
             return;
         };
+        // Once the delivery has its outcome, some of the slots are the caller's again.
+        let Some(lease) = self.lease.as_ref().filter(|_| self.quarantine.is_none()) else {
+            return;
+        };
         let slots = (&*lease.pool().region, &self.table.slots);
-        if checked.admits(slice) && checksum::of(plan, &self.extent, slots, slice) == Some(expected)
-        {
+        if checked.admits(slice) && checksum(plan, &self.extent, slots, slice) == Some(expected) {
             checked.record(slice);
         } else {
             self.machine.abort(Cause::Corrupt);
@@ -323,17 +382,14 @@ impl TargetSession {
     fn seek_proof(&self, leg: usize, context: &mut Context<Self>) {
         let source = &self.legs[leg].source;
         let seeking =
-            proof::seek(Rc::clone(&self.core), source.address, Rc::clone(&source.connection));
-        context.spawn(seeking.into_actor(self).map(move |proof, session, context| {
-            let (source, id) = (&mut session.legs[leg].source, session.id);
-            match proof {
-                Proof::Stopped => session.machine.source_stopped(leg, source.connection.closed()),
-                Proof::Reconnected(connection) => {
-                    let route = Route { session: Rc::clone(&session.mailbox), leg, landing: None };
-                    connection.deliveries.borrow_mut().insert(id, route);
-                    connection.send(&Message::Probe { session: id, cause: Cause::Cancelled });
-                    source.connection = connection;
-                }
+            self.services.proof.clone().seek(source.address, Rc::clone(&source.connection));
+        context.spawn(seeking.into_actor(self).map(move |reconnected, session, context| {
+            if let Some(connection) = reconnected {
+                session.add_route(&connection, leg);
+                session.legs[leg].source.connection = connection;
+                session.send(leg, &Message::Probe { session: session.id, cause: Cause::Cancelled });
+            } else {
+                session.machine.source_stopped(leg, session.legs[leg].source.connection.closed());
             }
             session.act(context);
         }));
@@ -351,11 +407,13 @@ impl TargetSession {
                     self.mailbox.do_send(TargetInput::Postprocess(verdict))
                 }
                 TargetAction::LiftQuarantine => self.mailbox.do_send(TargetInput::LiftQuarantine),
+                TargetAction::Grant(leg) => self.send(leg, &Message::Grant { session: self.id }),
                 TargetAction::Probe(leg, cause) => {
-                    self.legs[leg]
-                        .source
-                        .connection
-                        .send(&Message::Probe { session: self.id, cause });
+                    if cause == Cause::Aborted {
+                        let request_id = self.responder.request_id.clone();
+                        self.send(leg, &Message::Abort { request_id });
+                    }
+                    self.send(leg, &Message::Probe { session: self.id, cause });
                 }
                 TargetAction::SeekProof(leg) => self.seek_proof(leg, context),
                 TargetAction::StartGrace => {
@@ -363,6 +421,18 @@ impl TargetSession {
                 }
             }
         }
+    }
+}
+
+impl Inbox<Cause> for Addr<TargetSession> {
+    fn tell(&self, cause: Cause) {
+        self.do_send(TargetInput::Stop(cause));
+    }
+}
+
+impl Inbox<(usize, FromSource)> for Addr<TargetSession> {
+    fn tell(&self, (leg, event): (usize, FromSource)) {
+        self.do_send(TargetInput::Source(leg, event));
     }
 }
 
@@ -378,15 +448,13 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::RequestInfo => self.request_info(context),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
-            TargetInput::WriteDone(leg, done) => self.write_done(leg, done),
+            TargetInput::Source(leg, event) => self.receive(leg, event),
             TargetInput::Postprocess(verdict) => self.postprocess(verdict, context),
             TargetInput::Entered(entered, verdict) => self.entered(entered.map(|it| *it), verdict),
             TargetInput::LiftQuarantine => self.settle(),
             TargetInput::Scattered(failure) => self.scattered(failure),
             TargetInput::Overdue(cause) => self.give_up(cause),
-            TargetInput::Checksum(leg, slice, sum) => self.checksum(leg, &slice, sum),
-            TargetInput::PeerLost(leg, cause) => self.machine.peer_lost(leg, cause),
-            TargetInput::Abort(cause) => self.abort(cause, context),
+            TargetInput::Stop(cause) => self.abort(cause, context),
             TargetInput::Copied(report) => self.copied(*report),
             TargetInput::GraceOver => self.machine.grace_over(),
         };

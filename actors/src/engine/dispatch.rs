@@ -1,0 +1,147 @@
+//! Hands each command of a caller, and each message about a request, to the part that it concerns.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
+
+use super::command::Command;
+use super::shared::Shared;
+use crate::Cause;
+use crate::peers::{Connection, Connections, Dispatcher, FromTarget, Hint};
+use crate::sessions::{DepositSession, Due, FetchSession, Matching, TargetContext, TargetSession};
+use crate::wire::Message;
+
+pub(super) struct Dispatch {
+    pub(super) shared: Arc<Shared>,
+    pub(super) commands: RefCell<UnboundedReceiver<Command>>,
+    pub(super) matching: Rc<Matching>,
+    pub(super) targets: Rc<TargetContext>,
+    pub(super) connections: Rc<Connections>,
+    /// It starts the shutdown, with the time for which sessions may still run.
+    pub(super) shutdown: Cell<Option<oneshot::Sender<Duration>>>,
+    /// It is set once the shutdown has stopped waiting for sessions.
+    pub(super) closed: Cell<bool>,
+}
+
+impl Dispatch {
+    /// Carries out at most `most` commands, and returns whether there were any.
+    pub(super) fn run_commands(&self, most: usize) -> bool {
+        let next = || self.commands.borrow_mut().try_recv().ok();
+        std::iter::from_fn(next).take(most).map(|command| self.run(command)).count() > 0
+    }
+
+    /// Waits for one command, and carries it out.
+    pub(super) async fn run_next_command(&self) {
+        let command = poll_fn(|context| self.commands.borrow_mut().poll_recv(context)).await;
+        command.into_iter().for_each(|command| self.run(command));
+    }
+
+    /// Stops each session whose deadline passes (S8). It never returns.
+    pub(super) async fn enforce_deadlines(&self) {
+        loop {
+            match self.targets.sessions.next_due().await {
+                Due::Deadline(id) => self.stop(id, Cause::Deadline),
+                Due::Tick => self.matching.expire(),
+            }
+        }
+    }
+
+    /// Ends every session and waiting request, and starts no more.
+    pub(super) fn close(&self) {
+        self.closed.set(true);
+        self.matching.close();
+        self.targets.sessions.ids().into_iter().for_each(|id| self.stop(id, Cause::Shutdown));
+    }
+
+    pub(super) fn discard_commands(&self) {
+        let mut commands = self.commands.borrow_mut();
+        commands.close();
+        std::iter::from_fn(|| commands.try_recv().ok()).for_each(Command::discard);
+    }
+
+    fn run(&self, command: Command) {
+        let TargetContext { sessions, router, gpus, .. } = &*self.targets;
+        match command {
+            _ if self.closed.get() && command.starts_a_session() => command.discard(),
+            Command::Connect(hint) => {
+                self.shared.queued_hints.fetch_sub(1, Relaxed);
+                router.prepare(&hint);
+            }
+            Command::Deliver(delivery) => {
+                let aborted =
+                    self.check_aborted(&delivery.responder.request_id, delivery.sources.as_deref());
+                TargetSession::launch(&self.targets, *delivery, aborted);
+            }
+            Command::Fetch(fetch, job) => {
+                let aborted =
+                    self.check_aborted(&fetch.responder.request_id, fetch.sources.as_deref());
+                FetchSession::launch(&self.targets, *fetch, job, aborted);
+            }
+            Command::Offer(offer, query) => self.matching.offer(*offer, query),
+            Command::Deposit(deposit, job) => DepositSession::launch(sessions, gpus, *deposit, job),
+            Command::Update(id, update) => self.matching.update(id, update),
+            Command::Cancel(id) => self.stop(id, Cause::Cancelled),
+            Command::Abort(request_id, hint) => {
+                self.abort(&request_id);
+                hint.inspect(|hint| router.notify(&hint.addresses, Message::Abort { request_id }));
+            }
+            Command::Renew(request_id, hint) => {
+                self.matching.renew(&request_id);
+                let running = sessions.requests(&request_id).into_iter().filter_map(|(_, it)| it);
+                for sources in running.chain(hint.map(|hint| Arc::clone(&hint.addresses))) {
+                    router.notify(&sources, Message::Renew { request_id: request_id.clone() });
+                }
+            }
+            Command::InstallProvider(provider) => self.matching.install_provider(provider),
+            Command::AnswerPin(query, answer) => self.matching.answer_pin(query, answer),
+            Command::AttachDevice(device, buffers) => gpus.attach(device, buffers),
+            Command::AddPool => self.connections.routes.forget(),
+            Command::RetirePool(id) => self.connections.retire_pool(id),
+            Command::ConfirmDead(incarnation) => self.connections.confirm_dead(incarnation),
+            Command::Shutdown(drain) => _ = self.shutdown.take().map(|start| start.send(drain)),
+        }
+    }
+
+    fn stop(&self, id: u64, cause: Cause) {
+        self.matching.stop(id, cause.clone());
+        self.targets.sessions.stop(id, cause);
+    }
+
+    /// If a new session's request was aborted earlier, tells its sources and returns the cause.
+    fn check_aborted(&self, request_id: &str, sources: Option<&Hint>) -> Option<Cause> {
+        self.matching.is_aborted(request_id, Instant::now()).then_some(())?;
+        let message = Message::Abort { request_id: request_id.into() };
+        sources.inspect(|hint| self.targets.router.notify(&hint.addresses, message));
+        Some(Cause::Aborted)
+    }
+}
+
+impl Dispatcher for Dispatch {
+    fn take_commands(&self) {
+        self.run_commands(usize::MAX);
+    }
+
+    fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget) {
+        self.matching.receive(connection, event);
+    }
+
+    fn abort(&self, request_id: &str) {
+        // Each end tells the other, so only news is passed on.
+        if !self.matching.abort(request_id) {
+            return;
+        }
+        let TargetContext { sessions, router, .. } = &*self.targets;
+        let running = sessions.requests(request_id);
+        running.iter().for_each(|&(id, _)| sessions.stop(id, Cause::Aborted));
+        let asked = running.into_iter().filter_map(|(_, sources)| sources);
+        for sources in asked.chain(sessions.sources_of_failed(request_id)) {
+            router.notify(&sources, Message::Abort { request_id: request_id.into() });
+        }
+    }
+}

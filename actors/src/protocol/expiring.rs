@@ -1,0 +1,51 @@
+//! A map by request id whose entries are kept for a bounded time (S8).
+
+use std::time::{Duration, Instant};
+
+use hashlink::LinkedHashMap;
+
+#[derive(Debug)]
+pub(crate) struct Expiring<V> {
+    /// Each value has the time of its insertion, and the oldest comes first.
+    entries: LinkedHashMap<String, (V, Instant)>,
+    lifetime: Duration,
+    capacity: usize,
+}
+
+impl<V> Expiring<V> {
+    pub(crate) fn new(lifetime: Duration, capacity: usize) -> Self {
+        Self { entries: LinkedHashMap::new(), lifetime, capacity }
+    }
+
+    /// Returns whether the id is new. A full map forgets its oldest entry.
+    pub(crate) fn insert(&mut self, id: String, value: V, now: Instant) -> bool {
+        self.expire(self.lifetime, now);
+        let is_new = self.entries.insert(id, (value, now)).is_none();
+        if self.entries.len() > self.capacity {
+            self.entries.pop_front();
+        }
+        is_new
+    }
+
+    pub(crate) fn get(&mut self, id: &str, now: Instant) -> Option<&V> {
+        self.expire(self.lifetime, now);
+        self.entries.get(id).map(|(value, _)| value)
+    }
+
+    pub(crate) fn remove(&mut self, id: &str, now: Instant) -> Option<V> {
+        self.expire(self.lifetime, now);
+        self.entries.remove(id).map(|(value, _)| value)
+    }
+
+    pub(crate) fn len(&mut self, now: Instant) -> usize {
+        self.expire(self.lifetime, now);
+        self.entries.len()
+    }
+
+    /// Forgets the entries that are older than `age`.
+    pub(crate) fn expire(&mut self, age: Duration, now: Instant) {
+        while self.entries.front().is_some_and(|(_, (_, since))| now - *since > age) {
+            self.entries.pop_front();
+        }
+    }
+}

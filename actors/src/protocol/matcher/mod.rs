@@ -1,0 +1,364 @@
+//! Matches a source's offers with its targets' requests, whichever comes first.
+//!
+//! They meet by request id, which callers may reuse (S5). Three rules keep attempts apart:
+//! - Among several candidates, one that holds the request's first key goes before the oldest.
+//! - An offer takes no request from the moment when it is stopped.
+//! - A request that is older than its offer may be the leftover of an attempt that has ended. It is
+//!   served at once, but it uses the offer up only when its target confirms the match.
+
+mod offer;
+mod types;
+mod waiting;
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::expiring::Expiring;
+use crate::formatter::BlockTable;
+use crate::wire::Message;
+use crate::{Cause, limits};
+use offer::{Match, MatchState, Offer};
+pub(crate) use types::{LegEvent, MatchAction, OfferEvent, Request, RequestKey};
+pub use types::{PinAnswer, PinQuery};
+use waiting::{Waiting, WaitingRequests};
+
+/// An offer as its session begins. `id` names it in later calls.
+pub(crate) struct NewOffer<O> {
+    pub(crate) id: u64,
+    pub(crate) handle: O,
+    pub(crate) request_id: Rc<str>,
+    pub(crate) table: Arc<BlockTable>,
+}
+
+pub(crate) struct Matcher<P, O> {
+    /// Every offer whose session is running.
+    offers: HashMap<u64, Offer<P, O>>,
+    /// Each list is in the order in which the offers were made.
+    offers_by_id: HashMap<Rc<str>, Vec<u64>>,
+    /// The offer of each matched request, and the index of its match there.
+    matched: HashMap<RequestKey, (u64, usize)>,
+    waiting: WaitingRequests<P>,
+    aborted: Expiring<()>,
+    has_provider: bool,
+    queries: u64,
+    closed: bool,
+    actions: VecDeque<MatchAction<P, O>>,
+}
+
+impl<P: Clone, O: Clone> Matcher<P, O> {
+    /// Up to `limit` requests may wait, and an aborted id is remembered for `timeout`.
+    pub(crate) fn new(limit: usize, timeout: Duration) -> Self {
+        Self {
+            offers: HashMap::default(),
+            offers_by_id: HashMap::default(),
+            matched: HashMap::default(),
+            waiting: WaitingRequests::new(limit),
+            aborted: Expiring::new(timeout, limits::REMEMBERED_IDS),
+            has_provider: false,
+            queries: 0,
+            closed: false,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub(crate) fn next_action(&mut self) -> Option<MatchAction<P, O>> {
+        self.actions.pop_front()
+    }
+
+    pub(crate) fn waiting_requests(&self) -> usize {
+        self.waiting.len()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.offers.len() + self.offers_by_id.len() + self.matched.len() + self.waiting.len() == 0
+    }
+
+    /// The running offers of a request.
+    pub(crate) fn offers_of(&self, request_id: &str) -> &[u64] {
+        self.offers_by_id.get(request_id).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn handle_of(&self, id: u64) -> Option<&O> {
+        self.offers.get(&id).map(|offer| &offer.handle)
+    }
+
+    pub(crate) fn is_aborted(&mut self, request_id: &str, now: Instant) -> bool {
+        self.aborted.get(request_id, now).is_some()
+    }
+
+    /// Whether the request behind a query still waits for its answer.
+    pub(crate) fn awaits(&self, query: u64) -> bool {
+        self.waiting.queried(query).is_some()
+    }
+
+    pub(crate) fn install_provider(&mut self) {
+        self.has_provider = true;
+    }
+
+    /// An offer that answers a pin `query` serves that request alone.
+    pub(crate) fn add_offer(&mut self, new: NewOffer<O>, query: Option<u64>, now: Instant) {
+        if let Some(request) = query.and_then(|query| self.take_queried(query)) {
+            return self.add_dedicated_offer(new, request);
+        }
+        let (id, is_aborted) = (new.id, self.is_aborted(&new.request_id, now));
+        self.insert_offer(new);
+        match (is_aborted, query) {
+            (true, _) => self.stop_offer(id, Cause::Aborted),
+            (false, Some(_)) => self.stop_offer(id, Cause::Cancelled),
+            (false, None) => self.take_waiting(id),
+        }
+    }
+
+    /// Adds an offer that the pin provider or the store has made for one request.
+    pub(crate) fn add_dedicated_offer(&mut self, new: NewOffer<O>, request: Request<P>) {
+        let (id, session) = (new.id, request.info.session);
+        self.insert_offer(new);
+        self.actions
+            .push_back(MatchAction::Send(request.peer.clone(), Message::NoOffer { session }));
+        self.serve(id, Request { target_ranks: 1, ..request }, false);
+    }
+
+    /// A streamed offer has more keys.
+    pub(crate) fn update_offer(&mut self, id: u64, table: &Arc<BlockTable>) {
+        self.offers.entry(id).and_modify(|offer| offer.table = Arc::clone(table));
+    }
+
+    /// Keeps an offer from further requests, and tells its session to stop.
+    pub(crate) fn stop_offer(&mut self, id: u64, cause: Cause) {
+        self.close_offer(id);
+        self.tell(id, OfferEvent::Stop(cause));
+    }
+
+    /// Keeps an offer from further requests, for a session that is stopping by itself.
+    pub(crate) fn close_offer(&mut self, id: u64) {
+        self.offers.entry(id).and_modify(|offer| offer.open = false);
+    }
+
+    /// Forgets an offer whose session has ended.
+    pub(crate) fn remove_offer(&mut self, id: u64) {
+        let Some(offer) = self.offers.remove(&id) else { return };
+        offer.matches.iter().for_each(|taken| _ = self.matched.remove(&taken.key));
+        let Some(same_id) = self.offers_by_id.get_mut(&offer.request_id) else { return };
+        same_id.retain(|&other| other != id);
+        if same_id.is_empty() {
+            self.offers_by_id.remove(&offer.request_id);
+        }
+    }
+
+    /// The request's leg has sent its last `write_done`.
+    pub(crate) fn leg_ended(&mut self, key: RequestKey) {
+        self.match_of(key).into_iter().for_each(|(_, taken)| taken.ended = true);
+    }
+
+    pub(crate) fn add_request(&mut self, request: Request<P>) {
+        if self.matched.contains_key(&request.key()) || self.waiting.contains(request.key()) {
+            return;
+        }
+        if self.closed {
+            return self.refuse(request, Cause::Shutdown);
+        }
+        if self.is_aborted(&request.info.request_id, request.arrived) {
+            return self.refuse(request, Cause::Aborted);
+        }
+        self.place(request, false);
+    }
+
+    pub(crate) fn answer_pin(&mut self, query: u64, answer: PinAnswer) {
+        match (self.take_queried(query), answer) {
+            (Some(request), PinAnswer::Defer) => self.place(request, true),
+            (Some(request), PinAnswer::Refuse(why)) => self.refuse(request, Cause::PinFailed(why)),
+            (None, _) => {}
+        }
+    }
+
+    /// The target had not given the request up when it heard of the match.
+    pub(crate) fn confirm(&mut self, key: RequestKey) {
+        if let Some((id, taken)) = self.match_of(key)
+            && taken.state == MatchState::Unconfirmed
+        {
+            taken.state = MatchState::Confirmed;
+            self.close_if_claimed(id);
+        }
+    }
+
+    /// Passes what a target has said on to the request's leg, if that is still running.
+    pub(crate) fn tell_leg(&mut self, key: RequestKey, event: LegEvent) {
+        if let Some((id, &mut Match { leg: Some(leg), .. })) = self.match_of(key) {
+            self.tell(id, OfferEvent::Leg(leg, event));
+        }
+    }
+
+    /// The target has given the request up, and needs a last `write_done`. Returns true if no leg
+    /// or refusal will send that, so the caller must vouch for the session's writes (S3).
+    #[must_use]
+    pub(crate) fn probe(&mut self, key: RequestKey, cause: Cause) -> bool {
+        if let Some(request) = self.waiting.remove(key) {
+            self.refuse(request, cause);
+            return false;
+        }
+        self.withdraw(key, cause);
+        self.match_of(key).is_none_or(|(_, taken)| taken.ended || taken.leg.is_none())
+    }
+
+    pub(crate) fn link_lost(&mut self, link: u64, cause: &Cause) {
+        self.refuse_waiting(|request| request.link == link, cause);
+        let mut keys: Vec<_> =
+            self.matched.keys().copied().filter(|key| key.link == link).collect();
+        keys.sort_unstable();
+        keys.into_iter().for_each(|key| self.withdraw(key, cause.clone()));
+    }
+
+    /// Ends a request for good, and tells its targets. Returns whether that is news.
+    pub(crate) fn abort(&mut self, request_id: &str, now: Instant) -> bool {
+        let waiting: Vec<_> = self.waiting.with_id(request_id).map(|it| it.request.key()).collect();
+        self.refuse_each(waiting, &Cause::Aborted);
+        for id in self.offers_of(request_id).to_vec() {
+            let matches = self.offers[&id].matches.iter();
+            for taken in matches.filter(|taken| taken.state != MatchState::Discarded) {
+                let message = Message::Abort { request_id: request_id.into() };
+                self.actions.push_back(MatchAction::Send(taken.peer.clone(), message));
+            }
+            self.stop_offer(id, Cause::Aborted);
+        }
+        self.aborted.insert(request_id.into(), (), now)
+    }
+
+    /// Refuses the waiting requests whose timeouts have run out.
+    pub(crate) fn expire(&mut self, now: Instant) {
+        self.refuse_waiting(|it| now - it.arrived > it.info.timeout, &Cause::Deadline);
+    }
+
+    /// Refuses every request that waits, and all that come later.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
+        self.refuse_waiting(|_| true, &Cause::Shutdown);
+    }
+
+    fn insert_offer(&mut self, NewOffer { id, handle, request_id, table }: NewOffer<O>) {
+        self.offers_by_id.entry(Rc::clone(&request_id)).or_default().push(id);
+        let matches = Vec::with_capacity(1);
+        self.offers
+            .insert(id, Offer { handle, request_id, table, open: true, target_ranks: 1, matches });
+    }
+
+    /// Finds a request its offer, or else its store, its provider or a place to wait.
+    fn place(&mut self, request: Request<P>, deferred: bool) {
+        let offers = self.offers_of(&request.info.request_id).iter().copied();
+        let candidates = offers.filter(|id| self.offers[id].has_room_for(&request));
+        if let Some(id) = candidates.min_by_key(|id| !self.offers[id].holds_first_key_of(&request))
+        {
+            return self.serve(id, request, deferred);
+        }
+        let asks_provider = self.has_provider && !deferred && !request.silent;
+        if request.info.stored && request.silent {
+            return self.refuse(request, Cause::NotFound);
+        }
+        if request.info.stored && !asks_provider {
+            return self.actions.push_back(MatchAction::ServeFromStore(request));
+        }
+        if let Some(cause) = self.waiting.refusal(&request) {
+            return self.refuse(request, cause);
+        }
+        if asks_provider {
+            self.queries += 1;
+            let (request_id, table) =
+                (request.info.request_id.clone(), Arc::clone(&request.info.table));
+            let query = PinQuery { id: self.queries, request_id, table };
+            self.actions.push_back(MatchAction::AskProvider(query, request.info.stored));
+        }
+        self.waiting.insert(request, asks_provider.then_some(self.queries));
+    }
+
+    /// Gives an offer the waiting requests that it has room for.
+    fn take_waiting(&mut self, id: u64) {
+        while let Some(request) = self.best_waiting(id).and_then(|key| self.waiting.remove(key)) {
+            self.serve(id, request, true);
+        }
+    }
+
+    fn best_waiting(&self, id: u64) -> Option<RequestKey> {
+        let offer = self.offers.get(&id)?;
+        let fits = |Waiting { request, query }: &&Waiting<P>| {
+            // In wire version 1, a silent request outlasts a delivery that a provider has served.
+            let may_be_stale = request.silent && self.has_provider && !request.confirms;
+            query.is_none()
+                && offer.has_room_for(request)
+                && (!may_be_stale || offer.holds_first_key_of(request))
+        };
+        let candidates = self.waiting.with_id(&offer.request_id).filter(fits);
+        candidates
+            .min_by_key(|it| !offer.holds_first_key_of(&it.request))
+            .map(|it| it.request.key())
+    }
+
+    fn serve(&mut self, id: u64, request: Request<P>, has_waited: bool) {
+        let Some(offer) = self.offers.get_mut(&id) else { return };
+        let (key, peer, mut state) = (request.key(), request.peer.clone(), MatchState::Confirmed);
+        if has_waited && request.confirms {
+            state = MatchState::Unconfirmed;
+            let message = Message::Matched { session: key.session };
+            self.actions.push_back(MatchAction::Send(peer.clone(), message));
+        }
+        let legs = offer.matches.iter().filter(|taken| taken.leg.is_some()).count();
+        let (leg, target) = ((!request.silent).then_some(legs), Rc::clone(&request.target));
+        self.matched.insert(key, (id, offer.matches.len()));
+        offer.matches.push(Match { key, peer, target, state, leg, ended: false });
+        offer.target_ranks = request.target_ranks;
+        self.actions.push_back(MatchAction::Serve(offer.handle.clone(), request));
+        self.close_if_claimed(id);
+    }
+
+    /// Stops a matched request. If its match was not confirmed, the offer takes another.
+    fn withdraw(&mut self, key: RequestKey, cause: Cause) {
+        let Some((id, taken)) = self.match_of(key) else { return };
+        if taken.state != MatchState::Unconfirmed {
+            return self.tell_leg(key, LegEvent::Stop(cause));
+        }
+        taken.state = MatchState::Discarded;
+        self.tell_leg(key, LegEvent::Discard(cause));
+        self.take_waiting(id);
+    }
+
+    fn close_if_claimed(&mut self, id: u64) {
+        if self.offers.get_mut(&id).is_some_and(Offer::close_if_claimed) {
+            self.tell(id, OfferEvent::AllClaimed);
+        }
+    }
+
+    fn tell(&mut self, id: u64, event: OfferEvent) {
+        let handle = self.handle_of(id).cloned();
+        self.actions.extend(handle.map(|handle| MatchAction::Tell(handle, event)));
+    }
+
+    fn match_of(&mut self, key: RequestKey) -> Option<(u64, &mut Match<P>)> {
+        let &(id, index) = self.matched.get(&key)?;
+        Some((id, self.offers.get_mut(&id)?.matches.get_mut(index)?))
+    }
+
+    fn take_queried(&mut self, query: u64) -> Option<Request<P>> {
+        self.waiting.remove(self.waiting.queried(query)?)
+    }
+
+    fn refuse_waiting(&mut self, wanted: impl Fn(&Request<P>) -> bool, cause: &Cause) {
+        self.refuse_each(self.waiting.select(wanted), cause);
+    }
+
+    fn refuse_each(&mut self, keys: Vec<RequestKey>, cause: &Cause) {
+        for key in keys {
+            self.waiting.remove(key).into_iter().for_each(|it| self.refuse(it, cause.clone()));
+        }
+    }
+
+    fn refuse(&mut self, request: Request<P>, cause: Cause) {
+        if cause == Cause::Aborted {
+            let message = Message::Abort { request_id: request.info.request_id.clone() };
+            self.actions.push_back(MatchAction::Send(request.peer.clone(), message));
+        }
+        self.actions.push_back(MatchAction::Refuse(request, cause));
+    }
+}

@@ -1,0 +1,438 @@
+//! The source's actor: it feeds [`SourceMachine`], and carries out what comes back.
+
+mod handle;
+mod leg;
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+
+use super::offer::{Offer, OfferUpdate};
+use super::responder::Responder;
+use super::scheduling::Scheduling;
+use super::store_source::StoreSource;
+use super::table::{Registration, SessionTable};
+use crate::formatter::{BlockTable, Slice};
+use crate::lanes::{Gpus, Outbound, Pairing, Scratch};
+use crate::ledger::{Ledger, Point};
+use crate::peers::Requester;
+use crate::pool::{Lease, PoolCore};
+use crate::protocol::{Demand, LegEvent, Matcher, NewOffer, OfferEvent};
+use crate::protocol::{SourceAction, SourceMachine, Supply, Turn};
+use crate::settings::Settings;
+use crate::trace::Event;
+use crate::wire::{Message, WriteDone};
+use crate::{Cause, Lane, Status, limits};
+use handle::{OfferHandle, SourceInput};
+use leg::Leg;
+pub(super) use leg::{counterpart, refuse};
+
+/// A longer payload waits until its link has room. With shorter ones, even as many sessions as an
+/// engine takes by default fill only a quarter of what a peer may leave unread.
+const PROMPT_PAYLOAD_BYTES: usize = 4 << 10;
+
+pub(crate) type SourceMatcher = Matcher<Requester, Rc<OfferHandle>>;
+
+/// The services that source sessions use.
+pub(crate) struct SourceContext {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) sessions: Rc<SessionTable>,
+    pub(crate) matcher: RefCell<SourceMatcher>,
+    pub(crate) scheduling: Rc<Scheduling>,
+    pub(crate) gpus: Rc<Gpus>,
+    pub(crate) scratch: RefCell<Scratch>,
+}
+
+pub(crate) struct SourceSession {
+    services: Rc<SourceContext>,
+    handle: Rc<OfferHandle>,
+    machine: SourceMachine,
+    legs: Vec<Leg>,
+    pool: Option<Arc<PoolCore>>,
+    table: Arc<BlockTable>,
+    /// For a streamed offer, the token up to which each of the model's layers is written.
+    ready: Vec<u32>,
+    /// Steps that wait for an event. That event's own step comes first.
+    postponed: VecDeque<OfferUpdate>,
+    /// It is `None` until the offer is finished.
+    payload: Option<Vec<u8>>,
+    pins: Vec<Arc<Lease>>,
+    /// It takes the place of the pins where the blocks are the store's.
+    store_source: Option<StoreSource>,
+    responder: Responder,
+    _registration: Registration,
+}
+
+impl SourceSession {
+    /// Starts the session, and returns what the matcher needs to know of it.
+    pub(super) fn launch(
+        services: &Rc<SourceContext>,
+        Offer { table, pins, payload, responder }: Offer,
+        store_source: Option<StoreSource>,
+    ) -> NewOffer<Rc<OfferHandle>> {
+        let context = Context::new();
+        let handle =
+            Rc::new(OfferHandle { mailbox: context.address(), requests: RefCell::default() });
+        let (id, request_id) = (responder.id(), responder.request_id.as_str().into());
+        let streamed_layers = if payload.is_some() { 0 } else { services.settings.model.layers() };
+        let mut session = Self {
+            services: Rc::clone(services),
+            handle: Rc::clone(&handle),
+            machine: SourceMachine::default(),
+            legs: Vec::with_capacity(1),
+            pool: Some(Arc::clone(pins.pool())),
+            table: Arc::clone(&table),
+            ready: vec![0; streamed_layers as usize],
+            postponed: VecDeque::new(),
+            payload,
+            pins: Vec::new(),
+            store_source,
+            _registration: services.sessions.add(&responder, None),
+            responder,
+        };
+        session.pin(pins);
+        context.run(session);
+        NewOffer { id, handle, request_id, table }
+    }
+
+    fn request_info(&mut self) {
+        for request in self.handle.requests.take() {
+            self.responder.record.started_by(request.arrived);
+            self.responder.record.stamp(Point::RequestInfo);
+            self.responder.trace(|record| record.counterparts.push(counterpart(&request)));
+            let leg = Leg::new(request);
+            let (info, target) = (&leg.request.info, &leg.request.peer);
+            self.machine.add_leg(Demand {
+                layers: target.share.layers.clone(),
+                blocks: leg.extent().blocks(),
+                state: info.table.wants_state(&self.services.settings.model, &target.share),
+                needs_grant: info.lane == Lane::Put && target.connection.peer.has_version_2(),
+            });
+            let (ours, theirs) = (self.table.key_tokens, info.table.key_tokens);
+            if ours != theirs && !info.table.keys.is_empty() {
+                let reason = format!(
+                    "the source's keys name {ours} tokens each, not {theirs}; say so with \
+                     `Blocks::key_tokens` at the target"
+                );
+                self.machine.stop_leg(self.legs.len(), Cause::Refused(reason));
+            }
+            self.legs.push(leg);
+        }
+    }
+
+    fn format(&mut self, leg: usize, context: &mut Context<Self>) {
+        let (Some(source), request) = (&self.pool, &self.legs[leg].request) else { return };
+        let Requester { connection, pool: target, share } = &request.peer;
+        let shards = [&self.services.settings.shard, &connection.peer.shard];
+        let gpu = self.services.gpus.of(&source.region);
+        let pairing = Pairing { shards, source, gpu, target, share, request: &request.info };
+        if let Some(mapping) = Outbound::mapping(&pairing) {
+            return self.tell_after(mapping, SourceInput::Format(leg), context);
+        }
+        #[cfg(test)]
+        assert_ne!(self.responder.request_id, "panic at the source");
+        self.responder.record.stamp(Point::FormatterStart);
+        let outbound = Outbound::open(&pairing, connection.peer.checksums);
+        self.responder.record.stamp(Point::FormatterEnd);
+        match outbound {
+            Ok(outbound) => {
+                self.machine.formatted(leg, self.legs[leg].outbound.insert(outbound).rules())
+            }
+            Err(cause) => self.machine.stop_leg(leg, cause),
+        }
+    }
+
+    /// Works out how much of the leg's request is there, now or after a streamed offer has grown.
+    fn preprocess(&mut self, leg: usize) {
+        let Leg { request, outbound: Some(outbound), found, .. } = &mut self.legs[leg] else {
+            return;
+        };
+        let (model, share) = (&self.services.settings.model, &request.peer.share);
+        let found = found.get_or_insert_with(|| self.table.find(&request.info.table, model, share));
+        let (finished, mut last) = (self.payload.is_some(), None);
+        let blocks = share.layers.clone().map(|layer| {
+            let ready = if finished { u32::MAX } else { self.ready[layer as usize] };
+            last.take_if(|&mut (tokens, _)| tokens != ready);
+            last.get_or_insert_with(|| (ready, found.blocks(&self.table, &outbound.extent, ready)))
+                .1
+        });
+        let blocks_per_slice = outbound.blocks_per_slice();
+        let needs_room = self.payload.as_ref().is_some_and(|it| it.len() > PROMPT_PAYLOAD_BYTES);
+        let (blocks, state) = (blocks.collect(), found.state);
+        self.machine.supply(leg, Supply { blocks, state, finished, blocks_per_slice, needs_room });
+    }
+
+    fn transmit(&mut self, index: usize) {
+        let leg = &mut self.legs[index];
+        let Leg { request, outbound: Some(outbound), found: Some(found), .. } = leg else { return };
+        let (Some(slice), Some(pool)) = (self.machine.slice(index), &self.pool) else { return };
+        self.services.scheduling.wake_loop();
+        let (scratch, link) =
+            (&mut self.services.scratch.borrow_mut(), &request.peer.connection.link);
+        match outbound.take_turn(scratch, (pool, &found.slots), (link, &request.info), slice) {
+            #[cfg(test)]
+            Ok(_) if self.responder.request_id == "panic in mid-transfer" => panic!("as asked"),
+            Ok((bytes, over)) => self.machine.transmitted(index, bytes as u64, over),
+            Err(error) => self.machine.stop_leg(index, leg.cause_of(error)),
+        }
+    }
+
+    fn postprocess(&mut self) {
+        let (ready, machine) = (self.responder.record.end_transmission(), &self.machine);
+        let legs = self.legs.iter().enumerate();
+        let transmissions: Vec<_> =
+            legs.clone().map(|(at, leg)| leg.transmission(machine.written(at), ready)).collect();
+        let counted = legs.filter(|&(at, _)| machine.counts(at));
+        let written = counted.clone().map(|(at, _)| machine.written(at).0);
+        let (shortest, longest) = (written.clone().min().unwrap_or(0), written.max().unwrap_or(0));
+        self.responder.requested_blocks =
+            counted.map(|(_, leg)| leg.extent().blocks()).max().unwrap_or(0);
+        self.release_pins();
+        self.responder.answer(shortest, self.machine.cause().cloned(), |outcome| {
+            outcome.status = Status::of(longest, outcome.cause.as_ref());
+            outcome.bytes = transmissions.iter().map(|sent| sent.bytes).sum();
+            outcome.transmissions = transmissions;
+        });
+    }
+
+    fn update(&mut self, update: OfferUpdate, context: &mut Context<Self>) {
+        if !self.postponed.is_empty() && !matches!(update, OfferUpdate::Blocks(..)) {
+            return self.postponed.push_back(update);
+        }
+        match update {
+            OfferUpdate::After(event) => {
+                self.postponed.push_back(OfferUpdate::After(event.clone()));
+                self.services.scheduling.wake_loop();
+                let happened = self.services.gpus.after(Some(event)).into_actor(self);
+                context.spawn(happened.map(|happened, _, context| {
+                    let failed = |cause| SourceInput::Event(OfferEvent::Stop(cause));
+                    context.notify(happened.map_or_else(failed, |()| SourceInput::EventHappened));
+                }));
+                return;
+            }
+            OfferUpdate::Blocks(table, pins) => {
+                self.services.matcher.borrow_mut().update_offer(self.responder.id(), &table);
+                self.table = table;
+                self.pin(pins);
+                self.legs.iter_mut().for_each(|leg| leg.found = None);
+            }
+            OfferUpdate::Ready(layers, tokens) => {
+                let layers =
+                    self.ready.iter_mut().take(layers.end as usize).skip(layers.start as usize);
+                layers.for_each(|ready| *ready = tokens.max(*ready));
+            }
+            OfferUpdate::Finished(payload) => self.payload = Some(payload),
+        }
+        (0..self.legs.len()).for_each(|leg| self.preprocess(leg));
+    }
+
+    fn take_event(&mut self, event: OfferEvent) {
+        if let OfferEvent::Stop(cause) | OfferEvent::Leg(_, LegEvent::Stop(cause)) = &event {
+            self.responder.note(|| Event::Stopped(cause.clone()));
+        }
+        if let OfferEvent::Stop(_) = event {
+            // A failed CUDA event stops the offer without the matcher, and ahead of the mailbox.
+            self.services.matcher.borrow_mut().close_offer(self.responder.id());
+            self.request_info();
+        }
+        self.machine.handle(event);
+    }
+
+    fn pin(&mut self, pins: Arc<Lease>) {
+        self.services.ledger.stats().pinned_slots += pins.len();
+        self.pins.push(pins);
+    }
+
+    fn release_pins(&mut self) {
+        // A leg that was stopped, or cut short by a panic, may have chunks that are still unread.
+        if !self.machine.has_ended_cleanly() {
+            self.legs.iter().for_each(|leg| leg.request.peer.connection.link.stop_reading());
+        }
+        let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
+        self.services.ledger.stats().pinned_slots -= slots;
+        self.responder.store = self.store_source.take().and_then(StoreSource::finish);
+        self.pool = None;
+    }
+
+    fn tell_after(
+        &self,
+        event: impl Future + 'static,
+        input: SourceInput,
+        context: &mut Context<Self>,
+    ) {
+        context.spawn(event.into_actor(self).map(|_, _, context| context.notify(input)));
+    }
+
+    fn await_room(&mut self, leg: usize, context: &mut Context<Self>) {
+        let link = &self.legs[leg].request.peer.connection.link;
+        if link.is_congested() {
+            return self.tell_after(link.uncongested(), SourceInput::Uncongested(leg), context);
+        }
+        self.machine.has_room(leg);
+    }
+
+    fn await_turn(&mut self, index: usize, context: &mut Context<Self>) {
+        let leg = &mut self.legs[index];
+        let starting = !std::mem::replace(&mut leg.bursting, true);
+        if starting {
+            self.responder.record.stamp(Point::Ready);
+            leg.bursts.push_back(Instant::now());
+            leg.began = leg.began.or(leg.bursts.back().copied());
+        }
+        if let Some(fence) = leg.outbound.as_mut().and_then(|it| it.blocked_until.take()) {
+            context.spawn(fence.passed().into_actor(self).map(move |passed, session, context| {
+                match passed {
+                    Ok(()) => session.queue_for_turn(index),
+                    Err(error) => context.notify(stop_leg(index, error.into())),
+                }
+            }));
+        } else if starting && self.services.scheduling.is_idle() {
+            self.handle.mailbox.do_send(SourceInput::Transmit(index));
+        } else {
+            self.queue_for_turn(index);
+        }
+    }
+
+    fn queue_for_turn(&self, leg: usize) {
+        let Leg { request, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
+        let theirs = request.arrived + request.info.timeout.min(limits::TIMEOUT);
+        let ours = self.services.sessions.deadline(self.responder.id());
+        let bytes_left = outbound.bytes().saturating_sub(self.machine.written(leg).1);
+        let turn = Turn {
+            leg: (Rc::clone(&self.handle) as _, leg),
+            priority: request.info.priority.saturating_add(self.responder.priority),
+            arrived: request.arrived,
+            deadline: ours.map_or(theirs, |ours| ours.min(theirs)),
+            bytes_left,
+            bytes: bytes_left.min(outbound.turn_bytes()),
+        };
+        self.services.scheduling.queue(&request.peer.connection, turn);
+    }
+
+    fn flush(&self, leg: usize, context: &mut Context<Self>) {
+        let Leg { request, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
+        let flush = outbound.flush(&request.peer.connection.link).into_actor(self);
+        context.spawn(flush.map(move |landed, session, context| {
+            let failed = |error| stop_leg(leg, session.legs[leg].cause_of(error));
+            context.notify(landed.map_or_else(failed, |()| SourceInput::Flushed(leg)));
+        }));
+    }
+
+    /// Sends the slice's checksum, and lets the store have back what has left its memory.
+    fn written(&self, index: usize, slice: Slice) {
+        let (leg, Some(pool)) = (&self.legs[index], &self.pool) else { return };
+        let Leg { outbound: Some(outbound), found: Some(found), .. } = leg else { return };
+        if let Some(sum) = outbound.checksum(pool, &found.slots, &slice) {
+            leg.send(&Message::Checksum { session: leg.request.info.session, slice, sum });
+        }
+        if let Some((store, began)) = self.store_source.as_ref().zip(leg.began) {
+            let sent = outbound.extent.tokens_of(0..self.machine.written(index).0);
+            store.sent_until(sent.end, outbound.cost.token_bytes, began);
+        }
+    }
+
+    fn act(&mut self, action: SourceAction, context: &mut Context<Self>) {
+        match action {
+            SourceAction::Format(leg) => self.handle.mailbox.do_send(SourceInput::Format(leg)),
+            SourceAction::Preprocess(leg) => {
+                self.handle.mailbox.do_send(SourceInput::Preprocess(leg))
+            }
+            SourceAction::AskForGrant(leg) => {
+                let session = self.legs[leg].request.info.session;
+                self.legs[leg].send(&Message::ReadyToWrite { session });
+            }
+            SourceAction::Transmit(leg) => self.await_turn(leg, context),
+            SourceAction::Flush(leg) => self.flush(leg, context),
+            SourceAction::AwaitRoom(leg) => self.await_room(leg, context),
+            SourceAction::Written(leg, slice) => self.written(leg, slice),
+            SourceAction::Report { leg: index, completed_count, bytes, ends_burst, last } => {
+                let leg = &mut self.legs[index];
+                if last.is_some() {
+                    leg.outbound.iter_mut().for_each(Outbound::stop);
+                    self.services.matcher.borrow_mut().leg_ended(leg.request.key());
+                    self.responder.note(|| Event::WriteFinished { peer: index });
+                }
+                leg.bursting &= !ends_burst;
+                let burst = leg.bursts.back().filter(|_| ends_burst).map(Instant::elapsed);
+                let whole = last.as_ref().is_some_and(|last| last.cause.is_none());
+                let payload = self.payload.as_ref().filter(|_| whole).cloned().unwrap_or_default();
+                let (session, lane) =
+                    (leg.request.info.session, leg.outbound.as_ref().map(Outbound::lane));
+                let done =
+                    WriteDone { session, lane, completed_count, bytes, burst, last, payload };
+                leg.send(&Message::WriteDone(done));
+            }
+            SourceAction::BurstOver(leg) => {
+                let (leg, now) = (&mut self.legs[leg], Instant::now());
+                self.responder.record.moved(leg.bursts.pop_front().unwrap_or(now)..now);
+                leg.ended = Some(now);
+            }
+            SourceAction::Postprocess => {
+                self.services.scheduling.finish(Rc::clone(&self.handle) as _)
+            }
+        }
+    }
+}
+
+fn stop_leg(leg: usize, cause: Cause) -> SourceInput {
+    SourceInput::Event(OfferEvent::Leg(leg, LegEvent::Stop(cause)))
+}
+
+impl Actor for SourceSession {
+    type Context = Context<Self>;
+}
+
+impl Handler<SourceInput> for SourceSession {
+    type Result = ();
+
+    fn handle(&mut self, input: SourceInput, context: &mut Context<Self>) {
+        // actix drains the mailbox of an actor that is unwinding, and a second panic would abort.
+        if std::thread::panicking() {
+            return;
+        }
+        match input {
+            SourceInput::Postprocess => {
+                self.postprocess();
+                context.stop();
+            }
+            _ if self.machine.has_ended() => {}
+            SourceInput::RequestInfo => self.request_info(),
+            SourceInput::Format(leg) => self.format(leg, context),
+            SourceInput::Preprocess(leg) => self.preprocess(leg),
+            SourceInput::Transmit(leg) => self.transmit(leg),
+            SourceInput::Flushed(leg) => self.machine.flushed(leg),
+            SourceInput::Uncongested(leg) => self.await_room(leg, context),
+            SourceInput::IdleReplica(trace) => {
+                self.responder.trace(|it| it.bystander = Some(trace))
+            }
+            SourceInput::Update(update) => self.update(update, context),
+            SourceInput::EventHappened => {
+                let steps = std::mem::take(&mut self.postponed).into_iter().skip(1);
+                steps.for_each(|step| self.update(step, context));
+            }
+            SourceInput::Event(event) => self.take_event(event),
+        }
+        while let Some(action) = self.machine.next_action() {
+            self.act(action, context);
+        }
+    }
+}
+
+impl Drop for SourceSession {
+    fn drop(&mut self) {
+        self.services.matcher.borrow_mut().remove_offer(self.responder.id());
+        self.release_pins();
+        if !self.machine.has_ended() {
+            // Only a panic gets here.
+            let legs = self.legs.drain(..).map(|leg| leg.request);
+            for request in self.handle.requests.take().into_iter().chain(legs) {
+                refuse(&request, Cause::Internal("the source's session panicked".into()), false);
+            }
+        }
+    }
+}
