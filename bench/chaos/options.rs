@@ -89,10 +89,12 @@ pub(crate) enum Fault {
     Pools,
     /// Requests share a few ids.
     Reuse,
+    /// Requests are aborted or renewed, at either end.
+    Abort,
 }
 
 impl Fault {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Kill,
         Self::Stop,
         Self::Shutdown,
@@ -102,6 +104,7 @@ impl Fault {
         Self::Drop,
         Self::Pools,
         Self::Reuse,
+        Self::Abort,
     ];
 }
 

@@ -20,6 +20,8 @@ use crate::{Result, reset, spread};
 
 /// The number of the pool that lasts as long as the rank.
 pub(crate) const MAIN_POOL: u64 = 0;
+/// The ids that all ranks share begin with this.
+pub(crate) const REUSED: &str = "reused";
 /// The longest that the loop sleeps, since the return of a slot raises no event.
 const TICK: Duration = Duration::from_millis(25);
 
@@ -61,6 +63,8 @@ pub(crate) struct Rank {
     pub(crate) engine: Engine,
     /// When to drop each temporary pool.
     expiries: Vec<(Instant, u64)>,
+    /// When to abort or renew each of some requests.
+    aborts: Vec<(Instant, String)>,
     last_pool: u64,
     /// Each registered pool's memory holds a clone, which shows when the engine has let it go.
     registered: Arc<()>,
@@ -122,6 +126,7 @@ impl Rank {
             probe: None,
             engine,
             expiries: Vec::new(),
+            aborts: Vec::new(),
             last_pool: MAIN_POOL,
             registered: Arc::default(),
             load: None,
@@ -188,7 +193,8 @@ impl Rank {
         let faults = self.jobs.iter().filter_map(|job| Some(job.fault?.0));
         let expiries = self.expiries.iter().map(|(at, _)| *at);
         let load = self.load.iter().map(|(at, _)| *at);
-        faults.chain(expiries).chain(load).fold(Instant::now() + TICK, Instant::min)
+        let aborts = self.aborts.iter().map(|(at, _)| *at);
+        faults.chain(expiries).chain(load).chain(aborts).fold(Instant::now() + TICK, Instant::min)
     }
 
     fn advance(&mut self, waker: &Waker) -> Result<()> {
@@ -204,6 +210,16 @@ impl Rank {
             self.pools.remove(&pool).as_ref().map_or(Ok(()), Slots::check_canaries)?;
             self.jobs.retain(|job| job.claim.pool != pool);
             self.counts.add("faults: pools dropped", 1);
+        }
+        for (_, id) in self.aborts.extract_if(.., |(at, _)| *at <= now) {
+            // An aborted id is of no use for a while, so the shared ones are only renewed.
+            if id.starts_with(REUSED) || self.rng.u32(..3) == 0 {
+                self.counts.add("faults: renewals", 1);
+                self.engine.renew(&id)?;
+            } else {
+                self.counts.add("faults: aborts", 1);
+                self.engine.abort(&id)?;
+            }
         }
         for job in mem::take(&mut self.jobs) {
             self.advance_job(job, waker)?;
@@ -291,6 +307,9 @@ impl Rank {
     }
 
     pub(crate) fn request(&mut self, id: &str) -> Request {
+        if self.chance(Fault::Abort, 10) {
+            self.aborts.push((Instant::now() + spread(&mut self.rng, 0.02, 200.0), id.into()));
+        }
         let hurried = self.chance(Fault::Cancel, 8);
         let (least, most) = if hurried { (0.1, 100.0) } else { (500.0, 2500.0) };
         Request::new(id).timeout(spread(&mut self.rng, least, most)).priority(self.rng.i8(-1..=1))

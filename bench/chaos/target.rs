@@ -10,7 +10,7 @@ use kvferry::{Lane, Outcome, Request, Status, Transfer, Transport};
 use crate::messages::Counts;
 use crate::options::Fault;
 use crate::process::PATIENCE;
-use crate::rank::{Claim, Handle, Job, MAIN_POOL, Rank};
+use crate::rank::{Claim, Handle, Job, MAIN_POOL, REUSED, Rank};
 use crate::slots::{CANARY, Slots};
 use crate::{Result, spread};
 
@@ -28,7 +28,7 @@ pub(crate) fn prompt(number: u64, blocks: usize) -> Vec<u64> {
 /// One of the ids that all ranks share, and the prompt that usually goes with it.
 pub(crate) fn reused_id(rng: &mut Rng) -> (String, u64) {
     let number = rng.u64(1..=6);
-    (format!("reused-{number}"), number)
+    (format!("{REUSED}-{number}"), number)
 }
 
 pub(crate) fn path_name((transport, lane): (Transport, Lane)) -> String {
