@@ -164,3 +164,23 @@ fn a_dropped_delivery_releases_its_slots_only_with_proof() {
         drop(local.pool().write(crate::rank::KV, local.slot(0)).unwrap());
     });
 }
+
+#[test]
+fn a_rank_that_cancels_before_its_sibling_asks_leaves_its_place_to_the_retry() {
+    let setup = Setup::new(Way::Packed);
+    let (mut source, mut targets) =
+        (setup.start(), [0, 1].map(|rank| setup.shard(2, 1, rank).start()));
+    source.stream("r", 2, 1);
+    targets[0].deliver("r", &[source.address], 0..2);
+    targets[0].run(|local| {
+        crate::rank::until(|| crate::streaming::has_landed(local, 0, 3));
+        local.transfers["r"].cancel();
+    });
+    assert_eq!(targets[0].outcome("r").cause, Some(Cause::Cancelled));
+
+    source.finish("r");
+    for target in targets.iter_mut().rev() {
+        target.fetch("r", &[source.address], 0..2).assert("success", 2, None);
+    }
+    source.outcome("r").assert("success", 2, None);
+}

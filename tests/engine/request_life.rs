@@ -24,8 +24,9 @@ fn hint(target: &mut Rank, id: &str, source: &Rank) {
 /// Every timeout here is longer than the wait for an outcome, so only an abort can end a session.
 fn an_abort_at_either_end_ends_both_halves_in_any_order(way: Way) {
     let (mut source, mut target) = Setup::new(way).pair();
-    let orders =
-        ["Aod", "Ado", "oAd", "dAo", "sdA", "Bdo", "sBd", "dBo", "sdB", "hsB", "hBsu", "sdcB"];
+    let orders = [
+        "Aod", "Ado", "oAd", "dAo", "sdA", "Bdo", "sBd", "dBo", "sdB", "hsB", "Bhs", "hBsu", "sdcB",
+    ];
     for id in orders {
         for step in id.chars() {
             match step {
@@ -65,7 +66,8 @@ fn an_abort_at_either_end_ends_both_halves_in_any_order(way: Way) {
         }
     }
     target.assert_holds_only(0..0);
-    assert_eq!(target.run(|local| local.engine().stats().unused_hints), 0);
+    // Only the hint that came after its abort is left.
+    assert_eq!(target.run(|local| local.engine().stats().unused_hints), 1);
     source.offer("other", 0..2);
     target.fetch("other", &[source.address], 0..2).assert("success", 2, None);
     [source, target].iter_mut().for_each(Rank::assert_settles);
@@ -158,5 +160,32 @@ fn threads_that_race_for_sessions_get_exactly_the_limit() {
             admitted.iter().for_each(kvferry::Transfer::cancel);
             admitted.into_iter().for_each(|offer| drop(offer.wait()));
         }
+    });
+}
+
+#[test]
+fn an_abort_reaches_the_ranks_that_outlive_another() {
+    let setup = Setup::new(Way::Packed);
+    let [mut dead, mut alive] = [0, 1].map(|rank| setup.shard(2, 1, rank).start());
+    alive.offer("r", 0..2);
+    dead.kill();
+    let mut target = setup.start();
+    let lost = target.fetch("r", &[dead.address, alive.address], 0..2);
+    assert!(matches!(lost.cause, Some(Cause::PeerLost(_))), "{lost:?}");
+    abort(&mut target, "r");
+    alive.outcome("r").assert("failed", 0, Some(Cause::Aborted));
+}
+
+#[test]
+fn retries_do_not_keep_an_id_aborted() {
+    let setup = Setup::new(Way::BuiltInTcp);
+    setup.start().with(setup, |local, setup| {
+        let source = kvferry::Engine::start(setup.config().timeout(SHORT)).unwrap();
+        local.start(&setup, setup.config().timeout(SHORT));
+        local.engine().abort("r").unwrap();
+        until(|| {
+            local.deliver("r", Request::new("r").timeout(SHORT / 8), &[source.address()], 0..1);
+            local.outcome("r").cause == Some(Cause::Deadline)
+        });
     });
 }

@@ -11,7 +11,7 @@ use crate::sessions::{Delivery, Deposit, Fetch, Offer, OfferUpdate, Provider};
 use crate::store::Pending;
 
 pub(super) enum Command {
-    Connect(Arc<Hint>),
+    Connect(String, Arc<Hint>),
     Deliver(Box<Delivery>),
     /// The number is that of the pin query which the offer answers.
     Offer(Box<Offer>, Option<u64>),

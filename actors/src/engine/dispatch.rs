@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
@@ -69,9 +69,10 @@ impl Dispatch {
         let TargetContext { sessions, router, gpus, .. } = &*self.targets;
         match command {
             _ if self.closed.get() && command.starts_a_session() => command.discard(),
-            Command::Connect(hint) => {
+            Command::Connect(request_id, hint) => {
                 self.shared.queued_hints.fetch_sub(1, Relaxed);
                 router.prepare(&hint);
+                self.check_aborted(&request_id, Some(&hint));
             }
             Command::Deliver(delivery) => {
                 let aborted =
@@ -88,8 +89,8 @@ impl Dispatch {
             Command::Update(id, update) => self.matching.update(id, update),
             Command::Cancel(id) => self.stop(id, Cause::Cancelled),
             Command::Abort(request_id, hint) => {
-                self.abort(&request_id);
-                hint.inspect(|hint| router.notify(&hint.addresses, Message::Abort { request_id }));
+                self.abort(&request_id, Duration::MAX);
+                self.check_aborted(&request_id, hint.as_deref());
             }
             Command::Renew(request_id, hint) => {
                 self.matching.renew(&request_id);
@@ -113,10 +114,9 @@ impl Dispatch {
         self.targets.sessions.stop(id, cause);
     }
 
-    /// If a new session's request was aborted earlier, tells its sources and returns the cause.
+    /// If a request has been aborted, tells its `sources` and returns the cause.
     fn check_aborted(&self, request_id: &str, sources: Option<&Hint>) -> Option<Cause> {
-        self.matching.is_aborted(request_id, Instant::now()).then_some(())?;
-        let message = Message::Abort { request_id: request_id.into() };
+        let message = self.matching.abort_of(request_id)?;
         sources.inspect(|hint| self.targets.router.notify(&hint.addresses, message));
         Some(Cause::Aborted)
     }
@@ -131,17 +131,15 @@ impl Dispatcher for Dispatch {
         self.matching.receive(connection, event);
     }
 
-    fn abort(&self, request_id: &str) {
+    fn abort(&self, request_id: &str, remaining: Duration) {
         // Each end tells the other, so only news is passed on.
-        if !self.matching.abort(request_id) {
-            return;
-        }
+        let Some(message) = self.matching.abort(request_id, remaining) else { return };
         let TargetContext { sessions, router, .. } = &*self.targets;
         let running = sessions.requests(request_id);
         running.iter().for_each(|&(id, _)| sessions.stop(id, Cause::Aborted));
         let asked = running.into_iter().filter_map(|(_, sources)| sources);
         for sources in asked.chain(sessions.sources_of_failed(request_id)) {
-            router.notify(&sources, Message::Abort { request_id: request_id.into() });
+            router.notify(&sources, message.clone());
         }
     }
 }

@@ -35,7 +35,7 @@ impl Handle {
         let limit = self.settings().max_sessions.saturating_add(limits::QUEUED_HINTS);
         let one_more = |queued| (queued < limit).then_some(queued + 1);
         if self.shared.queued_hints.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
-            self.shared.send(Command::Connect(hint));
+            self.shared.send(Command::Connect(request_id.into(), hint));
         }
         Ok(())
     }
@@ -54,22 +54,31 @@ impl Handle {
     ) -> Result<Submitted, Error> {
         let started = Instant::now();
         self.check(&options, pool)?;
-        let lease = pool.lease_table(&table, None, Access::Deliver)?;
         let any_store = self.shared.store.get();
         let store = any_store.filter(|store| store.block_tokens == table.key_tokens);
-        let admitted = Responder::admit_hinted(
-            &self.shared.accounting,
-            (Role::Target, store.is_none()),
-            options,
-            started,
-        );
-        let (mut responder, sources) = admitted.map_err(|error| match (error, any_store) {
-            (Error::NoHint(_), Some(store)) => Error::Blocks(format!(
-                "the store's keys name {} tokens each; say so with `Blocks::key_tokens`",
-                store.block_tokens
-            )),
-            (error, _) => error,
-        })?;
+        let accounting = &self.shared.accounting;
+        let admitted = match pool.lease_table(&table, None, Access::Deliver) {
+            Ok(lease) => Responder::admit_hinted(
+                accounting,
+                (Role::Target, store.is_none()),
+                options,
+                started,
+            )
+            .map(|it| (lease, it)),
+            // A repeated call also finds its slots busy, but the missing hint is the true cause.
+            Err(error) => {
+                let hint_of = store.is_none().then_some(&*options.request_id);
+                accounting.admission().check(hint_of, started).and(Err(error))
+            }
+        };
+        let (lease, (mut responder, sources)) =
+            admitted.map_err(|error| match (error, any_store) {
+                (Error::NoHint(_), Some(store)) => Error::Blocks(format!(
+                    "the store's keys name {} tokens each; say so with `Blocks::key_tokens`",
+                    store.block_tokens
+                )),
+                (error, _) => error,
+            })?;
         responder.requested_blocks = table.extent(pool.block_tokens()).blocks();
         let submitted = self.submitted(&responder);
         let mut delivery =

@@ -102,7 +102,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Message::ReadyToWrite { session },
         Message::Grant { session },
         Message::NoOffer { session },
-        Message::Abort { request_id: "request".into() },
+        Message::Abort { request_id: "request".into(), remaining: Duration::from_secs(1) },
         Message::Renew { request_id: "request".into() },
     ];
     seeds.extend(of_version_2.map(|message| {

@@ -77,9 +77,10 @@ fn version_2_ignores_unknown_kinds() {
 fn a_request_id_over_the_limit_is_malformed() {
     for (excess, is_valid) in [(0, true), (1, false)] {
         let (request_id, mut bytes) = ("r".repeat(limits::REQUEST_ID_BYTES + excess), Vec::new());
-        for message in
-            [Message::Abort { request_id: request_id.clone() }, Message::Renew { request_id }]
-        {
+        for message in [
+            Message::Abort { request_id: request_id.clone(), remaining: Duration::ZERO },
+            Message::Renew { request_id },
+        ] {
             assert!(message.encode(2, &mut bytes));
             assert_eq!(Message::decode(2, &bytes).is_ok(), is_valid);
         }
@@ -134,7 +135,7 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
         ReadyToWrite { session: SESSION },
         Grant { session: SESSION },
         NoOffer { session: SESSION },
-        Abort { request_id: "request-é".into() },
+        Abort { request_id: "request-é".into(), remaining: Duration::from_micros(300) },
         Renew { request_id: "request-é".into() },
     })
 }

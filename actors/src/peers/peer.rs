@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use actix::{
     Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle,
@@ -40,7 +40,7 @@ pub(crate) trait Dispatcher {
     /// Carries out every command that callers have queued, which a peer's message may depend on.
     fn take_commands(&self);
     fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget);
-    fn abort(&self, request_id: &str);
+    fn abort(&self, request_id: &str, remaining: Duration);
 }
 
 /// All but the last are the messages of those names.
@@ -190,7 +190,7 @@ impl Peer {
                 engine.take_commands();
                 dispatch(FromTarget::Renew(request_id));
             }
-            Message::Abort { request_id } => engine.abort(&request_id),
+            Message::Abort { request_id, remaining } => engine.abort(&request_id, remaining),
             Message::Matched { session } => {
                 // A delivery that was cancelled before the offer was made must probe first (S5).
                 engine.take_commands();

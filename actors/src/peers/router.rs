@@ -48,12 +48,12 @@ pub(crate) struct Router {
     pools: Arc<Pools>,
     /// The count of deliveries started, which rotates the choice of replica.
     deliveries: Cell<u32>,
-    unsent_notices: Semaphore,
+    unsent_notices: Arc<Semaphore>,
 }
 
 impl Router {
     pub(crate) fn new(local: Rc<PeerContext>, dialer: Rc<Dialer>, pools: Arc<Pools>) -> Self {
-        let unsent_notices = Semaphore::new(limits::UNSENT_NOTICES);
+        let unsent_notices = Arc::new(Semaphore::new(limits::UNSENT_NOTICES));
         Self { local, dialer, pools, deliveries: Cell::new(0), unsent_notices }
     }
 
@@ -106,27 +106,52 @@ impl Router {
         });
     }
 
-    /// Sends an `Abort` or a `Renew` to those of a group's ranks that this one deals with. Each is
-    /// tried apart, so that one which is down keeps the message from no other.
+    /// Sends an `Abort` or a `Renew` to those of a group's ranks that this one deals with. Any rank
+    /// can say which those are, and each is dialed apart, so one that is down holds up no other.
     pub(crate) fn notify(self: &Rc<Self>, addresses: &Arc<[SocketAddr]>, message: Message) {
-        if let Some(group) = self.known(addresses) {
-            return group.peers.iter().for_each(|(_, peer)| self.send_notice(peer, &message));
+        if let Some(any) = addresses.iter().find_map(|&address| self.local.connections.at(address))
+        {
+            return self.notify_counterparts(addresses, &any, &message);
         }
-        let Ok(permit) = self.unsent_notices.try_acquire() else { return };
-        permit.forget();
         let (router, addresses) = (Rc::clone(self), Arc::clone(addresses));
-        spawn_local(async move {
-            let send = async {
-                let first = router.connect_first(&addresses).await.ok()?;
-                let dials = router.dial_counterparts(&addresses, &first);
-                for (_, dialing) in dials {
-                    dialing.await.iter().for_each(|peer| router.send_notice(peer, &message));
+        self.spawn_notice(async move {
+            for &address in &*addresses {
+                if let Ok(any) = router.dialer.connect(address).await {
+                    return router.notify_counterparts(&addresses, &any, &message);
                 }
-                Some(())
-            };
-            let _ = timeout(router.local.settings.timeout, send).await;
-            router.unsent_notices.add_permits(1);
+            }
         });
+    }
+
+    fn notify_counterparts(
+        self: &Rc<Self>,
+        addresses: &[SocketAddr],
+        any: &Connection,
+        message: &Message,
+    ) {
+        let positions = counterparts(&self.local.settings.shard, any.peer.shard.parallelism());
+        for &address in positions.into_iter().filter_map(|at| addresses.get(at)) {
+            if let Some(connection) = self.local.connections.at(address) {
+                self.send_notice(&connection, message);
+                continue;
+            }
+            let (router, message) = (Rc::clone(self), message.clone());
+            self.spawn_notice(async move {
+                router
+                    .dialer
+                    .connect(address)
+                    .await
+                    .iter()
+                    .for_each(|it| router.send_notice(it, &message));
+            });
+        }
+    }
+
+    fn spawn_notice(&self, send: impl Future<Output = ()> + 'static) {
+        if let Ok(permit) = Arc::clone(&self.unsent_notices).try_acquire_owned() {
+            let sending = timeout(self.local.settings.timeout, send);
+            spawn_local(async move { (sending.await, permit) });
+        }
     }
 
     fn send_notice(&self, connection: &Connection, message: &Message) {
@@ -200,7 +225,10 @@ impl Router {
         addresses: &[SocketAddr],
     ) -> Result<Vec<(SocketAddr, Rc<Connection>)>, Cause> {
         let (first, mut peers) = (self.connect_first(addresses).await?, Vec::new());
-        for (position, dialing) in self.dial_counterparts(addresses, &first) {
+        let positions = counterparts(&self.local.settings.shard, first.peer.shard.parallelism());
+        let dials: Vec<_> =
+            positions.iter().map(|&at| self.dialer.connect(addresses[at])).collect();
+        for (position, dialing) in positions.into_iter().zip(dials) {
             let (address, connection) = (addresses[position], dialing.await?);
             let (shard, first) = (&connection.peer.shard, &first.peer.shard);
             let same_group =
@@ -229,16 +257,6 @@ impl Router {
             )));
         }
         Ok(first)
-    }
-
-    /// Starts to dial every counterpart at once. Each has its position in the group.
-    fn dial_counterparts(
-        &self,
-        addresses: &[SocketAddr],
-        first: &Connection,
-    ) -> Vec<(usize, impl Future<Output = Result<Rc<Connection>, Cause>> + use<>)> {
-        let positions = counterparts(&self.local.settings.shard, first.peer.shard.parallelism());
-        positions.into_iter().map(|at| (at, self.dialer.connect(addresses[at]))).collect()
     }
 }
 

@@ -29,27 +29,28 @@ impl<H: Clone> Admission<H> {
         Self { limit, timeout, sessions: 0, hints, aborted_hints }
     }
 
-    pub(crate) fn open_session(&mut self) -> Result<(), Error> {
+    /// Whether a session could open now. `hint_of` is its request id, if it needs a hint.
+    pub(crate) fn check(&mut self, hint_of: Option<&str>, now: Instant) -> Result<(), Error> {
         check_limit("sessions at once (`Config::max_sessions`)", self.sessions + 1, self.limit)?;
-        self.sessions += 1;
-        Ok(())
+        let lacks_hint =
+            |id: &&str| self.hints.get(id, now).or(self.aborted_hints.get(id, now)).is_none();
+        hint_of.filter(lacks_hint).map_or(Ok(()), |id| Err(Error::NoHint(id.into())))
     }
 
-    /// Opens a session that uses up the hint of `request_id`. A refusal leaves the hint in place.
+    pub(crate) fn open_session(&mut self, now: Instant) -> Result<(), Error> {
+        self.check(None, now).map(|()| self.sessions += 1)
+    }
+
+    /// Opens a session that uses up the hint of `id`. A refusal leaves the hint in place.
     pub(crate) fn open_hinted_session(
         &mut self,
-        request_id: &str,
+        id: &str,
         needs_hint: bool,
         now: Instant,
     ) -> Result<Option<H>, Error> {
-        self.open_session()?;
-        let hint =
-            self.take_hint(request_id, now).or_else(|| self.aborted_hints.remove(request_id, now));
-        if needs_hint && hint.is_none() {
-            self.close_session();
-            return Err(Error::NoHint(request_id.into()));
-        }
-        Ok(hint)
+        self.check(needs_hint.then_some(id), now)?;
+        self.sessions += 1;
+        Ok(self.take_hint(id, now).or_else(|| self.aborted_hints.remove(id, now)))
     }
 
     pub(crate) fn close_session(&mut self) {

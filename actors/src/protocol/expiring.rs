@@ -17,14 +17,13 @@ impl<V> Expiring<V> {
         Self { entries: LinkedHashMap::new(), lifetime, capacity }
     }
 
-    /// Returns whether the id is new. A full map forgets its oldest entry.
-    pub(crate) fn insert(&mut self, id: String, value: V, now: Instant) -> bool {
+    /// A full map forgets its oldest entry.
+    pub(crate) fn insert(&mut self, id: String, value: V, now: Instant) {
         self.expire(self.lifetime, now);
-        let is_new = self.entries.insert(id, (value, now)).is_none();
+        self.entries.insert(id, (value, now));
         if self.entries.len() > self.capacity {
             self.entries.pop_front();
         }
-        is_new
     }
 
     pub(crate) fn get(&mut self, id: &str, now: Instant) -> Option<&V> {

@@ -22,18 +22,19 @@ pub(crate) struct LegTerms {
     owes_state: bool,
     /// Another replica sends the bytes, so the request only releases this one's offer.
     silent: bool,
+    /// In wire version 1, a source does not answer the probe of a silent request that waits.
+    answers_probes: bool,
 }
 
 impl LegTerms {
-    /// `grants` says whether the connection's wire version has them.
-    pub(crate) fn new(lane: Lane, grants: bool, owes_state: bool, silent: bool) -> Self {
+    pub(crate) fn new(lane: Lane, has_version_2: bool, owes_state: bool, silent: bool) -> Self {
         let exposure = match lane {
             _ if silent => Exposure::Never,
             Lane::Packed => Exposure::Never,
-            Lane::Put if grants => Exposure::OnceGranted,
+            Lane::Put if has_version_2 => Exposure::OnceGranted,
             Lane::Put | Lane::Mapped => Exposure::Now,
         };
-        Self { exposure, owes_state, silent }
+        Self { exposure, owes_state, silent, answers_probes: has_version_2 || !silent }
     }
 }
 
@@ -260,7 +261,10 @@ impl TargetMachine {
     }
 
     fn awaits_a_source(&self) -> bool {
-        self.legs.iter().flatten().any(|leg| leg.exposed || leg.unanswered)
+        self.legs
+            .iter()
+            .flatten()
+            .any(|leg| leg.exposed || (leg.unanswered && leg.terms.answers_probes))
     }
 
     fn leg(&mut self, leg: usize) -> &mut Leg {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::task::spawn_local;
 
@@ -18,6 +18,7 @@ use crate::peers::{Connection, FromTarget, Inbox, PeerRequest, WriteProof};
 use crate::protocol::{MatchAction, OfferEvent, PinAnswer, PinQuery, RequestKey};
 use crate::store::Store;
 use crate::trace::Event;
+use crate::wire::Message;
 use crate::{Cause, Role};
 
 pub(crate) type Provider = Box<dyn Fn(PinQuery) + Send>;
@@ -83,13 +84,13 @@ impl Matching {
         matcher.offers_of(request_id).iter().for_each(|&id| self.sources.sessions.renew(id));
     }
 
-    /// Returns whether the request was not yet known to be aborted.
-    pub(crate) fn abort(self: &Rc<Self>, request_id: &str) -> bool {
-        self.feed(|matcher| matcher.abort(request_id, Instant::now()))
+    /// Returns the message for the request's sources, unless the abort was known already.
+    pub(crate) fn abort(self: &Rc<Self>, request_id: &str, remaining: Duration) -> Option<Message> {
+        self.feed(|matcher| matcher.abort(request_id, remaining, Instant::now()))
     }
 
-    pub(crate) fn is_aborted(&self, request_id: &str, now: Instant) -> bool {
-        self.sources.matcher.borrow_mut().is_aborted(request_id, now)
+    pub(crate) fn abort_of(&self, request_id: &str) -> Option<Message> {
+        self.sources.matcher.borrow_mut().abort_of(request_id, Instant::now())
     }
 
     pub(crate) fn answer_pin(self: &Rc<Self>, query: u64, answer: PinAnswer) {
@@ -116,7 +117,10 @@ impl Matching {
                     spawn_local(self.proof.clone().vouch(Rc::clone(connection), session, cause));
                 }
             }
-            FromTarget::Renew(request_id) => self.renew(&request_id),
+            FromTarget::Renew(request_id) => match self.abort_of(&request_id) {
+                Some(abort) => connection.send(&abort),
+                None => self.renew(&request_id),
+            },
             FromTarget::Lost(cause) => {
                 self.feed(|matcher| matcher.link_lost(connection.id, &cause))
             }
@@ -197,7 +201,7 @@ impl Matching {
 
     /// Ends a request that never met an offer. Unless it is silent, it gets a record of its own.
     fn fail(&self, request: &PeerRequest, cause: Cause) {
-        refuse(request, cause.clone(), true);
+        refuse(&request.peer.connection, request.info.session, cause.clone(), true);
         if request.silent {
             return;
         }

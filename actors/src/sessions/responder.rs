@@ -92,7 +92,7 @@ impl Responder {
         options: RequestOptions,
         started: Instant,
     ) -> Result<Self, Error> {
-        accounting.admission().open_session()?;
+        accounting.admission().open_session(started)?;
         Ok(Self::new(accounting, role, options, started, true))
     }
 

@@ -89,6 +89,8 @@ pub(crate) enum Message {
     /// Either way: the request is over for good.
     Abort {
         request_id: String,
+        /// How much longer the id is refused, so that passing an abort on does not prolong it.
+        remaining: Duration,
     },
     /// Target to source: restart the offer's timeout.
     Renew {

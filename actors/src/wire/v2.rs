@@ -3,6 +3,8 @@
 //! A new kind is a number, continuing version 1's, and then a protobuf message. A reader ignores
 //! numbers and fields that it does not know, so adding either needs no new version.
 
+use std::time::Duration;
+
 use kvferry_transports::RouteKind;
 use prost::Message as _;
 
@@ -42,6 +44,15 @@ struct Session {
     counter: u64,
 }
 
+/// The body of a message about a request.
+#[derive(prost::Message)]
+struct Request {
+    #[prost(string, tag = "1")]
+    id: String,
+    #[prost(uint64, tag = "2")]
+    remaining_micros: u64,
+}
+
 pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
     let body = |&SessionId { incarnation, counter }| Session { incarnation, counter };
     match message {
@@ -50,9 +61,13 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
         Message::ReadyToWrite { session } => tagged(READY_TO_WRITE, &body(session), bytes),
         Message::Grant { session } => tagged(GRANT, &body(session), bytes),
         Message::NoOffer { session } => tagged(NO_OFFER, &body(session), bytes),
-        // prost encodes a `String` as a message that has it in field 1.
-        Message::Abort { request_id } => tagged(ABORT, request_id, bytes),
-        Message::Renew { request_id } => tagged(RENEW, request_id, bytes),
+        Message::Abort { request_id, remaining } => {
+            let (id, remaining_micros) = (request_id.clone(), remaining.as_micros() as u64);
+            tagged(ABORT, &Request { id, remaining_micros }, bytes)
+        }
+        Message::Renew { request_id } => {
+            tagged(RENEW, &Request { id: request_id.clone(), remaining_micros: 0 }, bytes)
+        }
         of_version_1 => append(of_version_1, bytes),
     }
 }
@@ -63,9 +78,9 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
         let Session { incarnation, counter } = Session::decode(body).map_err(|_| Malformed)?;
         Ok(SessionId { incarnation, counter })
     };
-    let request_id = || {
-        let request_id = String::decode(body).ok();
-        request_id.filter(|id| id.len() <= limits::REQUEST_ID_BYTES).ok_or(Malformed)
+    let request = || {
+        let request = Request::decode(body).ok();
+        request.filter(|it| it.id.len() <= limits::REQUEST_ID_BYTES).ok_or(Malformed)
     };
     Ok(Some(match kind {
         ..MATCHED => parse(bytes).ok_or(Malformed)?,
@@ -74,8 +89,11 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
         READY_TO_WRITE => Message::ReadyToWrite { session: session()? },
         GRANT => Message::Grant { session: session()? },
         NO_OFFER => Message::NoOffer { session: session()? },
-        ABORT => Message::Abort { request_id: request_id()? },
-        RENEW => Message::Renew { request_id: request_id()? },
+        ABORT => {
+            let Request { id, remaining_micros } = request()?;
+            Message::Abort { request_id: id, remaining: Duration::from_micros(remaining_micros) }
+        }
+        RENEW => Message::Renew { request_id: request()?.id },
         _ => return Ok(None),
     }))
 }

@@ -1,8 +1,9 @@
 //! Matches a source's offers with its targets' requests, whichever comes first.
 //!
-//! They meet by request id, which callers may reuse (S5). Three rules keep attempts apart:
+//! They meet by request id, which callers may reuse (S5). These rules keep attempts apart:
 //! - Among several candidates, one that holds the request's first key goes before the oldest.
 //! - An offer takes no request from the moment when it is stopped.
+//! - A request that is given up before every rank has asked leaves its place to the retry.
 //! - A request that is older than its offer may be the leftover of an attempt that has ended. It is
 //!   served at once, but it uses the offer up only when its target confirms the match.
 
@@ -42,7 +43,9 @@ pub(crate) struct Matcher<P, O> {
     /// The offer of each matched request, and the index of its match there.
     matched: HashMap<RequestKey, (u64, usize)>,
     waiting: WaitingRequests<P>,
-    aborted: Expiring<()>,
+    /// Each aborted id has the time until which it is refused.
+    aborted: Expiring<Instant>,
+    timeout: Duration,
     has_provider: bool,
     queries: u64,
     closed: bool,
@@ -58,6 +61,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
             matched: HashMap::default(),
             waiting: WaitingRequests::new(limit),
             aborted: Expiring::new(timeout, limits::REMEMBERED_IDS),
+            timeout: timeout.min(limits::TIMEOUT),
             has_provider: false,
             queries: 0,
             closed: false,
@@ -87,8 +91,10 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         self.offers.get(&id).map(|offer| &offer.handle)
     }
 
-    pub(crate) fn is_aborted(&mut self, request_id: &str, now: Instant) -> bool {
-        self.aborted.get(request_id, now).is_some()
+    /// The message that tells a peer of the request's abort, if it has been aborted.
+    pub(crate) fn abort_of(&mut self, request_id: &str, now: Instant) -> Option<Message> {
+        let remaining = self.aborted.get(request_id, now)?.checked_duration_since(now)?;
+        Some(Message::Abort { request_id: request_id.into(), remaining })
     }
 
     /// Whether the request behind a query still waits for its answer.
@@ -105,7 +111,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         if let Some(request) = query.and_then(|query| self.take_queried(query)) {
             return self.add_dedicated_offer(new, request);
         }
-        let (id, is_aborted) = (new.id, self.is_aborted(&new.request_id, now));
+        let (id, is_aborted) = (new.id, self.abort_of(&new.request_id, now).is_some());
         self.insert_offer(new);
         match (is_aborted, query) {
             (true, _) => self.stop_offer(id, Cause::Aborted),
@@ -162,7 +168,8 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         if self.closed {
             return self.refuse(request, Cause::Shutdown);
         }
-        if self.is_aborted(&request.info.request_id, request.arrived) {
+        if let Some(abort) = self.abort_of(&request.info.request_id, request.arrived) {
+            self.actions.push_back(MatchAction::Send(request.peer.clone(), abort));
             return self.refuse(request, Cause::Aborted);
         }
         self.place(request, false);
@@ -201,7 +208,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
             self.refuse(request, cause);
             return false;
         }
-        self.withdraw(key, cause);
+        self.withdraw(key, cause, true);
         self.match_of(key).is_none_or(|(_, taken)| taken.ended || taken.leg.is_none())
     }
 
@@ -210,22 +217,35 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         let mut keys: Vec<_> =
             self.matched.keys().copied().filter(|key| key.link == link).collect();
         keys.sort_unstable();
-        keys.into_iter().for_each(|key| self.withdraw(key, cause.clone()));
+        keys.into_iter().for_each(|key| self.withdraw(key, cause.clone(), false));
     }
 
-    /// Ends a request for good, and tells its targets. Returns whether that is news.
-    pub(crate) fn abort(&mut self, request_id: &str, now: Instant) -> bool {
-        let waiting: Vec<_> = self.waiting.with_id(request_id).map(|it| it.request.key()).collect();
-        self.refuse_each(waiting, &Cause::Aborted);
-        for id in self.offers_of(request_id).to_vec() {
-            let matches = self.offers[&id].matches.iter();
-            for taken in matches.filter(|taken| taken.state != MatchState::Discarded) {
-                let message = Message::Abort { request_id: request_id.into() };
-                self.actions.push_back(MatchAction::Send(taken.peer.clone(), message));
-            }
-            self.stop_offer(id, Cause::Aborted);
-        }
-        self.aborted.insert(request_id.into(), (), now)
+    /// Ends a request for good, tells its targets, and refuses its id for the time that is
+    /// `remaining`, or the timeout if that is shorter. Returns the message for its sources, unless
+    /// the abort was known already.
+    pub(crate) fn abort(
+        &mut self,
+        request_id: &str,
+        remaining: Duration,
+        now: Instant,
+    ) -> Option<Message> {
+        let (known, until) =
+            (self.aborted.get(request_id, now).copied(), now + remaining.min(self.timeout));
+        self.aborted.insert(request_id.into(), known.map_or(until, |known| known.max(until)), now);
+        let abort =
+            self.abort_of(request_id, now).filter(|_| known.is_none_or(|known| known < now))?;
+        let (waiting, offers) =
+            (self.waiting.with_id(request_id), self.offers_of(request_id).to_vec());
+        let (keys, mut targets): (Vec<_>, Vec<_>) =
+            waiting.map(|it| (it.request.key(), it.request.peer.clone())).unzip();
+        targets.extend(
+            offers.iter().flat_map(|id| &self.offers[id].matches).filter_map(|it| it.peer.clone()),
+        );
+        self.actions
+            .extend(targets.into_iter().map(|target| MatchAction::Send(target, abort.clone())));
+        self.refuse_each(keys, &Cause::Aborted);
+        offers.into_iter().for_each(|id| self.stop_offer(id, Cause::Aborted));
+        Some(abort)
     }
 
     /// Refuses the waiting requests whose timeouts have run out.
@@ -284,16 +304,15 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     fn best_waiting(&self, id: u64) -> Option<RequestKey> {
         let offer = self.offers.get(&id)?;
         let fits = |Waiting { request, query }: &&Waiting<P>| {
-            // In wire version 1, a silent request outlasts a delivery that a provider has served.
-            let may_be_stale = request.silent && self.has_provider && !request.confirms;
+            // A silent request can outlast a delivery that a provider has served.
+            let may_be_stale = request.silent && self.has_provider;
             query.is_none()
                 && offer.has_room_for(request)
                 && (!may_be_stale || offer.holds_first_key_of(request))
         };
-        let candidates = self.waiting.with_id(&offer.request_id).filter(fits);
-        candidates
-            .min_by_key(|it| !offer.holds_first_key_of(&it.request))
-            .map(|it| it.request.key())
+        // The request of a retry goes before a silent one that its first attempt has left.
+        let rank = |it: &&Waiting<P>| (!offer.holds_first_key_of(&it.request), it.request.silent);
+        Some(self.waiting.with_id(&offer.request_id).filter(fits).min_by_key(rank)?.request.key())
     }
 
     fn serve(&mut self, id: u64, request: Request<P>, has_waited: bool) {
@@ -307,21 +326,23 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         let legs = offer.matches.iter().filter(|taken| taken.leg.is_some()).count();
         let (leg, target) = ((!request.silent).then_some(legs), Rc::clone(&request.target));
         self.matched.insert(key, (id, offer.matches.len()));
-        offer.matches.push(Match { key, peer, target, state, leg, ended: false });
+        let (peer, confirms) = (leg.map(|_| peer), request.confirms);
+        offer.matches.push(Match { key, peer, target, state, confirms, leg, ended: false });
         offer.target_ranks = request.target_ranks;
         self.actions.push_back(MatchAction::Serve(offer.handle.clone(), request));
         self.close_if_claimed(id);
     }
 
-    /// Stops a matched request. If its match was not confirmed, the offer takes another.
-    fn withdraw(&mut self, key: RequestKey, cause: Cause) {
-        let Some((id, taken)) = self.match_of(key) else { return };
-        if taken.state != MatchState::Unconfirmed {
-            return self.tell_leg(key, LegEvent::Stop(cause));
+    /// Stops a matched request, which was `probed` or else has lost its link.
+    fn withdraw(&mut self, key: RequestKey, cause: Cause, probed: bool) {
+        let Some(&(id, index)) = self.matched.get(&key) else { return };
+        if self.offers.get_mut(&id).is_some_and(|offer| offer.discard(index, probed)) {
+            self.tell_leg(key, LegEvent::Discard(cause));
+            self.take_waiting(id);
+        } else {
+            self.tell_leg(key, LegEvent::Stop(cause));
+            self.confirm(key);
         }
-        taken.state = MatchState::Discarded;
-        self.tell_leg(key, LegEvent::Discard(cause));
-        self.take_waiting(id);
     }
 
     fn close_if_claimed(&mut self, id: u64) {
@@ -355,10 +376,6 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     }
 
     fn refuse(&mut self, request: Request<P>, cause: Cause) {
-        if cause == Cause::Aborted {
-            let message = Message::Abort { request_id: request.info.request_id.clone() };
-            self.actions.push_back(MatchAction::Send(request.peer.clone(), message));
-        }
         self.actions.push_back(MatchAction::Refuse(request, cause));
     }
 }

@@ -7,6 +7,9 @@ use super::types::{Request, RequestKey};
 use crate::Shard;
 use crate::formatter::BlockTable;
 
+/// An offer keeps a record of each leftover, so it outlasts only this many for each rank (S8).
+const DISCARDS_A_RANK: usize = 8;
+
 pub(super) struct Offer<P, O> {
     pub(super) handle: O,
     pub(super) request_id: Rc<str>,
@@ -20,9 +23,12 @@ pub(super) struct Offer<P, O> {
 
 pub(super) struct Match<P> {
     pub(super) key: RequestKey,
-    pub(super) peer: P,
+    /// It is kept only for a leg that counts, since it keeps the target's pool mapped.
+    pub(super) peer: Option<P>,
     pub(super) target: Rc<Shard>,
     pub(super) state: MatchState,
+    /// Whether the target's wire version can confirm a match.
+    pub(super) confirms: bool,
     /// A silent request has no leg.
     pub(super) leg: Option<usize>,
     /// The leg has sent its last `write_done`, so it will not answer a probe.
@@ -51,6 +57,23 @@ impl<P, O> Offer<P, O> {
 
     pub(super) fn holds_first_key_of(&self, request: &Request<P>) -> bool {
         self.table.holds_first_key_of(&request.info.table)
+    }
+
+    /// Frees the place of a match whose attempt has ended. Returns false if that match counts.
+    pub(super) fn discard(&mut self, index: usize, probed: bool) -> bool {
+        let has_room = self.matches.len() < (1 + DISCARDS_A_RANK) * self.target_ranks;
+        let taken = &mut self.matches[index];
+        // A target that has all that it asked for may close its connection.
+        let has_failed = probed || (taken.leg.is_some() && !taken.ended);
+        let is_leftover = match taken.state {
+            MatchState::Unconfirmed => true,
+            MatchState::Confirmed => self.open && taken.confirms && has_failed,
+            MatchState::Discarded => false,
+        };
+        if is_leftover && has_room {
+            (taken.state, taken.peer) = (MatchState::Discarded, None);
+        }
+        is_leftover && has_room
     }
 
     /// Closes the offer if every rank has a confirmed match, and returns whether this call did.

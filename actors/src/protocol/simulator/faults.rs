@@ -1,6 +1,6 @@
 //! What goes wrong, and how it heals.
 
-use super::state::{Frame, Health, LinkState, SOURCE, TARGET, TargetInput, World};
+use super::state::{Frame, Health, LinkState, SOURCE, TARGET, TIMEOUT, TargetInput, World};
 use crate::wire::{Message, WriteDone};
 use crate::{Cause, Lane};
 
@@ -79,7 +79,7 @@ impl World {
             }
             Fault::Abort => {
                 let request_id = self.rng.choice(&self.prompts)?.request_id.clone();
-                self.runs(victim).then(|| self.abort(victim, &request_id))?;
+                self.runs(victim).then(|| self.abort(victim, &request_id, TIMEOUT))?;
             }
             Fault::OfferDeadline => self.expire_offer(victim)?,
             Fault::DeliveryDeadline => self.expire_delivery(victim)?,

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use super::Situation;
 use super::state::{Asker, Offer, SOURCE, SourceInput, TARGET, TargetInput, World};
@@ -29,7 +30,8 @@ impl World {
         prompt: usize,
         is_dedicated: bool,
     ) -> Option<NewOffer<usize>> {
-        let admitted = self.processes[process].admission.open_session().is_ok();
+        let now = self.now();
+        let admitted = self.processes[process].admission.open_session(now).is_ok();
         self.check_admission(process, admitted).then_some(())?;
         let (handle, made, streaming) = (self.offers.len(), self.steps, self.rng.u32(..3) == 0);
         let finished = !streaming;
@@ -70,12 +72,12 @@ impl World {
         self.feed(source, |matcher| matcher.add_request(request));
     }
 
-    pub(super) fn abort(&mut self, process: usize, request_id: &str) {
+    pub(super) fn abort(&mut self, process: usize, request_id: &str, remaining: Duration) {
         let now = self.now();
         self.processes[process].aborted.push(request_id.into());
-        if !self.feed(process, |matcher| matcher.abort(request_id, now)) {
+        let Some(abort) = self.feed(process, |it| it.abort(request_id, remaining, now)) else {
             return;
-        }
+        };
         for delivery in self.deliveries.iter_mut().filter(|it| it.process == process) {
             if self.prompts[delivery.prompt].request_id == request_id {
                 delivery.mailbox.push_back(TargetInput::Stop(Cause::Aborted));
@@ -83,7 +85,7 @@ impl World {
         }
         for connection in 0..self.connections.len() {
             if self.connections[connection].ends[TARGET].process == process {
-                self.send(connection, SOURCE, &Message::Abort { request_id: request_id.into() });
+                self.send(connection, SOURCE, &abort);
             }
         }
     }

@@ -127,7 +127,7 @@ impl World {
                     link.vouchers.push((link.puts_posted, Message::WriteDone(answer)));
                 }
             }
-            Message::Abort { request_id } => self.abort(process, &request_id),
+            Message::Abort { request_id, remaining } => self.abort(process, &request_id, remaining),
             Message::Matched { session } => {
                 match self.route_of(connection, session) {
                     Some(route) => route.owes_confirmation = true,

@@ -33,7 +33,7 @@ impl World {
             stopped: false,
         });
         let (id, now) = (&self.prompts[prompt].request_id, self.now());
-        if self.processes[process].matcher.is_aborted(id, now) {
+        if self.processes[process].matcher.abort_of(id, now).is_some() {
             self.run_target(self.deliveries.len() - 1, TargetInput::Stop(Cause::Aborted));
         }
     }

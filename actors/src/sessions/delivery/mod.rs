@@ -409,11 +409,7 @@ impl TargetSession {
                 TargetAction::LiftQuarantine => self.mailbox.do_send(TargetInput::LiftQuarantine),
                 TargetAction::Grant(leg) => self.send(leg, &Message::Grant { session: self.id }),
                 TargetAction::Probe(leg, cause) => {
-                    if cause == Cause::Aborted {
-                        let request_id = self.responder.request_id.clone();
-                        self.send(leg, &Message::Abort { request_id });
-                    }
-                    self.send(leg, &Message::Probe { session: self.id, cause });
+                    self.send(leg, &Message::Probe { session: self.id, cause })
                 }
                 TargetAction::SeekProof(leg) => self.seek_proof(leg, context),
                 TargetAction::StartGrace => {

@@ -1,19 +1,27 @@
 //! One target rank's part of a source session.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::time::Instant;
 
 use kvferry_transports::TransportError;
 
-use crate::formatter::{Extent, Found};
-use crate::lanes::Outbound;
-use crate::peers::PeerRequest;
+use crate::formatter::{Extent, Found, Share};
+use crate::lanes::{Outbound, RemotePool};
+use crate::peers::{Connection, PeerRequest, Requester};
+use crate::protocol::Request;
 use crate::trace::Counterpart;
 use crate::wire::{Message, SessionId, WriteDone};
-use crate::{Cause, Transmission};
+use crate::{Cause, Lane, Transmission};
 
 pub(super) struct Leg {
-    pub(super) request: PeerRequest,
+    pub(super) request: Request<Rc<Connection>>,
+    pub(super) share: Rc<Share>,
+    /// It is `None` once the leg has been discarded, so that the target's pool can be unmapped.
+    pub(super) target: Option<Rc<RemotePool>>,
+    pub(super) extent: Extent,
+    /// The lane that the target has allowed, and after the formatter the one that was taken.
+    pub(super) lane: Lane,
     /// It is set by the formatter.
     pub(super) outbound: Option<Outbound>,
     /// Where the offer has the request's keys. It is set by preprocess.
@@ -27,20 +35,32 @@ pub(super) struct Leg {
 
 impl Leg {
     pub(super) fn new(request: PeerRequest) -> Self {
+        let Request { link, info, target, target_ranks, silent, confirms, arrived, peer } = request;
+        let (Requester { connection: peer, pool, share }, lane) = (peer, info.lane);
+        let extent = info.table.extent(pool.layout.block_tokens);
+        let request = Request { link, info, target, target_ranks, silent, confirms, arrived, peer };
         let (outbound, found, bursts, bursting, began, ended) = Default::default();
-        Self { request, outbound, found, bursts, bursting, began, ended }
-    }
-
-    pub(super) fn extent(&self) -> Extent {
-        self.request.info.table.extent(self.request.peer.pool.layout.block_tokens)
+        Self {
+            request,
+            share,
+            target: Some(pool),
+            extent,
+            lane,
+            outbound,
+            found,
+            bursts,
+            bursting,
+            began,
+            ended,
+        }
     }
 
     pub(super) fn send(&self, message: &Message) {
-        self.request.peer.connection.send(message);
+        self.request.peer.send(message);
     }
 
     pub(super) fn cause_of(&self, error: TransportError) -> Cause {
-        let connection = &self.request.peer.connection;
+        let connection = &self.request.peer;
         match error {
             _ if !connection.link.is_open() => connection.closed(),
             TransportError::Cuda(error) => error.into(),
@@ -57,14 +77,7 @@ impl Leg {
         let between = |from: Option<Instant>, to: Option<Instant>| Some(to? - from?);
         let delay = between(ready, self.began).unwrap_or_default();
         let duration = between(self.began, self.ended).unwrap_or_default();
-        let lane = self.outbound.as_ref().map_or(self.request.info.lane, Outbound::lane);
-        Transmission {
-            blocks,
-            bytes,
-            delay,
-            duration,
-            ..self.request.peer.connection.transmission(lane)
-        }
+        Transmission { blocks, bytes, delay, duration, ..self.request.peer.transmission(self.lane) }
     }
 }
 
@@ -74,8 +87,8 @@ pub(crate) fn counterpart(request: &PeerRequest) -> Counterpart {
 }
 
 /// Tells the target that nothing more will be written. Unless `quiesced`, it asks again.
-pub(crate) fn refuse(request: &PeerRequest, cause: Cause, quiesced: bool) {
-    let mut done = WriteDone::nothing(request.info.session, cause);
+pub(crate) fn refuse(connection: &Connection, session: SessionId, cause: Cause, quiesced: bool) {
+    let mut done = WriteDone::nothing(session, cause);
     done.last.iter_mut().for_each(|last| last.quiesced = quiesced);
-    request.peer.connection.send(&Message::WriteDone(done));
+    connection.send(&Message::WriteDone(done));
 }

@@ -106,12 +106,12 @@ impl SourceSession {
             self.responder.record.stamp(Point::RequestInfo);
             self.responder.trace(|record| record.counterparts.push(counterpart(&request)));
             let leg = Leg::new(request);
-            let (info, target) = (&leg.request.info, &leg.request.peer);
+            let info = &leg.request.info;
             self.machine.add_leg(Demand {
-                layers: target.share.layers.clone(),
-                blocks: leg.extent().blocks(),
-                state: info.table.wants_state(&self.services.settings.model, &target.share),
-                needs_grant: info.lane == Lane::Put && target.connection.peer.has_version_2(),
+                layers: leg.share.layers.clone(),
+                blocks: leg.extent.blocks(),
+                state: info.table.wants_state(&self.services.settings.model, &leg.share),
+                needs_grant: info.lane == Lane::Put && leg.request.peer.peer.has_version_2(),
             });
             let (ours, theirs) = (self.table.key_tokens, info.table.key_tokens);
             if ours != theirs && !info.table.keys.is_empty() {
@@ -126,8 +126,8 @@ impl SourceSession {
     }
 
     fn format(&mut self, leg: usize, context: &mut Context<Self>) {
-        let (Some(source), request) = (&self.pool, &self.legs[leg].request) else { return };
-        let Requester { connection, pool: target, share } = &request.peer;
+        let Leg { request, share, target: Some(target), .. } = &self.legs[leg] else { return };
+        let (Some(source), connection) = (&self.pool, &request.peer) else { return };
         let shards = [&self.services.settings.shard, &connection.peer.shard];
         let gpu = self.services.gpus.of(&source.region);
         let pairing = Pairing { shards, source, gpu, target, share, request: &request.info };
@@ -141,7 +141,8 @@ impl SourceSession {
         self.responder.record.stamp(Point::FormatterEnd);
         match outbound {
             Ok(outbound) => {
-                self.machine.formatted(leg, self.legs[leg].outbound.insert(outbound).rules())
+                self.machine.formatted(leg, outbound.rules());
+                (self.legs[leg].lane, self.legs[leg].outbound) = (outbound.lane(), Some(outbound));
             }
             Err(cause) => self.machine.stop_leg(leg, cause),
         }
@@ -149,10 +150,11 @@ impl SourceSession {
 
     /// Works out how much of the leg's request is there, now or after a streamed offer has grown.
     fn preprocess(&mut self, leg: usize) {
-        let Leg { request, outbound: Some(outbound), found, .. } = &mut self.legs[leg] else {
+        let Leg { request, share, outbound: Some(outbound), found, .. } = &mut self.legs[leg]
+        else {
             return;
         };
-        let (model, share) = (&self.services.settings.model, &request.peer.share);
+        let model = &self.services.settings.model;
         let found = found.get_or_insert_with(|| self.table.find(&request.info.table, model, share));
         let (finished, mut last) = (self.payload.is_some(), None);
         let blocks = share.layers.clone().map(|layer| {
@@ -172,8 +174,7 @@ impl SourceSession {
         let Leg { request, outbound: Some(outbound), found: Some(found), .. } = leg else { return };
         let (Some(slice), Some(pool)) = (self.machine.slice(index), &self.pool) else { return };
         self.services.scheduling.wake_loop();
-        let (scratch, link) =
-            (&mut self.services.scratch.borrow_mut(), &request.peer.connection.link);
+        let (scratch, link) = (&mut self.services.scratch.borrow_mut(), &request.peer.link);
         match outbound.take_turn(scratch, (pool, &found.slots), (link, &request.info), slice) {
             #[cfg(test)]
             Ok(_) if self.responder.request_id == "panic in mid-transfer" => panic!("as asked"),
@@ -191,7 +192,7 @@ impl SourceSession {
         let written = counted.clone().map(|(at, _)| machine.written(at).0);
         let (shortest, longest) = (written.clone().min().unwrap_or(0), written.max().unwrap_or(0));
         self.responder.requested_blocks =
-            counted.map(|(_, leg)| leg.extent().blocks()).max().unwrap_or(0);
+            counted.map(|(_, leg)| leg.extent.blocks()).max().unwrap_or(0);
         self.release_pins();
         self.responder.answer(shortest, self.machine.cause().cloned(), |outcome| {
             outcome.status = Status::of(longest, outcome.cause.as_ref());
@@ -251,7 +252,7 @@ impl SourceSession {
     fn release_pins(&mut self) {
         // A leg that was stopped, or cut short by a panic, may have chunks that are still unread.
         if !self.machine.has_ended_cleanly() {
-            self.legs.iter().for_each(|leg| leg.request.peer.connection.link.stop_reading());
+            self.legs.iter().for_each(|leg| leg.request.peer.link.stop_reading());
         }
         let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
         self.services.ledger.stats().pinned_slots -= slots;
@@ -269,7 +270,7 @@ impl SourceSession {
     }
 
     fn await_room(&mut self, leg: usize, context: &mut Context<Self>) {
-        let link = &self.legs[leg].request.peer.connection.link;
+        let link = &self.legs[leg].request.peer.link;
         if link.is_congested() {
             return self.tell_after(link.uncongested(), SourceInput::Uncongested(leg), context);
         }
@@ -311,12 +312,12 @@ impl SourceSession {
             bytes_left,
             bytes: bytes_left.min(outbound.turn_bytes()),
         };
-        self.services.scheduling.queue(&request.peer.connection, turn);
+        self.services.scheduling.queue(&request.peer, turn);
     }
 
     fn flush(&self, leg: usize, context: &mut Context<Self>) {
         let Leg { request, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
-        let flush = outbound.flush(&request.peer.connection.link).into_actor(self);
+        let flush = outbound.flush(&request.peer.link).into_actor(self);
         context.spawn(flush.map(move |landed, session, context| {
             let failed = |error| stop_leg(leg, session.legs[leg].cause_of(error));
             context.notify(landed.map_or_else(failed, |()| SourceInput::Flushed(leg)));
@@ -395,6 +396,10 @@ impl Handler<SourceInput> for SourceSession {
         if std::thread::panicking() {
             return;
         }
+        let discarded = match input {
+            SourceInput::Event(OfferEvent::Leg(leg, LegEvent::Discard(_))) => Some(leg),
+            _ => None,
+        };
         match input {
             SourceInput::Postprocess => {
                 self.postprocess();
@@ -420,6 +425,9 @@ impl Handler<SourceInput> for SourceSession {
         while let Some(action) = self.machine.next_action() {
             self.act(action, context);
         }
+        if let Some(leg) = discarded.map(|leg| &mut self.legs[leg]) {
+            (leg.target, leg.outbound, leg.found) = (None, None, None);
+        }
     }
 }
 
@@ -429,9 +437,10 @@ impl Drop for SourceSession {
         self.release_pins();
         if !self.machine.has_ended() {
             // Only a panic gets here.
-            let legs = self.legs.drain(..).map(|leg| leg.request);
-            for request in self.handle.requests.take().into_iter().chain(legs) {
-                refuse(&request, Cause::Internal("the source's session panicked".into()), false);
+            self.legs.extend(self.handle.requests.take().into_iter().map(Leg::new));
+            for Leg { request, .. } in &self.legs {
+                let cause = Cause::Internal("the source's session panicked".into());
+                refuse(&request.peer, request.info.session, cause, false);
             }
         }
     }
