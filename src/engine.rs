@@ -183,11 +183,13 @@ impl Engine {
     /// either end, before or after either half has been submitted.
     ///
     /// The request's offers, deliveries and fetches end with [`Cause::Aborted`](crate::Cause), here
-    /// and at its peers, and its hint is dropped. So do any that are submitted in the next
-    /// [`Config::timeout`], so do not reuse the id in that time. Deposits go on.
+    /// and at its peers, and keep any prefix that a peer or the store had given. So do those that
+    /// are submitted within [`Config::timeout`], or a peer's if that is shorter, so do not reuse the
+    /// id in that time. The hint stops counting as unused. Deposits go on.
     ///
     /// A target tells the sources of its hint, or of its running or lately failed delivery. A
-    /// source tells the targets that have asked, and others when they do.
+    /// source tells the targets that have asked, and others when they ask or renew. A
+    /// [`shutdown`](Self::shutdown) gives that up to a second of its drain.
     pub fn abort(&self, request_id: &str) -> Result<(), Error> {
         self.handle.abort(request_id)
     }

@@ -66,8 +66,9 @@ fn an_abort_at_either_end_ends_both_halves_in_any_order(way: Way) {
         }
     }
     target.assert_holds_only(0..0);
-    // Only the hint that came after its abort is left.
-    assert_eq!(target.run(|local| local.engine().stats().unused_hints), 1);
+    // This hint came after its abort, so it has stayed.
+    target.run(|local| local.engine().drop_hint("Bhs"));
+    assert_eq!(target.run(|local| local.engine().stats().unused_hints), 0);
     source.offer("other", 0..2);
     target.fetch("other", &[source.address], 0..2).assert("success", 2, None);
     [source, target].iter_mut().for_each(Rank::assert_settles);
@@ -188,4 +189,29 @@ fn retries_do_not_keep_an_id_aborted() {
             local.outcome("r").cause == Some(Cause::Deadline)
         });
     });
+}
+
+#[test]
+fn a_target_that_only_renews_learns_of_an_abort() {
+    let (mut source, mut target) = Setup::new(Way::Packed).pair();
+    hint(&mut target, "r", &source);
+    abort(&mut source, "r");
+    target.run(|local| {
+        until(|| local.engine().renew("r").is_ok() && local.engine().stats().unused_hints == 0);
+        let delivery = local.engine().deliver("r", local.wanted(0..2)).unwrap();
+        assert_eq!(delivery.wait().cause, Some(Cause::Aborted));
+    });
+}
+
+#[test]
+fn a_drain_sends_the_aborts_that_wait_for_a_connection() {
+    let (mut source, mut target) = Setup::new(Way::BuiltInTcp).pair();
+    source.offer("r", 0..2);
+    target.with(source.address, |local, source| {
+        let engine = local.engine.take().unwrap();
+        engine.hint("r", &[source]).unwrap();
+        engine.abort("r").unwrap();
+        engine.shutdown(crate::process::PATIENCE);
+    });
+    source.outcome("r").assert("failed", 0, Some(Cause::Aborted));
 }

@@ -138,7 +138,9 @@ impl Dispatcher for Dispatch {
         let running = sessions.requests(request_id);
         running.iter().for_each(|&(id, _)| sessions.stop(id, Cause::Aborted));
         let asked = running.into_iter().filter_map(|(_, sources)| sources);
-        for sources in asked.chain(sessions.sources_of_failed(request_id)) {
+        let hinted =
+            self.shared.accounting.abort_hint(request_id).map(|it| Arc::clone(&it.addresses));
+        for sources in asked.chain(hinted).chain(sessions.sources_of_failed(request_id)) {
             router.notify(&sources, message.clone());
         }
     }

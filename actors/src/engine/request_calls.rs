@@ -136,10 +136,7 @@ impl Handle {
     /// Ends a request for good, here and at its peers.
     pub fn abort(&self, request_id: &str) -> Result<(), Error> {
         check_request_id(request_id)?;
-        // The copy has no task that keeps connecting for it.
-        let copy =
-            |hint: Arc<Hint>| Arc::new(Hint::new(Arc::clone(&hint.addresses), hint.submitted));
-        let hint = self.shared.accounting.admission().abort_hint(request_id, Instant::now(), copy);
+        let hint = self.shared.accounting.abort_hint(request_id);
         self.shared.send(Command::Abort(request_id.into(), hint));
         Ok(())
     }

@@ -149,9 +149,13 @@ async fn shut_down(
     drain: oneshot::Receiver<Duration>,
     accepting: AbortHandle,
 ) {
-    let (TargetContext { sessions, gpus, .. }, connections) =
+    let (TargetContext { sessions, router, gpus, .. }, connections) =
         (&*dispatch.targets, &dispatch.connections);
-    let _ = timeout(drain.await.unwrap_or_default(), sessions.until_empty()).await;
+    let drained = async {
+        sessions.until_empty().await;
+        timeout(SHUTDOWN_FLUSH_TIMEOUT, router.notices_sent()).await
+    };
+    let _ = timeout(drain.await.unwrap_or_default(), drained).await;
     accepting.abort();
     dispatch.close();
     // Only quarantined deliveries outlast this, and sources end as soon as they next run.

@@ -123,6 +123,11 @@ impl Router {
         });
     }
 
+    /// Resolves once no abort or renewal waits for a connection.
+    pub(crate) async fn notices_sent(&self) {
+        drop(self.unsent_notices.acquire_many(limits::UNSENT_NOTICES as u32).await);
+    }
+
     fn notify_counterparts(
         self: &Rc<Self>,
         addresses: &[SocketAddr],

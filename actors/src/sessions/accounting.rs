@@ -30,6 +30,13 @@ impl Accounting {
         self.admission.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Frees the room of an aborted request's unused hint, and returns that hint.
+    pub(crate) fn abort_hint(&self, request_id: &str) -> Option<Arc<Hint>> {
+        // The copy has no task that keeps connecting for it.
+        let copy = |it: Arc<Hint>| Arc::new(Hint::new(Arc::clone(&it.addresses), it.submitted));
+        self.admission().abort_hint(request_id, Instant::now(), copy)
+    }
+
     /// Sessions and pools take their ids from this one counter.
     pub(crate) fn next_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
