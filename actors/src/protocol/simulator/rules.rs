@@ -49,7 +49,9 @@ impl World {
         let is_leftover = |asker: &&Asker| {
             let it = &self.deliveries[asker.delivery];
             let failed = it.machine.cause().is_some_and(|cause| !cause.is_shortfall());
-            let ended = it.outcome.as_ref().is_some_and(|(at, _)| *at < offer.made) && !it.unheard;
+            // A target does not wait for replicas of wire version 1, which would not answer.
+            let heard = !it.unheard && (self.version > 1 || self.replicas == 1);
+            let ended = it.outcome.as_ref().is_some_and(|(at, _)| *at < offer.made) && heard;
             let waited =
                 asker.arrived < offer.made && it.cancelled.is_some_and(|at| at < offer.made);
             failed && (ended || (waited && self.version > 1))
