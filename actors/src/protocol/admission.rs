@@ -32,8 +32,9 @@ impl<H: Clone> Admission<H> {
     /// Whether a session could open now. `hint_of` is its request id, if it needs a hint.
     pub(crate) fn check(&mut self, hint_of: Option<&str>, now: Instant) -> Result<(), Error> {
         check_limit("sessions at once (`Config::max_sessions`)", self.sessions + 1, self.limit)?;
-        let lacks_hint =
-            |id: &&str| self.hints.get(id, now).or(self.aborted_hints.get(id, now)).is_none();
+        let lacks_hint = |id: &&str| {
+            self.hints.get(id, now).is_none() && self.aborted_hints.get(id, now).is_none()
+        };
         hint_of.filter(lacks_hint).map_or(Ok(()), |id| Err(Error::NoHint(id.into())))
     }
 
