@@ -5,6 +5,7 @@
 
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
+mod batch;
 mod blocking;
 pub mod engine;
 mod error;

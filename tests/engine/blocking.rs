@@ -22,6 +22,14 @@ fn block() {
     RELEASE.wait();
 }
 
+struct Blocking;
+
+impl Wake for Blocking {
+    fn wake(self: Arc<Self>) {
+        block();
+    }
+}
+
 fn assert_serves_while_blocked(source: &mut Rank) {
     source.run(|_| until(|| IS_BLOCKED.load(SeqCst)));
     source.offer("meanwhile", 0..4);
@@ -66,12 +74,6 @@ fn a_subscriber_that_blocks_holds_up_no_transfer() {
 
 #[test]
 fn a_waker_that_blocks_is_logged_and_counted_as_one_stall() {
-    struct Blocking;
-    impl Wake for Blocking {
-        fn wake(self: Arc<Self>) {
-            block();
-        }
-    }
     Process::spawn(&[], &[]).run(|local| {
         warnings::collect();
         let setup = Setup::new(Way::BuiltInTcp);
@@ -86,4 +88,30 @@ fn a_waker_that_blocks_is_logged_and_counted_as_one_stall() {
         until(|| !warnings::containing("running again").is_empty());
         assert_eq!((local.engine().stats().stalls, warnings::containing("").len()), (1, 2));
     });
+}
+
+#[test]
+fn a_request_sees_an_offer_that_is_queued_behind_many_other_commands() {
+    let (mut source, mut target) = Setup::new(Way::Mapped).pair();
+    source.offer("first", 0..1);
+    target.fetch("first", &[source.address], 0..1).assert("success", 1, None);
+    source.run(|local| {
+        local.engine().set_pin_provider(|request| request.refuse("no offer was seen")).unwrap();
+        let mut offer = local.engine().offer("stall", local.filled(1..2)).unwrap();
+        let waker = Waker::from(Arc::new(Blocking));
+        assert!(Pin::new(&mut offer).poll(&mut Context::from_waker(&waker)).is_pending());
+        offer.cancel();
+        until(|| IS_BLOCKED.load(SeqCst));
+        (0..2000).for_each(|_| local.engine().renew("another").unwrap());
+    });
+    source.offer("last", 2..4);
+    target.deliver("last", &[source.address], 2..4);
+    // The engine runs commands in order, so the request has left once a later one has its outcome.
+    target.run(|local| {
+        let offer = local.engine().offer("later", local.filled(5..6)).unwrap();
+        offer.cancel();
+        offer.wait();
+    });
+    source.run(|_| _ = RELEASE.wait());
+    target.outcome("last").assert("success", 2, None);
 }

@@ -20,6 +20,7 @@ use crate::wire::Message;
 pub(super) struct Dispatch {
     pub(super) shared: Arc<Shared>,
     pub(super) commands: RefCell<UnboundedReceiver<Command>>,
+    pub(super) commands_run: Cell<u64>,
     pub(super) matching: Rc<Matching>,
     pub(super) targets: Rc<TargetContext>,
     pub(super) connections: Rc<Connections>,
@@ -67,6 +68,7 @@ impl Dispatch {
 
     fn run(&self, command: Command) {
         let TargetContext { sessions, router, gpus, .. } = &*self.targets;
+        self.commands_run.update(|count| count + 1);
         match command {
             _ if self.closed.get() && command.starts_a_session() => command.discard(),
             Command::Connect(request_id, hint) => {
@@ -123,8 +125,14 @@ impl Dispatch {
 }
 
 impl Dispatcher for Dispatch {
-    fn take_commands(&self) {
-        self.run_commands(usize::MAX);
+    fn commands_sent(&self) -> u64 {
+        self.commands_run.get() + self.commands.borrow().len() as u64
+    }
+
+    fn run_commands_until(&self, sent: u64, most: usize) -> bool {
+        let behind = sent.saturating_sub(self.commands_run.get()) as usize;
+        self.run_commands(behind.min(most));
+        behind <= most
     }
 
     fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget) {

@@ -1,9 +1,7 @@
 //! The engine's loop: one pass over everything that may have work, and when to sleep between passes.
 
-use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,6 +10,7 @@ use tokio::task::yield_now;
 
 use super::dispatch::Dispatch;
 use super::watchdog::Heartbeat;
+use crate::batch::{self, let_actors_run};
 use crate::lanes::Gpus;
 use crate::promise::Wakeups;
 use crate::sessions::{Scheduling, SessionTable};
@@ -26,8 +25,6 @@ const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_mi
 const ACTOR_HOPS: u64 = 2;
 /// How often a busy loop pays the system call that fires timers and reads sockets.
 const REACTOR_INTERVAL: Duration = Duration::from_micros(200);
-/// Commands taken before the network and the actors get their turn.
-const COMMAND_BATCH: usize = 256;
 
 pub(super) struct EventLoop {
     pub(super) dispatch: Rc<Dispatch>,
@@ -47,7 +44,7 @@ impl EventLoop {
             thread::yield_now();
         }
         woke | self.scheduling.release_finished()
-            | self.dispatch.run_commands(COMMAND_BATCH)
+            | self.dispatch.run_commands(batch::COMMANDS)
             | self.network.progress(now)
             | self.gpus.poll()
             | self.scheduling.grant(now)
@@ -103,17 +100,4 @@ impl EventLoop {
             () = tokio::time::sleep(longest), if polls_gpu => false,
         }
     }
-}
-
-/// Goes to the back of the thread's queue of tasks.
-async fn let_actors_run() {
-    let mut queued = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut queued, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }

@@ -138,6 +138,7 @@ fn assemble(
             }),
             connections,
             shutdown: Cell::new(Some(shutdown)),
+            commands_run: Cell::new(0),
             closed: Cell::new(false),
         }
     });

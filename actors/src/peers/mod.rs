@@ -3,9 +3,11 @@
 //! Nothing here knows the sessions. What a peer says reaches them through [`Inbox`] and
 //! [`Dispatcher`].
 
+mod arrivals;
 mod connection;
 mod connections;
 mod dialer;
+mod dispatcher;
 mod establish;
 mod events;
 pub(crate) mod handshake;
@@ -20,9 +22,10 @@ mod warnings;
 pub(crate) use connection::{Connection, Route};
 pub(crate) use connections::Connections;
 pub(crate) use dialer::Dialer;
+pub(crate) use dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};
 pub(crate) use events::{FromSource, Inbox};
 pub(crate) use listener::accept;
-pub(crate) use peer::{Dispatcher, FromTarget, PeerContext, PeerRequest, Requester};
+pub(crate) use peer::PeerContext;
 pub(crate) use proof::WriteProof;
 pub(crate) use router::{Pools, Router, Routing};
 pub(crate) use routes::{Hint, Routes, Source};

@@ -1,29 +1,33 @@
 //! The peer actor, which checks what one peer says (S6) and passes it on.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle,
-    WrapFuture,
+    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture,
 };
 use foldhash::HashMap;
-use kvferry_transports::memory::Strided;
-use kvferry_transports::{Network, Receiver, TransportError};
+use kvferry_transports::{Network, TransportError};
 use tokio::sync::watch;
 
+use super::arrivals::{Arrival, Arrivals, PeerInput};
 use super::connection::Connection;
 use super::connections::Connections;
+use super::dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};
 use super::events::FromSource;
 use super::warnings::{Fallback, PeerWarnings};
+use crate::batch::{self, let_actors_run};
 use crate::formatter::{Share, counterparts, turns};
 use crate::lanes::{Announced, Cache, Gpus, Reachability, RemotePool};
 use crate::protocol::{LegEvent, Request};
 use crate::settings::Settings;
-use crate::wire::{ChunkHeader, Message, RequestInfo, SessionId, WriteDone};
+use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane, limits};
+
+/// With more than this in its mailbox, the actor no longer pauses between batches (S8).
+const MAX_PAUSED_BYTES: usize = 4 << 20;
 
 /// The parts of this engine that its end of every connection uses.
 pub(crate) struct PeerContext {
@@ -35,36 +39,6 @@ pub(crate) struct PeerContext {
     pub(crate) dispatcher: Weak<dyn Dispatcher>,
 }
 
-/// Takes the messages that are about requests and offers, and not about one delivery.
-pub(crate) trait Dispatcher {
-    /// Carries out every command that callers have queued, which a peer's message may depend on.
-    fn take_commands(&self);
-    fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget);
-    fn abort(&self, request_id: &str, remaining: Duration);
-}
-
-/// All but the last are the messages of those names.
-pub(crate) enum FromTarget {
-    Request(PeerRequest),
-    Confirm(SessionId),
-    /// A `Received` or a `Grant`.
-    Leg(SessionId, LegEvent),
-    Probe(SessionId, Cause),
-    Renew(String),
-    /// The connection has ended.
-    Lost(Cause),
-}
-
-pub(crate) type PeerRequest = Request<Requester>;
-
-/// The target of a request, and what this rank owes it.
-#[derive(Clone)]
-pub(crate) struct Requester {
-    pub(crate) connection: Rc<Connection>,
-    pub(crate) pool: Rc<RemotePool>,
-    pub(crate) share: Rc<Share>,
-}
-
 pub(super) struct Peer {
     local: Rc<PeerContext>,
     connection: Rc<Connection>,
@@ -74,6 +48,10 @@ pub(super) struct Peer {
     pools: HashMap<u64, AnnouncedPool>,
     /// What this rank sends to the peer, for each turn.
     shares: Cache<u32, Share>,
+    /// The bytes of the arrivals in the mailbox.
+    queued_bytes: Rc<Cell<usize>>,
+    /// Messages passed on since the last pause, or since the mailbox was last empty.
+    in_a_row: usize,
 }
 
 struct AnnouncedPool {
@@ -81,55 +59,6 @@ struct AnnouncedPool {
     search: SpawnHandle,
     /// It closes once no device here maps the pool.
     mappings: watch::Sender<()>,
-}
-
-pub(super) enum PeerInput {
-    Message(Message),
-    Malformed,
-    Closed(TransportError),
-}
-
-impl actix::Message for PeerInput {
-    type Result = ();
-}
-
-/// Chunks skip the mailbox, since they last only as long as the transport's call.
-struct Arrivals {
-    peer: Addr<Peer>,
-    version: u16,
-    connection: Weak<Connection>,
-    boxes: RefCell<Vec<Strided<1>>>,
-}
-
-impl Receiver for Arrivals {
-    fn message(&self, bytes: &[u8]) {
-        match Message::decode(self.version, bytes) {
-            Ok(Some(message)) => self.peer.do_send(PeerInput::Message(message)),
-            // A later release may send kinds of message that this one can do without.
-            Ok(None) => {}
-            Err(_) => self.peer.do_send(PeerInput::Malformed),
-        }
-    }
-
-    fn data(&self, header: &[u8], body: &[u8]) {
-        let Some(connection) = self.connection.upgrade() else { return };
-        let placed = ChunkHeader::decode(header).is_some_and(|ChunkHeader { session, slice }| {
-            let mut deliveries = connection.deliveries.borrow_mut();
-            let receiver = deliveries.get_mut(&session).and_then(|route| route.receiver.as_mut());
-            receiver.is_none_or(|receiver| {
-                receiver.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
-            })
-        });
-        if !placed {
-            connection
-                .link
-                .close(TransportError::Malformed("a chunk that does not fit its request"));
-        }
-    }
-
-    fn closed(&self, reason: TransportError) {
-        self.peer.do_send(PeerInput::Closed(reason));
-    }
 }
 
 impl Peer {
@@ -140,19 +69,39 @@ impl Peer {
             reason: TransportError::Malformed("a message that could not be handled"),
             pools: HashMap::default(),
             shares: Cache::default(),
+            queued_bytes: Rc::default(),
+            in_a_row: 0,
         };
         connection.link.deliver_to(Arrivals {
-            peer: peer.start(),
+            queued_bytes: Rc::clone(&peer.queued_bytes),
+            dispatcher: Weak::clone(&local.dispatcher),
+            peer: peer.start().recipient(),
             version: connection.peer.version,
             connection: Rc::downgrade(connection),
             boxes: RefCell::default(),
         });
     }
 
-    fn receive(&mut self, message: Message, context: &mut Context<Self>) {
-        let (connection, Some(engine)) = (&self.connection, self.local.dispatcher.upgrade()) else {
-            return;
+    /// A pause holds the whole mailbox back, so messages keep their order.
+    fn take(&mut self, arrival: Arrival, context: &mut Context<Self>) {
+        let Some(engine) = self.local.dispatcher.upgrade() else { return };
+        let [commands, messages] = match self.queued_bytes.get() {
+            ..MAX_PAUSED_BYTES => [batch::COMMANDS, batch::MESSAGES],
+            _ => [usize::MAX; 2],
         };
+        if self.in_a_row >= messages || !engine.run_commands_until(arrival.after_commands, commands)
+        {
+            self.in_a_row = 0;
+            let pause = let_actors_run().into_actor(self);
+            return context.wait(pause.map(|(), peer, context| peer.take(arrival, context)));
+        }
+        self.queued_bytes.update(|queued| queued - arrival.bytes);
+        self.in_a_row = if self.queued_bytes.get() == 0 { 0 } else { self.in_a_row + 1 };
+        self.receive(&*engine, arrival.message, context);
+    }
+
+    fn receive(&mut self, engine: &dyn Dispatcher, message: Message, context: &mut Context<Self>) {
+        let connection = &self.connection;
         let dispatch = |event| engine.dispatch(connection, event);
         match message {
             Message::Pool { id, layout, lanes, exports, on_device } => {
@@ -173,8 +122,6 @@ impl Peer {
             Message::PoolUnmapped { id } => drop(connection.exported.borrow_mut().remove(&id)),
             Message::RequestInfo(info) => {
                 let session = info.session;
-                // An offer that was made or cancelled before this request was sent must be seen first.
-                engine.take_commands();
                 match self.check_request(info) {
                     Ok(request) => dispatch(FromTarget::Request(request)),
                     Err(cause) => {
@@ -186,14 +133,9 @@ impl Peer {
             Message::Grant { session } => dispatch(FromTarget::Leg(session, LegEvent::Granted)),
             Message::Received { session } => dispatch(FromTarget::Leg(session, LegEvent::Received)),
             Message::Probe { session, cause } => dispatch(FromTarget::Probe(session, cause)),
-            Message::Renew { request_id } => {
-                engine.take_commands();
-                dispatch(FromTarget::Renew(request_id));
-            }
+            Message::Renew { request_id } => dispatch(FromTarget::Renew(request_id)),
             Message::Abort { request_id, remaining } => engine.abort(&request_id, remaining),
             Message::Matched { session } => {
-                // A delivery that was cancelled before the offer was made must probe first (S5).
-                engine.take_commands();
                 match connection.deliveries.borrow_mut().get_mut(&session) {
                     Some(route) => route.owes_confirmation = true,
                     None => connection.send(&Message::Confirm { session }),
@@ -240,8 +182,6 @@ impl Peer {
         if self.pools.contains_key(&id) {
             return Err(refused("its pool was announced twice"));
         }
-        // A device that has just been given a pool must be known by now.
-        self.local.dispatcher.upgrade().inspect(|engine| engine.take_commands());
         let (forced, permit, devices) = (settings.lane, settings.permit, self.local.gpus.devices());
         let mappings = watch::Sender::new(());
         let kept = mappings.clone();
@@ -359,7 +299,7 @@ impl Handler<PeerInput> for Peer {
             return;
         }
         match input {
-            PeerInput::Message(message) => self.receive(message, context),
+            PeerInput::Message(arrival) => self.take(arrival, context),
             PeerInput::Malformed => {
                 self.connection
                     .link

@@ -1,0 +1,90 @@
+//! Takes what arrives on a link. Messages go to the peer's actor, and chunks into their slots.
+
+use std::cell::{Cell, RefCell};
+use std::rc::{Rc, Weak};
+
+use actix::Recipient;
+use kvferry_transports::memory::Strided;
+use kvferry_transports::{Receiver, TransportError};
+
+use super::connection::Connection;
+use super::dispatcher::Dispatcher;
+use crate::wire::{ChunkHeader, Message};
+
+pub(super) struct Arrival {
+    pub(super) message: Message,
+    /// The memory that it takes while it waits.
+    pub(super) bytes: usize,
+    /// This many of the callers' commands must be carried out before it.
+    pub(super) after_commands: u64,
+}
+
+pub(super) enum PeerInput {
+    Message(Arrival),
+    Malformed,
+    Closed(TransportError),
+}
+
+impl actix::Message for PeerInput {
+    type Result = ();
+}
+
+/// Chunks skip the mailbox, since they last only as long as the transport's call.
+pub(super) struct Arrivals {
+    pub(super) peer: Recipient<PeerInput>,
+    pub(super) version: u16,
+    pub(super) dispatcher: Weak<dyn Dispatcher>,
+    pub(super) queued_bytes: Rc<Cell<usize>>,
+    pub(super) connection: Weak<Connection>,
+    pub(super) boxes: RefCell<Vec<Strided<1>>>,
+}
+
+impl Receiver for Arrivals {
+    fn message(&self, bytes: &[u8]) {
+        match Message::decode(self.version, bytes) {
+            Ok(Some(message)) => {
+                let engine = self.dispatcher.upgrade().filter(|_| depends_on_commands(&message));
+                let after_commands = engine.map_or(0, |engine| engine.commands_sent());
+                let bytes = bytes.len() + size_of::<Arrival>();
+                self.queued_bytes.update(|queued| queued + bytes);
+                self.peer.do_send(PeerInput::Message(Arrival { message, bytes, after_commands }));
+            }
+            // A later release may send kinds of message that this one can do without.
+            Ok(None) => {}
+            Err(_) => self.peer.do_send(PeerInput::Malformed),
+        }
+    }
+
+    fn data(&self, header: &[u8], body: &[u8]) {
+        let Some(connection) = self.connection.upgrade() else { return };
+        let placed = ChunkHeader::decode(header).is_some_and(|ChunkHeader { session, slice }| {
+            let mut deliveries = connection.deliveries.borrow_mut();
+            let receiver = deliveries.get_mut(&session).and_then(|route| route.receiver.as_mut());
+            receiver.is_none_or(|receiver| {
+                receiver.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
+            })
+        });
+        if !placed {
+            connection
+                .link
+                .close(TransportError::Malformed("a chunk that does not fit its request"));
+        }
+    }
+
+    fn closed(&self, reason: TransportError) {
+        self.peer.do_send(PeerInput::Closed(reason));
+    }
+}
+
+/// Whether what callers did before the message arrived decides how it is handled.
+fn depends_on_commands(message: &Message) -> bool {
+    match message {
+        // An offer that was made or cancelled before the message was sent must be seen first.
+        Message::RequestInfo(_) | Message::Renew { .. } => true,
+        // A delivery that was cancelled before the offer was made must probe first (S5).
+        Message::Matched { .. } => true,
+        // A device that has just been given a pool must be known.
+        Message::Pool { .. } => true,
+        _ => false,
+    }
+}

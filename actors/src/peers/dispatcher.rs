@@ -1,0 +1,43 @@
+//! What a peer's actor passes on to the rest of the engine.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::connection::Connection;
+use crate::Cause;
+use crate::formatter::Share;
+use crate::lanes::RemotePool;
+use crate::protocol::{LegEvent, Request};
+use crate::wire::SessionId;
+
+/// Takes the messages that are about requests and offers, and not about one delivery.
+pub(crate) trait Dispatcher {
+    /// How many commands callers have sent so far.
+    fn commands_sent(&self) -> u64;
+    /// Carries out at most `most` of the first `sent` commands. Returns whether none of those is left.
+    fn run_commands_until(&self, sent: u64, most: usize) -> bool;
+    fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget);
+    fn abort(&self, request_id: &str, remaining: Duration);
+}
+
+/// All but the last are the messages of those names.
+pub(crate) enum FromTarget {
+    Request(PeerRequest),
+    Confirm(SessionId),
+    /// A `Received` or a `Grant`.
+    Leg(SessionId, LegEvent),
+    Probe(SessionId, Cause),
+    Renew(String),
+    /// The connection has ended.
+    Lost(Cause),
+}
+
+pub(crate) type PeerRequest = Request<Requester>;
+
+/// The target of a request, and what this rank owes it.
+#[derive(Clone)]
+pub(crate) struct Requester {
+    pub(crate) connection: Rc<Connection>,
+    pub(crate) pool: Rc<RemotePool>,
+    pub(crate) share: Rc<Share>,
+}
