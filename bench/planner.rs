@@ -61,5 +61,11 @@ fn table(seed: u64) -> BlockTable {
     let mut rng = fastrand::Rng::with_seed(0);
     let keys = slots.iter().map(|_| [(); 32].map(|()| rng.u8(..))).collect();
     fastrand::Rng::with_seed(seed).shuffle(&mut slots);
-    BlockTable { keys, key_tokens: BLOCK, tokens: 0..TOKENS, slots: vec![Some(slots)] }
+    BlockTable {
+        keys,
+        key_tokens: BLOCK,
+        tokens: 0..TOKENS,
+        slots: vec![Some(slots)],
+        windows_from: 0,
+    }
 }

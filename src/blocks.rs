@@ -25,6 +25,7 @@ pub struct Blocks {
     slots: Vec<u32>,
     tokens: Option<Range<u32>>,
     key_tokens: Option<u32>,
+    windows_from: u32,
     components: Vec<(String, Option<Vec<u32>>)>,
     payload: Vec<u8>,
     pub(crate) after: Option<Event>,
@@ -48,6 +49,7 @@ impl Blocks {
             slots,
             tokens: None,
             key_tokens: None,
+            windows_from: 0,
             components: Vec::new(),
             payload: Vec::new(),
             after: None,
@@ -77,6 +79,13 @@ impl Blocks {
     ) -> Self {
         self.components.push((name.into(), Some(bounded(slots))));
         self
+    }
+
+    /// Leaves the tokens before `token` out of every window, since the pool already holds them, as
+    /// after a hit in its prefix cache. `token` starts a block, and a window's slots then begin with
+    /// that block's.
+    pub fn windows_from(self, token: u32) -> Self {
+        Self { windows_from: token, ..self }
     }
 
     /// Leaves a component out of the request.
@@ -127,7 +136,16 @@ impl Blocks {
         for (name, own) in self.components {
             slots[core.component(&name)?] = own;
         }
-        Ok((self.pool, BlockTable { keys: self.keys, key_tokens, tokens, slots }))
+        Ok((
+            self.pool,
+            BlockTable {
+                keys: self.keys,
+                key_tokens,
+                tokens,
+                slots,
+                windows_from: self.windows_from,
+            },
+        ))
     }
 }
 

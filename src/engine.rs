@@ -99,7 +99,8 @@ impl Engine {
     ///
     /// `locate` gives the address and strides of each [`Plane`] of this rank. For memory in the
     /// spec's layout those are the plane's own `strides`, and its tensor's address or else the
-    /// buffer's plus `offset`. Planes that would overlap are refused.
+    /// buffer's plus `offset`. Planes that would overlap are refused, except as
+    /// [`PoolSpec::shared_slots`] allows.
     ///
     /// Where UCX has RDMA this pins the memory, which takes a while and counts against `ulimit -l`.
     /// The engine drops `owner` once the pool and every transfer that uses it are gone, on a thread

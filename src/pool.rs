@@ -98,11 +98,16 @@ impl Pool {
     fn new(
         engine: &Handle,
         region: Region,
-        Arrangement { layout, slot_extents, .. }: Arrangement,
+        Arrangement { layout, slot_extents, aliases, .. }: Arrangement,
         planes: Vec<Plane>,
         addresses: Vec<u64>,
     ) -> Self {
-        Self(Arc::new(Inner { core: engine.pool(layout, region), planes, addresses, slot_extents }))
+        Self(Arc::new(Inner {
+            core: engine.pool(layout, aliases, region),
+            planes,
+            addresses,
+            slot_extents,
+        }))
     }
 
     pub(crate) fn core(&self) -> &Arc<PoolCore> {

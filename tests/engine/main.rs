@@ -22,6 +22,7 @@ mod exit;
 mod fallback;
 mod gpu;
 mod group;
+mod hybrid;
 mod input;
 mod late_writes;
 mod load;

@@ -77,3 +77,27 @@ fn nobody_enters_a_quarantined_slot_before_its_late_write() {
         });
     }
 }
+
+#[test]
+fn no_two_uses_of_slots_that_share_their_bytes_race() {
+    for accesses in [[Read, Deliver], [Write, Deliver], [Read, Write]] {
+        loom::model(move || {
+            let shared = Arc::<(Slot, SlotState)>::default();
+            let try_use = move |(slot, alias): &(Slot, SlotState), side: usize| {
+                let states = [&slot.state, alias];
+                let (own, other, access) = (states[side], states[1 - side], accesses[side]);
+                own.enter(access).unwrap();
+                match other.admits_alias(access) {
+                    Ok(()) if access == Read => _ = slot.bytes.get(),
+                    Ok(()) => slot.bytes.set(1),
+                    Err(_) => {}
+                }
+                own.leave(access);
+            };
+            let theirs = Arc::clone(&shared);
+            let other = thread::spawn(move || try_use(&theirs, 1));
+            try_use(&shared, 0);
+            other.join().unwrap();
+        });
+    }
+}

@@ -8,7 +8,7 @@ use kvferry_transports::memory::cuda::{CopyBuffers, Device};
 
 use super::command::Command;
 use super::handle::Handle;
-use crate::formatter::layout::PoolLayout;
+use crate::formatter::layout::{Aliases, PoolLayout};
 use crate::pool::PoolCore;
 use crate::{Error, Lane};
 
@@ -55,11 +55,11 @@ impl Handle {
     }
 
     /// Makes a pool of a region.
-    pub fn pool(&self, layout: PoolLayout, region: Region) -> Arc<PoolCore> {
+    pub fn pool(&self, layout: PoolLayout, aliases: Aliases, region: Region) -> Arc<PoolCore> {
         let (id, engine) = (self.shared.accounting.next_id(), Arc::clone(&self.shared));
         let (model, owner) = (Arc::clone(&self.settings().model), engine.incarnation);
         let retire = move || engine.send(Command::RetirePool(id));
-        let pool = PoolCore::new([owner, id], model, layout, region, retire);
+        let pool = PoolCore::new([owner, id], model, (layout, aliases), region, retire);
         self.shared.pools.add(&pool);
         self.shared.send(Command::AddPool);
         pool

@@ -26,7 +26,13 @@ impl Handle {
         };
         let pool = |layout, region| {
             let ids = [self.shared.incarnation, self.shared.accounting.next_id()];
-            PoolCore::new(ids, Arc::clone(&self.settings().model), layout, region, || {})
+            PoolCore::new(
+                ids,
+                Arc::clone(&self.settings().model),
+                (layout, Default::default()),
+                region,
+                || {},
+            )
         };
         let store = Store::open(config, self.settings(), allocate, pool)?;
         self.shared.store.get_or_init(|| store);
@@ -96,8 +102,13 @@ impl Handle {
             return Err(Error::Config("a fetch needs a host tier; see `StoreConfig::host`".into()));
         }
         keys.check()?;
-        let mut table =
-            BlockTable { keys, key_tokens: store.block_tokens, tokens, slots: Vec::new() };
+        let mut table = BlockTable {
+            keys,
+            key_tokens: store.block_tokens,
+            tokens,
+            slots: Vec::new(),
+            windows_from: 0,
+        };
         table.check_tokens(store.block_tokens)?;
         table.slots = in_host_slots(&table, &host, &[]).slots;
         let (blocks, [own, claim]) = (Block::all_of(&table), Claim::pair());

@@ -49,7 +49,7 @@ impl Rank {
         let base = region.spans()[0].start.addr().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
         let arranged = arrange(&model, &spec, &planes, &addresses, Some(base..base + len)).unwrap();
-        let pool = handle.pool(arranged.layout, region);
+        let pool = handle.pool(arranged.layout, arranged.aliases, region);
         Self(handle, pool)
     }
 
@@ -74,7 +74,13 @@ pub(super) fn options(id: &str) -> RequestOptions {
 
 pub(super) fn table(slot: u32) -> BlockTable {
     let keys = [slot.to_be_bytes()].into_iter().collect();
-    BlockTable { keys, key_tokens: 16, tokens: 0..16, slots: vec![Some(vec![slot])] }
+    BlockTable {
+        keys,
+        key_tokens: 16,
+        tokens: 0..16,
+        slots: vec![Some(vec![slot])],
+        windows_from: 0,
+    }
 }
 
 pub(super) fn outcome(session: &Submitted) -> Outcome {

@@ -18,6 +18,7 @@ pub(crate) struct Extent {
     pub(crate) tokens: Range<u32>,
     pub(crate) source_block: u32,
     pub(crate) target_block: u32,
+    pub(crate) windows_from: u32,
 }
 
 impl Extent {
@@ -48,7 +49,13 @@ impl Extent {
 
     /// The tokens, or rows, that a component has for this request.
     pub(crate) fn live(&self, retention: Retention) -> Range<u32> {
-        live(&self.tokens, retention)
+        match retention {
+            Retention::Paged => self.tokens.clone(),
+            Retention::Window { tokens } => {
+                self.tokens.end.saturating_sub(tokens).max(self.windows_from)..self.tokens.end
+            }
+            Retention::State { rows } => 0..rows,
+        }
     }
 }
 
@@ -63,6 +70,8 @@ pub struct BlockTable {
     pub tokens: Range<u32>,
     /// Where the tokens lie in the pool.
     pub slots: SlotTable,
+    /// Windows leave out the tokens before this one.
+    pub windows_from: u32,
 }
 
 /// Where a source has the keys of one request.
@@ -78,7 +87,8 @@ pub(crate) struct Found {
 
 impl BlockTable {
     pub(crate) fn extent(&self, target_block: u32) -> Extent {
-        Extent { tokens: self.tokens.clone(), source_block: self.key_tokens, target_block }
+        let (tokens, windows_from) = (self.tokens.clone(), self.windows_from);
+        Extent { tokens, source_block: self.key_tokens, target_block, windows_from }
     }
 
     /// The memory that the table takes.
@@ -121,6 +131,7 @@ impl BlockTable {
     pub(crate) fn check_bounds(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
         self.keys.check_bounds()?;
         self.check_tokens(pool.block_tokens)?;
+        let extent = self.extent(pool.block_tokens);
         check_length("slot lists", model.components().len(), self.slots.len())?;
         for ((component, layout), slots) in
             model.components().iter().zip(&pool.components).zip(&self.slots)
@@ -132,7 +143,7 @@ impl BlockTable {
                     component.name()
                 )));
             }
-            let needed = blocks_touched(&live(&self.tokens, retention), pool.rows(retention));
+            let needed = blocks_touched(&extent.live(retention), pool.rows(retention));
             if slots.len() != needed {
                 return check_length(&format!("`{}` slots", component.name()), needed, slots.len());
             }
@@ -160,6 +171,13 @@ impl BlockTable {
         if start > end || (start < end && start % block != 0) {
             return Err(Error::Blocks(format!(
                 "tokens {start}..{end} must rise from a multiple of the pool's {block} a block"
+            )));
+        }
+        let from = self.windows_from;
+        if from > 0 && (from >= end || !from.is_multiple_of(block)) {
+            return Err(Error::Blocks(format!(
+                "windows cannot start at token {from}; name a multiple of the pool's {block} a \
+                 block, before token {end}"
             )));
         }
         check_length("keys", blocks_touched(&self.tokens, self.key_tokens), self.keys.len())
@@ -197,7 +215,13 @@ impl BlockTable {
                     slots[index] = Some(indices.iter().map(|&at| held[at as usize]).collect());
                 }
                 (Retention::Paged, None) => (indices, state) = (Vec::new(), false),
-                (_, Some(held)) => slots[index] = Some(held.clone()),
+                (retention, Some(held)) => {
+                    let [ours, theirs] =
+                        [self, request].map(|it| it.extent(0).live(retention).start);
+                    state &= ours <= theirs;
+                    let skipped = (theirs / self.key_tokens).saturating_sub(ours / self.key_tokens);
+                    slots[index] = Some(held.iter().skip(skipped as usize).copied().collect());
+                }
                 (_, None) => state = false,
             }
         }
@@ -238,14 +262,6 @@ impl Found {
         } else {
             reached.saturating_sub(start) / extent.target_block
         }
-    }
-}
-
-fn live(tokens: &Range<u32>, retention: Retention) -> Range<u32> {
-    match retention {
-        Retention::Paged => tokens.clone(),
-        Retention::Window { tokens: window } => tokens.end.saturating_sub(window)..tokens.end,
-        Retention::State { rows } => 0..rows,
     }
 }
 

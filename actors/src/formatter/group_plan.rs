@@ -94,7 +94,7 @@ pub fn plan_groups(
     tokens: u32,
 ) -> Result<Vec<Flow>, Error> {
     let (source_block, target_block) = (from.block_tokens(), to.block_tokens());
-    let extent = Extent { tokens: 0..tokens, source_block, target_block };
+    let extent = Extent { tokens: 0..tokens, source_block, target_block, windows_from: 0 };
     let pieces: Vec<_> =
         model.components().iter().map(|c| pieces(&extent, c.retention())).collect();
     let feeding = |target| counterparts(target, from.parallelism());

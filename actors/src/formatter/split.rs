@@ -68,6 +68,7 @@ impl Split {
             key_tokens: table.key_tokens,
             tokens: remote_end - remote_tokens..remote_end,
             slots: slots.collect(),
+            windows_from: table.windows_from,
         };
         (split, remote)
     }
@@ -113,7 +114,7 @@ mod tests {
         ) {
             let (model, tokens) = (Model::load("tiny", None).unwrap(), first * block..first * block + len);
             let keys = tokens.start / key_tokens..tokens.end.div_ceil(key_tokens);
-            let table = BlockTable {
+            let table = BlockTable { windows_from: 0,
                 keys: keys.clone().map(u32::to_le_bytes).collect(),
                 key_tokens,
                 slots: vec![Some((first..tokens.end.div_ceil(block)).collect())],

@@ -129,15 +129,21 @@ impl Rank {
         let buffer = 0..spec.bytes(&MODEL, &shard).expect("the pool is valid");
         let pool = arrange(&MODEL, &spec, &planes, &offsets, Some(buffer));
         let layout = pool.expect("the pool is valid").layout;
-        let extent = Extent { tokens: 0..TOKENS, source_block: BLOCK, target_block: block };
+        let extent =
+            Extent { tokens: 0..TOKENS, source_block: BLOCK, target_block: block, windows_from: 0 };
         let slots = MODEL.components().iter().map(|component| {
             let (live, rows) =
                 (extent.live(component.retention()), layout.rows(component.retention()));
             Some((live.start / rows..live.end.div_ceil(rows)).collect())
         });
         let keys = (0..TOKENS.div_ceil(BLOCK)).map(|key| [key as u8]).collect();
-        let table =
-            BlockTable { keys, key_tokens: BLOCK, tokens: 0..TOKENS, slots: slots.collect() };
+        let table = BlockTable {
+            keys,
+            key_tokens: BLOCK,
+            tokens: 0..TOKENS,
+            slots: slots.collect(),
+            windows_from: 0,
+        };
         Self { shard, layout, table }
     }
 

@@ -48,6 +48,9 @@ fn messages_keep_their_bytes() {
 fn the_messages_of_version_2_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("messages-2.hex"));
     check_messages(&mut golden, 2, messages().into_iter().skip(VERSION_1_KINDS));
+    let mut windowed = request();
+    Arc::make_mut(&mut windowed.table).windows_from = 48;
+    check_messages(&mut golden, 2, [("windows_from", Message::RequestInfo(windowed))].into_iter());
     golden.finish();
 }
 
@@ -193,7 +196,13 @@ fn request() -> RequestInfo {
         session: SESSION,
         request_id: "request-é".into(),
         pool: 3,
-        table: Arc::new(BlockTable { keys, key_tokens: 16, tokens: 32..60, slots }),
+        table: Arc::new(BlockTable {
+            keys,
+            key_tokens: 16,
+            tokens: 32..60,
+            slots,
+            windows_from: 0,
+        }),
         turn: 4,
         lane: Lane::Put,
         priority: -5,

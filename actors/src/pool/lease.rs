@@ -42,7 +42,24 @@ impl Lease {
                 return Err(error);
             }
         }
-        Ok(lease)
+        lease.check_aliases().map(|()| lease)
+    }
+
+    /// Each lease takes its own slots before it looks at those that share their memory, so of two
+    /// that conflict, at least one sees the other.
+    fn check_aliases(&self) -> Result<(), Error> {
+        for &(ours, theirs) in &self.pool.aliases {
+            let (count, states) = (self.pool.states[ours].len(), &self.pool.states[theirs]);
+            for &slot in self.slots.get(ours).into_iter().flatten().flatten() {
+                let [start, end] = [slot, slot + 1].map(|edge| edge as usize * states.len());
+                let mut shared = states[start / count..end.div_ceil(count)].iter();
+                shared.try_for_each(|state| state.admits_alias(self.access)).map_err(|used| {
+                    let component = self.pool.model.components()[ours].name().into();
+                    Error::SlotBusy { component, slot, used }
+                })?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn len(&self) -> usize {

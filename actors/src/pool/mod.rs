@@ -10,7 +10,7 @@ use kvferry_transports::memory::Region;
 
 use crate::Error;
 pub use crate::SlotUse;
-use crate::formatter::layout::PoolLayout;
+use crate::formatter::layout::{Aliases, PoolLayout};
 use crate::formatter::{BlockTable, Model, Plan, Retention, SlotTable};
 pub use lease::Lease;
 pub use slot_state::Access;
@@ -28,6 +28,7 @@ pub struct PoolCore {
     pub(crate) store_plans: OnceLock<[Plan<2>; 2]>,
     /// By component, then by slot.
     states: Vec<Box<[SlotState]>>,
+    aliases: Aliases,
     on_drop: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -35,7 +36,7 @@ impl PoolCore {
     pub(crate) fn new(
         [owner, id]: [u64; 2],
         model: Arc<Model>,
-        layout: PoolLayout,
+        (layout, aliases): (PoolLayout, Aliases),
         region: Region,
         on_drop: impl Fn() + Send + Sync + 'static,
     ) -> Arc<Self> {
@@ -50,6 +51,7 @@ impl PoolCore {
             region,
             store_plans: OnceLock::new(),
             states,
+            aliases,
             on_drop,
         })
     }

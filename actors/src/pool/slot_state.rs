@@ -36,12 +36,17 @@ impl SlotState {
             Access::WriteUnderPin => (now == 1).then_some(WRITTEN | 1),
             Access::Deliver => (now == 0).then_some(DELIVERED),
         });
-        entered.map(drop).map_err(|now| match now {
-            WRITTEN.. => SlotUse::Written,
-            DELIVERED.. => SlotUse::Delivered,
-            QUARANTINED.. => SlotUse::Quarantined,
-            _ => SlotUse::Read,
-        })
+        entered.map(drop).map_err(use_of)
+    }
+
+    /// Whether a slot that shares this one's memory may be used. Call it after entering that slot.
+    pub(super) fn admits_alias(&self, access: Access) -> Result<(), SlotUse> {
+        // A plain load could miss a thread that is entering here at the same time.
+        match self.0.fetch_add(0, AcqRel) {
+            0 => Ok(()),
+            ..=MAX_READERS if access == Access::Read => Ok(()),
+            now => Err(use_of(now)),
+        }
     }
 
     /// Only the delivery that has the slot may call this. It must still `leave`.
@@ -55,5 +60,14 @@ impl SlotState {
             Access::Write | Access::WriteUnderPin => self.0.fetch_sub(WRITTEN, Release),
             Access::Deliver => self.0.swap(0, Release),
         };
+    }
+}
+
+fn use_of(state: u32) -> SlotUse {
+    match state {
+        WRITTEN.. => SlotUse::Written,
+        DELIVERED.. => SlotUse::Delivered,
+        QUARANTINED.. => SlotUse::Quarantined,
+        _ => SlotUse::Read,
     }
 }

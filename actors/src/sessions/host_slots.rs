@@ -8,6 +8,7 @@ pub(crate) fn in_host_slots(table: &BlockTable, host: &PoolCore, slots: &[u32]) 
     let start = table.tokens.start - table.tokens.start % table.key_tokens;
     let paged = host.model.components().iter().map(|it| it.retention() == Retention::Paged);
     BlockTable {
+        windows_from: 0,
         keys: table.keys.iter().take(slots.len()).collect(),
         key_tokens: table.key_tokens,
         tokens: start..table.tokens.end.min(start + slots.len() as u32 * table.key_tokens),

@@ -95,7 +95,12 @@ impl Media {
             slots.reverse();
             regions.reverse();
         }
-        let extent = Extent { tokens, source_block: self.block.tokens, target_block: block };
+        let extent = Extent {
+            tokens,
+            source_block: self.block.tokens,
+            target_block: block,
+            windows_from: 0,
+        };
         let mut cursor =
             Cursor::new(Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX });
         let plan = &self.plans(pool)[direction as usize];

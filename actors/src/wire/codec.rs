@@ -70,9 +70,10 @@ impl<T: Wire, Context> Decode<Context> for Adapter<T> {
 }
 
 /// Encodes each struct as its fields, in the order listed. A value that is read must pass the
-/// method named after `where`.
+/// method named after `where`. A field after `except` is not sent, and is read as its default.
 macro_rules! structs {
-    ($($name:ident { $($field:ident: $type:ty),* $(,)? } $(where $check:ident)?;)*) => {const _: () = {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? }
+        $(except $absent:ident)? $(where $check:ident)?;)*) => {const _: () = {
         use bincode::error::{DecodeError, EncodeError};
         use bincode::{de::Decoder, enc::Encoder};
         $(impl $crate::wire::codec::Wire for $name {
@@ -82,7 +83,7 @@ macro_rules! structs {
             }
 
             fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
-                let value = Self { $($field: <$type>::read(from)?),* };
+                let value = Self { $($field: <$type>::read(from)?,)* $($absent: Default::default())? };
                 $(value.$check().map_err(|_| DecodeError::Other("invalid"))?;)?
                 Ok(value)
             }

@@ -1,6 +1,6 @@
 //! Wire version 1. It is released, so the bytes that these lists describe never change.
 //!
-//! A type that gains a field needs its own `Wire` implementation, which leaves the field out.
+//! A type that gains a field lists it after `except`, which leaves it out.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -120,7 +120,8 @@ structs! {
     SessionId { incarnation: u64, counter: u64 };
     Mismatch { field: String, ours: String, theirs: String };
     TraceContext { trace_id: [u8; 16], span_id: [u8; 8], sampled: bool };
-    BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: Vec<Option<Vec<u32>>> };
+    BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: Vec<Option<Vec<u32>>> }
+        except windows_from;
     Keys { bytes: Vec<u8>, lengths: Vec<u16> };
     PoolLayout { block_tokens: u32, spans: Vec<u64>, components: Vec<ComponentLayout> };
     ComponentLayout { slots: u32, planes: Vec<PlaneLayout> };

@@ -3,6 +3,7 @@
 //! A new kind is a number, continuing version 1's, and then a protobuf message. A reader ignores
 //! numbers and fields that it does not know, so adding either needs no new version.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::RouteKind;
@@ -10,7 +11,7 @@ use prost::Message as _;
 
 use super::codec::{append, enums, parse, parse_prefix, structs};
 use super::handshake::{PathState, Terms, UcxFailure};
-use super::message::{Malformed, Message, SessionId};
+use super::message::{Malformed, Message, RequestInfo, SessionId};
 use crate::limits;
 
 const MATCHED: u32 = 10;
@@ -20,6 +21,7 @@ const GRANT: u32 = 13;
 const NO_OFFER: u32 = 14;
 const ABORT: u32 = 15;
 const RENEW: u32 = 16;
+const REQUEST_WITH_MORE: u32 = 17;
 
 structs! {
     Terms { duplicate: bool, may_fall_back: bool, has_rdma: bool, network_namespace: Option<u64> };
@@ -53,6 +55,15 @@ struct Request {
     remaining_micros: u64,
 }
 
+/// The body of a request that says more than version 1's can.
+#[derive(prost::Message)]
+struct RequestWithMore {
+    #[prost(bytes, tag = "1")]
+    in_version_1: Vec<u8>,
+    #[prost(uint32, tag = "2")]
+    windows_from: u32,
+}
+
 pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
     let body = |&SessionId { incarnation, counter }| Session { incarnation, counter };
     match message {
@@ -67,6 +78,11 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
         }
         Message::Renew { request_id } => {
             tagged(RENEW, &Request { id: request_id.clone(), remaining_micros: 0 }, bytes)
+        }
+        Message::RequestInfo(info) if info.table.windows_from > 0 => {
+            let mut body =
+                RequestWithMore { in_version_1: Vec::new(), windows_from: info.table.windows_from };
+            append(info, &mut body.in_version_1) && tagged(REQUEST_WITH_MORE, &body, bytes)
         }
         of_version_1 => append(of_version_1, bytes),
     }
@@ -94,6 +110,12 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
             Message::Abort { request_id: id, remaining: Duration::from_micros(remaining_micros) }
         }
         RENEW => Message::Renew { request_id: request()?.id },
+        REQUEST_WITH_MORE => {
+            let body = RequestWithMore::decode(body).map_err(|_| Malformed)?;
+            let mut info: RequestInfo = parse(&body.in_version_1).ok_or(Malformed)?;
+            Arc::make_mut(&mut info.table).windows_from = body.windows_from;
+            Message::RequestInfo(info)
+        }
         _ => return Ok(None),
     }))
 }

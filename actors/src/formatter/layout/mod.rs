@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Model, Part, Retention, Shard};
 use crate::{Error, limits};
 pub use named::Layout;
-pub use placement::{Arrangement, arrange};
+pub use placement::{Aliases, Arrangement, arrange};
 pub use spec::{Plane, PoolSpec, device_of, planes};
 pub(crate) use stored::StoredBlock;
 

@@ -1,5 +1,7 @@
-//! Turns planes at addresses into a layout, proving that no two elements share a byte.
+//! Turns planes at addresses into a layout, proving that no two elements share a byte,
+//! apart from those of components that are known to alias.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use kvferry_transports::memory::{Place, Strided};
@@ -12,6 +14,16 @@ use crate::formatter::Model;
 /// Bounds the work of the proof for planes that interleave.
 const MAX_INTERLEAVED_RUNS: usize = 1 << 22;
 
+/// Pairs of components, in both orders, whose slots divide the same memory between them.
+pub type Aliases = BTreeSet<(usize, usize)>;
+
+/// A plane in a range of memory that it shares with others.
+struct Member<'a> {
+    component: usize,
+    offset: u64,
+    shape: &'a Shape,
+}
+
 /// A proved layout, and the memory that it needs.
 #[derive(Debug)]
 pub struct Arrangement {
@@ -21,6 +33,8 @@ pub struct Arrangement {
     pub spans: Vec<Range<u64>>,
     /// For each plane, its bytes in one slot from first to last, if no other slot has any between.
     pub slot_extents: Vec<Option<u64>>,
+    /// Which components share memory.
+    pub aliases: Aliases,
 }
 
 /// Arranges `planes`, in the order that [`planes`](super::planes) gives, at `addresses`. They may
@@ -47,17 +61,40 @@ pub fn arrange(
             _ => clusters.push((start..end, vec![plane])),
         }
     }
-    for (range, members) in clusters.iter().filter(|(_, members)| members.len() > 1) {
-        let placed = members.iter().map(|&plane| (addresses[plane] - range.start, &shapes[plane]));
-        let first = &planes[members[0]];
-        let one_component = members.iter().all(|&plane| planes[plane].component == first.component);
-        if !(one_component && interleave_cleanly(placed)?) {
-            let Plane { component, layer, part, .. } = first;
+    let mut aliases = Aliases::new();
+    for (range, planes_here) in clusters.iter().filter(|(_, members)| members.len() > 1) {
+        let member = |&plane: &usize| {
+            let earlier =
+                model.components().iter().take_while(|it| it.name() != planes[plane].component);
+            Member {
+                component: earlier.count(),
+                offset: addresses[plane] - range.start,
+                shape: &shapes[plane],
+            }
+        };
+        let mut members: Vec<_> = planes_here.iter().map(member).collect();
+        members.sort_by_key(|member| member.component);
+        let by_component = members.chunk_by(|a, b| a.component == b.component);
+        let may_share =
+            spec.shares_slots && members.iter().all(|it| it.span() == members[0].span());
+        let is_shared = by_component.clone().count() > 1;
+        let mut is_sound = may_share || !is_shared;
+        for own in by_component {
+            is_sound = is_sound && interleave_cleanly(own, is_shared)?;
+        }
+        if !is_sound {
+            let Plane { component, layer, part, .. } = &planes[planes_here[0]];
             return Err(Error::Pool(format!(
                 "`{}` of `{component}` layer {layer} overlaps another plane; planes may interleave \
-                 only within one component's slots, without sharing a byte",
+                 only within one component's slots, without sharing a byte, and components may \
+                 overlap only under `PoolSpec::shared_slots`, with slots that divide the same range",
                 part.name()
             )));
+        }
+        for a in &members {
+            aliases.extend(
+                members.iter().filter(|b| a.aliases(b)).map(|b| (a.component, b.component)),
+            );
         }
     }
 
@@ -80,13 +117,29 @@ pub fn arrange(
         let (slots, stride) = shape.axes[0];
         Some(shape.slot_extent()).filter(|&extent| slots == 1 || extent <= stride)
     });
-    Ok(Arrangement { layout, spans, slot_extents: slot_extents.collect() })
+    Ok(Arrangement { layout, spans, slot_extents: slot_extents.collect(), aliases })
+}
+
+impl Member<'_> {
+    /// The bytes that its slots divide between them.
+    fn span(&self) -> u64 {
+        let (slots, stride) = self.shape.axes[0];
+        slots * stride
+    }
+
+    /// A guard borrows a plane's slot from its first byte to its last, so the gaps count too.
+    fn aliases(&self, other: &Self) -> bool {
+        let precedes = |a: &Self, b: &Self| a.offset + a.shape.slot_extent() <= b.offset;
+        let same_slots = self.shape.axes[0] == other.shape.axes[0];
+        let side_by_side = same_slots && (precedes(self, other) || precedes(other, self));
+        self.component != other.component && !side_by_side
+    }
 }
 
 /// Lists the runs of one slot. If they are disjoint and end before the next slot starts, so are all.
-fn interleave_cleanly<'a>(planes: impl Iterator<Item = (u64, &'a Shape)>) -> Result<bool, Error> {
+fn interleave_cleanly(planes: &[Member<'_>], is_shared: bool) -> Result<bool, Error> {
     let (mut runs, mut slot_axis) = (Vec::new(), None);
-    for (offset, shape) in planes {
+    for &Member { offset, shape, .. } in planes {
         let mut axes = shape.axes.map(|(count, stride)| (count as usize, stride as usize));
         let slots = std::mem::replace(&mut axes[0], (1, 0));
         axes.sort_unstable_by_key(|&(_, stride)| std::cmp::Reverse(stride));
@@ -101,6 +154,6 @@ fn interleave_cleanly<'a>(planes: impl Iterator<Item = (u64, &'a Shape)>) -> Res
     }
     runs.sort_unstable();
     let (slots, stride) = slot_axis.unwrap_or_default();
-    let inside = runs.last().is_none_or(|last| slots == 1 || last.1 <= stride);
+    let inside = runs.last().is_none_or(|last| last.1 <= stride || (slots == 1 && !is_shared));
     Ok(inside && runs.is_sorted_by(|a, b| a.1 <= b.0))
 }

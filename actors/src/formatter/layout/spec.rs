@@ -17,6 +17,7 @@ pub struct PoolSpec {
     layout: Layout,
     component_slots: Vec<(String, u32)>,
     device: Option<u32>,
+    pub(super) shares_slots: bool,
 }
 
 impl PoolSpec {
@@ -28,6 +29,7 @@ impl PoolSpec {
             layout: Layout::default(),
             component_slots: Vec::new(),
             device: None,
+            shares_slots: false,
         }
     }
 
@@ -49,6 +51,17 @@ impl PoolSpec {
     pub fn component_slots(mut self, component: impl Into<String>, slots: u32) -> Self {
         self.component_slots.push((component.into(), slots));
         self
+    }
+
+    /// Lets the components of a registered pool lie in the same memory, as those of vLLM's hybrid
+    /// allocator do, which gives a block to one of them at a time.
+    ///
+    /// Planes that overlap must divide the same range of addresses into slots. The pool works out
+    /// which components share bytes, and refuses a slot of one while another's use of those bytes
+    /// conflicts.
+    #[must_use]
+    pub fn shared_slots(self) -> Self {
+        Self { shares_slots: true, ..self }
     }
 
     /// The size of one buffer that holds such a pool for `shard`, with each [`Plane`] at its

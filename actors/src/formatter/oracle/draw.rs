@@ -28,6 +28,7 @@ pub(super) struct Group {
     pub(super) layout: Option<Layout>,
     /// What the group offers or asks for.
     pub(super) tokens: Range<u32>,
+    pub(super) windows_from: u32,
 }
 
 impl Case {
@@ -49,6 +50,11 @@ impl Case {
         let offered = source.block * rng.u32(..=start / source.block);
         source.tokens =
             offered..if rng.u32(..4) == 0 { rng.u32(offered + 1..end + 9) } else { end };
+        if rng.bool() {
+            target.windows_from = target.block * rng.u32(..=(end - 1) / target.block);
+            let latest = target.windows_from.min(source.tokens.end - 1);
+            source.windows_from = source.block * rng.u32(..=latest / source.block);
+        }
 
         let count = if large { 1 } else { rng.u32(1..=3) };
         let components: Vec<_> = (0..count)
@@ -77,7 +83,7 @@ impl Group {
         }
         let named = pick(rng, &Layout::all().collect::<Vec<_>>());
         let (block, layout) = (pick(rng, &[1, 2, 3, 4, 5, 8]), (rng.u32(..4) > 0).then_some(named));
-        Self { parallelism, width, dp, stage_of, block, layout, tokens: 0..0 }
+        Self { parallelism, width, dp, stage_of, block, layout, tokens: 0..0, windows_from: 0 }
     }
 
     pub(super) fn ranks_of(&self, dp_group: u32) -> Vec<u32> {
@@ -108,7 +114,7 @@ impl Group {
         let Range { start, end } = self.tokens;
         match component.retention() {
             Retention::Paged => start..end,
-            Retention::Window { tokens } => end - tokens.min(end)..end,
+            Retention::Window { tokens } => (end - tokens.min(end)).max(self.windows_from)..end,
             Retention::State { rows } => 0..rows,
         }
     }

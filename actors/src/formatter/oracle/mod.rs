@@ -140,7 +140,13 @@ impl Rank {
         pool.layout.check(model, &shard).unwrap();
 
         let keys = blocks_of(group.tokens.clone(), key_tokens).map(u32::to_le_bytes).collect();
-        let table = BlockTable { keys, key_tokens, tokens: group.tokens.clone(), slots };
+        let table = BlockTable {
+            keys,
+            key_tokens,
+            tokens: group.tokens.clone(),
+            slots,
+            windows_from: group.windows_from,
+        };
         table.check(model, &pool.layout).unwrap();
         Self { memory, noise, shard, pool, table }
     }

@@ -211,6 +211,12 @@ impl TargetSession {
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
             return self.machine.abort(lost.connection.closed());
         }
+        let is_old = |source: &Source| !source.connection.peer.has_version_2();
+        if self.table.windows_from > 0 && sources.iter().any(is_old) {
+            let reason = "a source of wire version 1 sends only whole windows; upgrade it, or \
+                          leave out `Blocks::windows_from`";
+            return self.machine.abort(Cause::Refused(reason.into()));
+        }
         // A request may be 32 MiB, so a burst of them must not pile up unsent (S8).
         let mut links = sources.iter().map(|source| &source.connection.link);
         if let Some(room) = links.find(|link| link.is_congested()).map(Link::uncongested) {
