@@ -94,6 +94,31 @@ need_nvrtc() {
   export LD_LIBRARY_PATH=${library%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
+# Activates a CPU build of vLLM, and exports the folder of its language model.
+need_vllm() {
+  apt_install build-essential libucx0 ca-certificates
+  mkdir -p "$cache"
+  # The environment holds one checkout's wheel, so the lock is kept until the script ends.
+  exec 8>"$cache/vllm.lock"
+  flock 8
+  scripts/vllm-cpu "$cache/vllm" >&2
+  # shellcheck source=/dev/null
+  source "$cache/vllm/env"
+  export SMOLLM2=$cache/vllm/SmolLM2-135M-Instruct PIP_ROOT_USER_ACTION=ignore
+}
+
+# build_wheel FOLDER PROFILE: builds the Python package there, as `pip install` would.
+build_wheel() {
+  need_rust
+  say "building the wheel"
+  MATURIN_PEP517_ARGS="--profile $2" python -m pip wheel --quiet --disable-pip-version-check \
+    --no-deps --wheel-dir "$1" ./integrations/python
+}
+
+install_wheel() {
+  python -m pip install --quiet --disable-pip-version-check --no-deps --force-reinstall "$1"
+}
+
 # built NAME SELECTION...: builds as `cargo test SELECTION...` would, and prints NAME's path.
 built() {
   need_rust

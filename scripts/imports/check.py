@@ -31,6 +31,7 @@ CRATES: dict[str, Sequence[str]] = {
         "sessions",
         "engine",
     ),
+    "integrations/python/src": (),
     "src": (),
     "src/bin/kvferry": (),
     "transports/src": (),

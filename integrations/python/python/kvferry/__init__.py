@@ -1,0 +1,79 @@
+"""Moves an LLM's KV cache from the ranks that ran prefill to the ranks that will decode.
+
+Each rank starts an `Engine` and gives it a `Pool` of memory. A source offers a request's `Blocks`.
+A target hints where they live, and has them delivered into its own slots. Both get a `Transfer`,
+whose `Outcome` says exactly which prefix arrived. Warnings go to the logger `kvferry`.
+"""
+
+import atexit
+
+from . import _native
+from ._native import (
+    Blocks,
+    Claim,
+    Component,
+    Engine,
+    Model,
+    OfferStream,
+    Part,
+    PlaneTensor,
+    Pool,
+    Request,
+    SlotRelease,
+    Store,
+    Transfer,
+)
+from .errors import (
+    BlocksError,
+    ConfigError,
+    CudaError,
+    ForkError,
+    KvferryError,
+    LimitError,
+    ModelError,
+    NoHintError,
+    PoolError,
+    ResourceError,
+    ShutdownError,
+    SlotBusyError,
+)
+from .results import Outcome, Stats, StoreStats, TierStats, Traffic, Transmission
+from .transfer_set import TransferSet
+
+__all__ = [
+    "Blocks",
+    "BlocksError",
+    "Claim",
+    "Component",
+    "ConfigError",
+    "CudaError",
+    "Engine",
+    "ForkError",
+    "KvferryError",
+    "LimitError",
+    "Model",
+    "ModelError",
+    "NoHintError",
+    "OfferStream",
+    "Outcome",
+    "Part",
+    "PlaneTensor",
+    "Pool",
+    "PoolError",
+    "Request",
+    "ResourceError",
+    "ShutdownError",
+    "SlotBusyError",
+    "SlotRelease",
+    "Stats",
+    "Store",
+    "StoreStats",
+    "TierStats",
+    "Traffic",
+    "Transfer",
+    "TransferSet",
+    "Transmission",
+]
+__version__ = _native.VERSION
+
+atexit.register(_native.shut_down_all)

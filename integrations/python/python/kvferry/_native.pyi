@@ -1,0 +1,297 @@
+from collections.abc import Generator, Mapping, Sequence
+from os import PathLike
+from typing import Any, Literal, Protocol, Self, final, type_check_only
+
+from .results import Outcome, Stats
+
+VERSION: str
+
+@type_check_only
+class _Tensor(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+@type_check_only
+class _CudaEvent(Protocol):
+    @property
+    def cuda_event(self) -> int: ...
+    @property
+    def device(self) -> Any: ...
+
+@final
+class Part:
+    """A tensor of a component, such as K. `heads` counts the whole model's, and TP splits them."""
+
+    def __new__(cls, name: str, heads: int, head_dim: int, dtype: object) -> Self:
+        """`dtype` is a name such as `bf16`, or PyTorch's or NumPy's dtype."""
+
+@final
+class Component:
+    """One kind of cached state. It keeps every token, a `window` of them, or `state_rows`."""
+
+    def __new__(
+        cls,
+        name: str,
+        layers: Sequence[int],
+        parts: Sequence[Part],
+        *,
+        window: int | None = None,
+        state_rows: int | None = None,
+        packing: Literal["attention", "row", "block"] = "row",
+    ) -> Self: ...
+    @staticmethod
+    def attention(layers: Sequence[int], kv_heads: int, head_dim: int, dtype: object) -> Component:
+        """Ordinary attention: the component `attention`, with parts `k` and `v`."""
+    @property
+    def name(self) -> str: ...
+
+@final
+class Model:
+    """The shape of a model's cache. Peers whose models or revisions differ refuse each other."""
+
+    def __new__(
+        cls, name: str, layers: int, components: Sequence[Component], *, revision: str = ""
+    ) -> Self: ...
+    @staticmethod
+    def load(
+        name_or_path: str | PathLike[str], *, kv_dtype: object = None, revision: str = ""
+    ) -> Model:
+        """Reads a preset, or a Hugging Face `config.json` or its folder."""
+    @property
+    def name(self) -> str: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def components(self) -> list[Component]: ...
+    @property
+    def bytes_per_token(self) -> int: ...
+
+@final
+class Store:
+    """An engine's block store. `disk` is a folder and its bytes, and `device` a GPU and its."""
+
+    def __new__(
+        cls,
+        block_tokens: int,
+        *,
+        host_bytes: int = 0,
+        disk: tuple[str | PathLike[str], int] | None = None,
+        device: tuple[int, int] | None = None,
+        layout: str = "nhd",
+    ) -> Self: ...
+
+@final
+class Request:
+    """A request's id with options. Without options, pass the id itself."""
+
+    def __new__(
+        cls,
+        id: str,
+        *,
+        timeout: float | None = None,
+        priority: int = 0,
+        stored: bool = False,
+        traceparent: str | None = None,
+    ) -> Self: ...
+
+@final
+class PlaneTensor:
+    """One plane of a pool, for `numpy.from_dlpack` or `torch.from_dlpack`."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+
+@final
+class Pool:
+    """Slots that blocks are offered from and delivered into."""
+
+    @property
+    def block_tokens(self) -> int: ...
+    @property
+    def device(self) -> int | None: ...
+    @property
+    def planes(self) -> list[tuple[str, int, str]]:
+        """The component, layer and part of every tensor that this rank holds."""
+    def tensor(self, component: str, layer: int, part: str) -> PlaneTensor:
+        """A plane's memory, as (slots, heads, tokens, head_dim). It keeps the pool alive."""
+
+@final
+class Blocks:
+    """Consecutive blocks of a prompt, with a key and a slot each."""
+
+    def __new__(
+        cls,
+        pool: Pool,
+        keys: Sequence[bytes | str],
+        slots: Sequence[int] = ...,
+        *,
+        tokens: range | None = None,
+        key_tokens: int | None = None,
+        components: Mapping[str, Sequence[int] | None] | None = None,
+        windows_from: int = 0,
+        payload: bytes | None = None,
+        after: _CudaEvent | None = None,
+    ) -> Self:
+        """
+        tokens: which of the prompt's tokens the blocks hold; by default full blocks from 0.
+        key_tokens: for a delivery, the source's block size, if it differs.
+        components: slots of a component's own, or `None` to leave it out.
+        windows_from: windows leave out the tokens before this one.
+        payload: for an offer, up to 1 MiB that arrives with the last block.
+        after: a recorded `torch.cuda.Event`, before which the slots are left alone.
+        """
+
+@final
+class Transfer:
+    """A running transfer, which can be awaited. Dropping the last reference cancels it."""
+
+    def wait(self, timeout: float | None = None) -> Outcome:
+        """Raises `TimeoutError` if it is still running after `timeout`, and lets it run on."""
+    def done(self) -> bool: ...
+    def cancel(self) -> None:
+        """Ends this attempt. The outcome keeps the prefix that was confirmed."""
+    def detach(self) -> None:
+        """Lets it run to its end even if it is dropped."""
+    def release(self) -> SlotRelease:
+        """Tells when the slots are the caller's again, even after a drop or a quarantine."""
+    def _notify(self, notifier: Notifier, token: int) -> None: ...
+    def __await__(self) -> Generator[Any, None, Outcome]: ...
+
+@final
+class SlotRelease:
+    """The moment at which a transfer's slots may be reused. It can be awaited."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises `TimeoutError` if they are still in use after `timeout`."""
+    def done(self) -> bool: ...
+    def _notify(self, notifier: Notifier, token: int) -> None: ...
+    def __await__(self) -> Generator[Any]: ...
+
+@final
+class Claim:
+    """Keeps a fetch's blocks in the store until it is released or dropped."""
+
+    def release(self) -> None: ...
+
+@final
+class OfferStream:
+    """An offer whose blocks are still being computed. Dropping it before `finish` cancels it."""
+
+    def extend(self, blocks: Blocks) -> None:
+        """Names more blocks. `blocks` repeats the earlier keys and slots first."""
+    def ready(self, layers: range, tokens: int, *, after: _CudaEvent | None = None) -> None:
+        """Says that `layers` are written for every token before `tokens`."""
+    def finish(self, *, payload: bytes | None = None, after: _CudaEvent | None = None) -> Transfer:
+        """Says that everything is written."""
+    def cancel(self) -> Transfer: ...
+    def release(self) -> SlotRelease: ...
+
+@final
+class Engine:
+    """One rank's end of every transfer, as source, target or both. Threads may share it."""
+
+    def __new__(
+        cls,
+        model: Model,
+        *,
+        tp: int = 1,
+        pp: int = 1,
+        dp: int = 1,
+        stage_layers: Sequence[int] | None = None,
+        rank: int = 0,
+        listen: str | None = None,
+        secret: bytes | str | None = None,
+        insecure: bool = False,
+        transport: str | None = None,
+        lane: str | None = None,
+        checksums: bool = False,
+        timeout: float | None = None,
+        max_sessions: int | None = None,
+        copy_threads: int | None = None,
+        net_devices: str | None = None,
+        cpus: Sequence[int] = ...,
+        store: Store | None = None,
+        time_output: str | PathLike[str] | None = None,
+        capture: str | PathLike[str] | None = None,
+    ) -> Self:
+        """Starts the engine's thread, and listens for peers, by default on loopback."""
+    @property
+    def address(self) -> str:
+        """Where it listens, as `ip:port`. Targets name this in their hints."""
+    @property
+    def incarnation(self) -> int: ...
+    @property
+    def layers(self) -> range:
+        """The model's layers that this rank holds."""
+    @property
+    def ucx_version(self) -> str | None: ...
+    @property
+    def fallback(self) -> str | None:
+        """Why the engine uses the built-in TCP transport, if it fell back to it."""
+    def stats(self) -> Stats: ...
+    def allocate(
+        self,
+        slots: int,
+        block_tokens: int,
+        *,
+        layout: str = "nhd",
+        device: int | None = None,
+        component_slots: Mapping[str, int] | None = None,
+    ) -> Pool:
+        """Allocates a zeroed pool, which is the fastest memory for a target."""
+    def register(
+        self,
+        tensors: Mapping[tuple[str, int, str], _Tensor],
+        *,
+        block_tokens: int | None = None,
+        shared_slots: bool = False,
+    ) -> Pool:
+        """Makes a pool of the caller's tensors, one for each component, layer and part.
+
+        Each is a view with the axes (slots, heads, tokens, head_dim), in any memory order, and is
+        kept alive. Do not write to a slot while it is offered, or touch one that is being
+        delivered into or is quarantined. Never resize a tensor's storage.
+        """
+    def offer(self, request: Request | str, blocks: Blocks) -> Transfer:
+        """Pins `blocks` for the targets that ask for `request`, before or after this call."""
+    def stream(self, request: Request | str, blocks: Blocks) -> OfferStream:
+        """Offers blocks that prefill has yet to write."""
+    def hint(self, request_id: str, sources: Sequence[str]) -> None:
+        """Names the source group's ranks, in rank order, for the next delivery of that id."""
+    def drop_hint(self, request_id: str) -> None: ...
+    def deliver(self, request: Request | str, blocks: Blocks) -> Transfer:
+        """Fills the slots of `blocks`, from the store or else from the hinted sources."""
+    def abort(self, request_id: str) -> None:
+        """Ends a request for good, at both ends."""
+    def renew(self, request_id: str) -> None:
+        """Restarts the timeout of a request's offers, from either end."""
+    def deposit(self, request: Request | str, blocks: Blocks) -> Transfer:
+        """Copies `blocks` into the store."""
+    def query(self, keys: Sequence[bytes | str]) -> list[str | None]:
+        """The fastest tier that holds each key."""
+    def fetch(
+        self, request: Request | str, keys: Sequence[bytes | str], tokens: range
+    ) -> tuple[Transfer, Claim]:
+        """Brings blocks into the store's memory, from its disk or else the hinted sources."""
+    def silent_sources(self) -> list[tuple[str, int]]:
+        """The address and incarnation of each unreachable source that has slots in quarantine."""
+    def confirm_dead(self, incarnation: int) -> None:
+        """Lifts a source's quarantines. Its process must have ended, or it can still write."""
+    def shutdown(self, drain: float = 0.0) -> Stats | None:
+        """Lets transfers run for up to `drain` seconds. The first call returns the totals."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_details: object) -> None: ...
+
+@final
+class Notifier:
+    def __new__(cls) -> Self: ...
+    def fileno(self) -> int: ...
+    def take(self, timeout: float | None) -> list[int]: ...
+
+def shut_down_all() -> None: ...

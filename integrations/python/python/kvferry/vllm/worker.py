@@ -1,0 +1,126 @@
+"""The connector in a worker's process. It owns the rank's engine, and carries out orders."""
+
+import logging
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+from vllm.logger import init_logger
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from .._native import Engine
+from .cache import Cache
+from .description import describe
+from .loader import Loader
+from .orders import Abort, CancelStream, Expect, Grow, Load, Offer, Orders, Report, WorkerAddress
+from .sender import Sender
+from .settings import Settings
+from .stats import TransferStats
+
+logger = init_logger("vllm.kvferry")
+
+# While only transfers are pending, vLLM runs an empty step each millisecond, which takes a core
+# from the copy. Such a step waits up to this long for a transfer, and a new request waits with it.
+_IDLE_WAIT_SECONDS = 0.005
+
+
+class Worker:
+    def __init__(
+        self,
+        vllm_config: VllmConfig,
+        config: KVCacheConfig,
+        settings: Settings,
+        caches: dict[str, torch.Tensor],
+    ) -> None:
+        logging.getLogger("kvferry").parent = logger
+        description, parallel = describe(vllm_config, config, caches), vllm_config.parallel_config
+        tp = parallel.tensor_parallel_size
+        rank = get_pp_group().rank_in_group * tp + get_tp_group().rank_in_group
+        self._engine = Engine(
+            description.model,
+            tp=tp,
+            pp=parallel.pipeline_parallel_size,
+            stage_layers=description.stage_layers,
+            rank=rank,
+            listen=settings.listen(parallel.data_parallel_index * parallel.world_size + rank),
+            timeout=settings.kv_lease_duration,
+            transport=settings.transport,
+            lane=settings.lane,
+            net_devices=settings.net_devices,
+            checksums=settings.checksums,
+        )
+        cache = Cache(self._engine, description, config, caches)
+        self.address = WorkerAddress(self._engine.address, description.block_rows)
+        self._layers = description.layers
+        self._stats = TransferStats()
+        self._sender = Sender(self._engine, cache, self._stats)
+        self._loader = Loader(self._engine, cache, self._stats, settings, config)
+        self._report = Report()
+        self._invalid_blocks: set[int] = set()
+        self._is_idle = False
+
+        ucx = self._engine.ucx_version
+        transport = f"UCX {ucx}" if ucx else "its built-in TCP"
+        logger.info("kvferry listens on %s, over %s", self.address.address, transport)
+        if description.row_tokens > 1:
+            logger.warning(
+                "kvferry does not know the order within this attention back end's pages, so "
+                "prefill and decode need the same back end, layout, block size and TP"
+            )
+
+    def begin_step(self, orders: Orders) -> None:
+        """This runs before the forward pass, so that transfers overlap it."""
+        self._is_idle = orders.is_idle
+        for order in orders.orders:
+            match order:
+                case Offer():
+                    self._sender.offer(order)
+                case Grow():
+                    self._sender.grow(order)
+                case CancelStream():
+                    self._sender.cancel_stream(order.request_id)
+                case Expect():
+                    self._loader.expect(order.remote)
+                case Load():
+                    self._loader.load(order)
+                case Abort():
+                    self._loader.forget(order.transfer_id)
+                    self._engine.abort(order.transfer_id)
+        self._loader.renew_if_due()
+
+    def layer_written(self, name: str) -> None:
+        layer = self._layers.get(name)
+        if layer is not None:
+            self._sender.layers_written(range(layer, layer + 1))
+
+    def end_step(self) -> None:
+        self._sender.end_step()
+
+    def take_results(self) -> KVConnectorTransferResults:
+        timeout, self._is_idle = _IDLE_WAIT_SECONDS * self._is_idle, False
+        sent = self._sender.take_sent(0 if self._loader.is_loading() else timeout)
+        loaded = self._loader.take_results(timeout, self._report)
+        self._invalid_blocks |= loaded.invalid_blocks
+        return KVConnectorTransferResults(sent, loaded.ended, loaded.failed)
+
+    def take_invalid_blocks(self) -> set[int]:
+        blocks, self._invalid_blocks = self._invalid_blocks, set()
+        return blocks
+
+    def take_report(self) -> Report | None:
+        self._report.ended_streams.update(self._sender.take_ended_streams())
+        if not self._report:
+            return None
+        report, self._report = self._report, Report()
+        return report
+
+    def take_stats(self) -> TransferStats | None:
+        if self._stats.is_empty():
+            return None
+        stats = TransferStats(self._stats.data.copy())
+        self._stats.reset()
+        return stats
+
+    def shutdown(self) -> None:
+        self._engine.shutdown()

@@ -1,0 +1,305 @@
+//! One rank's engine, and its settings.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use kvferry::{Config, Error, Lane, Parallelism, PoolSpec, Stats, StoreConfig, Transport};
+use pyo3::prelude::*;
+use pyo3::types::{PyRange, PyTuple};
+
+use crate::arguments::{BytesOrText, address, choice, range, seconds};
+use crate::blocks::{Blocks, IdOrRequest};
+use crate::errors::{ConfigError, exception};
+use crate::model::Model;
+use crate::pool::Pool;
+use crate::process::{self, Local, lock};
+use crate::stream::OfferStream;
+use crate::tensors::{self, PlaneName};
+use crate::transfer::{Claim, Transfer};
+use crate::waiting::{wait, waker_of_this_thread};
+use crate::{logging, results};
+
+/// Each call shares the engine for as long as it lasts, and a shutdown takes it out.
+type Running = Mutex<Option<Arc<kvferry::Engine>>>;
+
+static ENGINES: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Store(StoreConfig);
+
+#[pymethods]
+impl Store {
+    #[new]
+    #[pyo3(signature = (block_tokens, *, host_bytes = 0, disk = None, device = None, layout = "nhd"))]
+    fn new(
+        block_tokens: u32,
+        host_bytes: u64,
+        disk: Option<(PathBuf, u64)>,
+        device: Option<(u32, u64)>,
+        layout: &str,
+    ) -> PyResult<Self> {
+        let mut store = StoreConfig::new(block_tokens).host(host_bytes);
+        store = disk.into_iter().fold(store, |it, (folder, bytes)| it.disk(folder, bytes));
+        store = device.into_iter().fold(store, |it, (device, bytes)| it.device(device, bytes));
+        Ok(Self(store.layout(layout.parse().map_err(exception)?)))
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Engine(Local<Arc<Running>>);
+
+impl Engine {
+    fn running(&self) -> PyResult<Arc<kvferry::Engine>> {
+        lock(self.0.get()?).clone().ok_or_else(|| exception(Error::Shutdown))
+    }
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    #[pyo3(signature = (
+        model, *, tp = 1, pp = 1, dp = 1, stage_layers = None, rank = 0, listen = None,
+        secret = None, insecure = false, transport = None, lane = None, checksums = false,
+        timeout = None, max_sessions = None, copy_threads = None, net_devices = None,
+        cpus = Vec::new(), store = None, time_output = None, capture = None
+    ))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        py: Python<'_>,
+        model: &Model,
+        tp: u32,
+        pp: u32,
+        dp: u32,
+        stage_layers: Option<Vec<u32>>,
+        rank: u32,
+        listen: Option<&str>,
+        secret: Option<BytesOrText>,
+        insecure: bool,
+        transport: Option<&str>,
+        lane: Option<&str>,
+        checksums: bool,
+        timeout: Option<f64>,
+        max_sessions: Option<usize>,
+        copy_threads: Option<usize>,
+        net_devices: Option<String>,
+        cpus: Vec<usize>,
+        store: Option<&Store>,
+        time_output: Option<PathBuf>,
+        capture: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        if insecure && secret.is_some() {
+            return Err(ConfigError::new_err("give `secret` or `insecure`, not both"));
+        }
+        let group = stage_layers
+            .into_iter()
+            .fold(Parallelism::new(tp, pp).attention_dp(dp), Parallelism::stage_layers);
+        let shard = group.shard(&model.0, rank).map_err(exception)?;
+        let transport =
+            transport.map(|it| choice("transport", it, &[Transport::Ucx, Transport::Tcp]));
+        let lane = lane.map(|it| choice("lane", it, &[Lane::Packed, Lane::Mapped, Lane::Put]));
+        let mut config = Config::new(model.0.clone()).shard(shard).checksums(checksums).cpus(cpus);
+        config = listen.map(address).transpose()?.into_iter().fold(config, Config::listen);
+        config = secret.iter().map(AsRef::<[u8]>::as_ref).fold(config, Config::secret);
+        config = if insecure { config.insecure() } else { config };
+        config = transport.transpose()?.into_iter().fold(config, Config::transport);
+        config = lane.transpose()?.into_iter().fold(config, Config::lane);
+        config = timeout.map(seconds).transpose()?.into_iter().fold(config, Config::timeout);
+        config = max_sessions.into_iter().fold(config, Config::max_sessions);
+        config = copy_threads.into_iter().fold(config, Config::copy_threads);
+        config = net_devices.into_iter().fold(config, Config::net_devices);
+        config = store.map(|it| it.0.clone()).into_iter().fold(config, Config::store);
+        config = time_output.into_iter().fold(config, Config::time_output);
+        config = capture.into_iter().fold(config, Config::capture);
+
+        process::claim()?;
+        logging::install();
+        let engine = py.detach(|| kvferry::Engine::start(config)).map_err(exception)?;
+        let (running, mut engines) = (Arc::new(Mutex::new(Some(Arc::new(engine)))), lock(&ENGINES));
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(&running));
+        Ok(Self(Local::new(running)))
+    }
+
+    #[getter]
+    fn address(&self) -> PyResult<String> {
+        Ok(self.running()?.address().to_string())
+    }
+
+    #[getter]
+    fn incarnation(&self) -> PyResult<u64> {
+        Ok(self.running()?.incarnation())
+    }
+
+    #[getter]
+    fn layers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyRange>> {
+        let layers = self.running()?.shard().layers();
+        PyRange::new(py, layers.start as isize, layers.end as isize)
+    }
+
+    #[getter]
+    fn ucx_version(&self) -> PyResult<Option<String>> {
+        Ok(self.running()?.ucx_version())
+    }
+
+    #[getter]
+    fn fallback(&self) -> PyResult<Option<String>> {
+        Ok(self.running()?.fallback().map(Error::to_string))
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let stats = self.running()?.stats();
+        results::stats(py, &stats)
+    }
+
+    #[pyo3(signature = (slots, block_tokens, *, layout = "nhd", device = None, component_slots = None))]
+    fn allocate(
+        &self,
+        py: Python<'_>,
+        slots: u32,
+        block_tokens: u32,
+        layout: &str,
+        device: Option<u32>,
+        component_slots: Option<BTreeMap<String, u32>>,
+    ) -> PyResult<Pool> {
+        let mut spec =
+            PoolSpec::new(slots, block_tokens).layout(layout.parse().map_err(exception)?);
+        spec = device.into_iter().fold(spec, PoolSpec::device);
+        for (component, slots) in component_slots.into_iter().flatten() {
+            spec = spec.component_slots(component, slots);
+        }
+        let engine = self.running()?;
+        Ok(Pool(Local::new(py.detach(move || engine.allocate(&spec)).map_err(exception)?)))
+    }
+
+    #[pyo3(signature = (tensors, *, block_tokens = None, shared_slots = false))]
+    fn register(
+        &self,
+        py: Python<'_>,
+        tensors: BTreeMap<PlaneName, Bound<'_, PyAny>>,
+        block_tokens: Option<u32>,
+        shared_slots: bool,
+    ) -> PyResult<Pool> {
+        let pool = tensors::register(py, &*self.running()?, tensors, (block_tokens, shared_slots))?;
+        Ok(Pool(Local::new(pool)))
+    }
+
+    fn offer(&self, request: IdOrRequest<'_>, blocks: &Blocks) -> PyResult<Transfer> {
+        self.running()?.offer(request, blocks.cloned()?).map(Transfer::from).map_err(exception)
+    }
+
+    fn stream(&self, request: IdOrRequest<'_>, blocks: &Blocks) -> PyResult<OfferStream> {
+        let stream = self.running()?.stream(request, blocks.cloned()?).map_err(exception)?;
+        Ok(OfferStream(Local::new(Mutex::new(Some(stream)))))
+    }
+
+    fn hint(&self, request_id: &str, sources: Vec<String>) -> PyResult<()> {
+        let sources = sources.iter().map(|it| address(it)).collect::<PyResult<Vec<_>>>()?;
+        self.running()?.hint(request_id, &sources).map_err(exception)
+    }
+
+    fn drop_hint(&self, request_id: &str) -> PyResult<()> {
+        self.running().map(|engine| engine.drop_hint(request_id))
+    }
+
+    fn deliver(&self, request: IdOrRequest<'_>, blocks: &Blocks) -> PyResult<Transfer> {
+        self.running()?.deliver(request, blocks.cloned()?).map(Transfer::from).map_err(exception)
+    }
+
+    fn abort(&self, request_id: &str) -> PyResult<()> {
+        self.running()?.abort(request_id).map_err(exception)
+    }
+
+    fn renew(&self, request_id: &str) -> PyResult<()> {
+        self.running()?.renew(request_id).map_err(exception)
+    }
+
+    fn deposit(&self, request: IdOrRequest<'_>, blocks: &Blocks) -> PyResult<Transfer> {
+        self.running()?.deposit(request, blocks.cloned()?).map(Transfer::from).map_err(exception)
+    }
+
+    fn query(&self, keys: Vec<BytesOrText>) -> PyResult<Vec<Option<String>>> {
+        let tiers = self.running()?.query(keys).map_err(exception)?;
+        Ok(tiers.into_iter().map(|tier| tier.map(|it| it.to_string())).collect())
+    }
+
+    fn fetch(
+        &self,
+        request: IdOrRequest<'_>,
+        keys: Vec<BytesOrText>,
+        tokens: &Bound<'_, PyRange>,
+    ) -> PyResult<(Transfer, Claim)> {
+        let (transfer, claim) =
+            self.running()?.fetch(request, keys, range(tokens)?).map_err(exception)?;
+        Ok((transfer.into(), Claim(Local::new(Mutex::new(Some(claim))))))
+    }
+
+    fn silent_sources(&self) -> PyResult<Vec<(String, u64)>> {
+        let sources = self.running()?.silent_sources();
+        Ok(sources.iter().map(|it| (it.address.to_string(), it.incarnation)).collect())
+    }
+
+    fn confirm_dead(&self, incarnation: u64) -> PyResult<()> {
+        // SAFETY: Python cannot enforce that the source has ended, so the method's text requires it.
+        self.running().map(|engine| unsafe { engine.confirm_dead(incarnation) })
+    }
+
+    #[pyo3(signature = (drain = 0.0))]
+    fn shutdown<'py>(&self, py: Python<'py>, drain: f64) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (running, drain) = (Arc::clone(self.0.get()?), seconds(drain)?);
+        let ((sender, ended), waker, mut stats) = (mpsc::channel(), waker_of_this_thread(), None);
+        // On a thread of its own, the drain leaves this one free to answer Ctrl-C.
+        let drain = move || {
+            let _ = sender.send(shut_down(&running, drain));
+            waker.wake();
+        };
+        std::thread::Builder::new()
+            .spawn(drain)
+            .map_err(|error| exception(Error::System(error)))?;
+        wait(py, None, |_| {
+            ended.try_recv().map(|last| stats = last) != Err(mpsc::TryRecvError::Empty)
+        })?;
+        stats.map(|stats| results::stats(py, &stats)).transpose()
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, py: Python<'_>, _details: &Bound<'_, PyTuple>) -> PyResult<()> {
+        self.shutdown(py, 0.0).map(drop)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if let Ok(running) = self.0.get() {
+            // The engine's threads may be waiting for the GIL, to log or to free a tensor.
+            Python::try_attach(|py| py.detach(|| shut_down(running, Duration::ZERO)));
+        }
+    }
+}
+
+/// Call this without the GIL. Returns `None` if the engine had been shut down already.
+fn shut_down(running: &Running, drain: Duration) -> Option<Stats> {
+    let mut shared = lock(running).take()?;
+    loop {
+        match Arc::try_unwrap(shared) {
+            Ok(engine) => return Some(engine.shutdown(drain)),
+            Err(still_in_use) => shared = still_in_use,
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Runs at exit, so that spans are flushed and no thread is inside UCX when that is unloaded.
+#[pyfunction]
+pub(crate) fn shut_down_all(py: Python<'_>) {
+    if !process::is_forked() {
+        let engines: Vec<_> = lock(&ENGINES).iter().filter_map(Weak::upgrade).collect();
+        py.detach(|| engines.iter().for_each(|it| _ = shut_down(it, Duration::ZERO)));
+    }
+    process::begin_exiting();
+}

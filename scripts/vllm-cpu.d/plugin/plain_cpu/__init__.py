@@ -1,0 +1,2 @@
+def register() -> str:
+    return "plain_cpu.platform.PlainCpu"
