@@ -68,7 +68,7 @@ impl Split {
             key_tokens: table.key_tokens,
             tokens: remote_end - remote_tokens..remote_end,
             slots: slots.collect(),
-            windows_from: table.windows_from,
+            windows_from: if wants_state { table.windows_from } else { 0 },
         };
         (split, remote)
     }

@@ -11,7 +11,6 @@ use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use pyo3::types::{PyRange, PyRangeMethods};
 
 use crate::errors::{BlocksError, ConfigError, CudaError, exception};
-use crate::process::Owner;
 
 /// A key or a secret.
 #[derive(FromPyObject)]
@@ -72,8 +71,7 @@ pub(crate) fn cuda_event(event: &Bound<'_, PyAny>) -> PyResult<CudaEvent> {
     if handle == 0 || device.is_none() {
         return Err(CudaError::new_err("the event has not been recorded; call its `record` first"));
     }
-    let (device, owner) =
-        (device.getattr("index")?.extract()?, Owner(vec![event.clone().unbind()]));
+    let (device, owner) = (device.getattr("index")?.extract()?, event.clone().unbind());
     // SAFETY: PyTorch makes its events in the primary context, and destroys one only with its Python
     // object, which the owner keeps. The manual tells the caller not to record it again.
     unsafe { CudaEvent::new(device, std::ptr::with_exposed_provenance_mut(handle), owner) }

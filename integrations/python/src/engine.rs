@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvferry::{Config, Error, Lane, Parallelism, PoolSpec, Stats, StoreConfig, Transport};
@@ -25,6 +26,8 @@ use crate::{logging, results};
 type Running = Mutex<Option<Arc<kvferry::Engine>>>;
 
 static ENGINES: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
+/// The threads of shutdowns, which go on after Ctrl-C has ended the wait for them.
+static DRAINS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 #[pyclass(frozen, module = "kvferry")]
 pub(crate) struct Store(StoreConfig);
@@ -254,9 +257,9 @@ impl Engine {
             let _ = sender.send(shut_down(&running, drain));
             waker.wake();
         };
-        std::thread::Builder::new()
-            .spawn(drain)
-            .map_err(|error| exception(Error::System(error)))?;
+        let thread = std::thread::Builder::new().spawn(drain);
+        lock(&DRAINS).retain(|earlier| !earlier.is_finished());
+        lock(&DRAINS).push(thread.map_err(|error| exception(Error::System(error)))?);
         wait(py, None, |_| {
             ended.try_recv().map(|last| stats = last) != Err(mpsc::TryRecvError::Empty)
         })?;
@@ -296,10 +299,13 @@ fn shut_down(running: &Running, drain: Duration) -> Option<Stats> {
 
 /// Runs at exit, so that spans are flushed and no thread is inside UCX when that is unloaded.
 #[pyfunction]
-pub(crate) fn shut_down_all(py: Python<'_>) {
-    if !process::is_forked() {
-        let engines: Vec<_> = lock(&ENGINES).iter().filter_map(Weak::upgrade).collect();
-        py.detach(|| engines.iter().for_each(|it| _ = shut_down(it, Duration::ZERO)));
+pub(crate) fn shut_down_all(py: Python<'_>) -> PyResult<()> {
+    if process::is_forked() {
+        return Ok(());
     }
+    let engines: Vec<_> = lock(&ENGINES).iter().filter_map(Weak::upgrade).collect();
+    py.detach(|| engines.iter().for_each(|it| _ = shut_down(it, Duration::ZERO)));
+    let drained = wait(py, None, |_| lock(&DRAINS).iter().all(JoinHandle::is_finished));
     process::begin_exiting();
+    drained.map(drop)
 }

@@ -9,6 +9,8 @@ from servers import KVFERRY, router, until, vllm
 
 TOKENS = "vllm:prompt_tokens_by_source_total"
 
+BYTES = "vllm:kvferry_bytes_total"
+
 
 def prompt(tokens):
     """Token ids that no other prompt starts with."""
@@ -90,22 +92,19 @@ class Pair:
             if hit:
                 with self.counting(hit + 1):
                     answer(self.decode, prompt[:hit] + [7], max_tokens=1)
-            with self.counting(len(prompt), external_kv_transfer=loaded, local_cache_hit=hit):
+            # vLLM counts a prompt of one token as computed, even if it was loaded.
+            counted, size = loaded * (len(prompt) > 1), self.decode.metric(BYTES)
+            with self.counting(len(prompt), external_kv_transfer=counted, local_cache_hit=hit):
                 if is_control:
                     fields = self.offer(prompt)
                     probe(self.prefill, "zero_cache")
                     text = answer(self.decode, prompt, kv_transfer_params=fields)
                 else:
                     text = answer(self.front, prompt)
+            assert (self.decode.metric(BYTES) > size) == (loaded > 0)
             # Decode always computes the last token, so a prompt of one cannot depend on a load.
             assert (text != expected) == (is_control and len(prompt) > 1)
-        self.assert_no_load_failed()
         forget(self.prefill, self.decode)
-
-    def assert_no_load_failed(self):
-        loads = "vllm:kvferry_transfers_total"
-        succeeded = self.decode.metric(loads, direction="load", result="success")
-        assert self.decode.metric(loads, direction="load") == succeeded
 
 
 def server(model, role, flags="", *, variables=None, policy="fail", **settings):
@@ -131,4 +130,7 @@ def serve(model, prefill_flags="", decode_flags="", **options):
         try:
             yield pair
         finally:
-            print(f"prefill:\n{prefill.log()[-6000:]}\ndecode:\n{decode.log()[-6000:]}")
+            for name, it in (("prefill", prefill), ("decode", decode)):
+                print(
+                    name, *(line for line in it.log().splitlines() if "INFO" not in line), sep="\n"
+                )

@@ -20,12 +20,12 @@ class Probe:
                 cache.zero_()
 
     def written_blocks(self):
-        """For each layer, the sorted digests of its blocks that are not all zeros."""
+        """For each layer, the digests of its blocks that are not all zeros, by block id."""
 
         def digests(cache):
             blocks = cache.view(torch.uint8).flatten(1)
             written = blocks[1:][blocks[1:].any(1)]
-            return sorted(hashlib.sha256(block.numpy()).hexdigest() for block in written)
+            return [hashlib.sha256(block.numpy()).hexdigest() for block in written]
 
         return [digests(cache) for cache in self._caches().values()]
 

@@ -1,10 +1,13 @@
-"""A real language model, with no setting but its roles."""
+"""A real language model, with no setting of the connector's but its roles."""
 
 import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from pair import answer, forget, probe, prompt, request, serve
 from servers import until
 from tokenizers import Tokenizer
@@ -19,14 +22,30 @@ def story(tokens, seed=0):
     return tokenizer.encode(f"{seed}. {text}").ids[:tokens]
 
 
-@pytest.fixture(scope="module")
-def capture(tmp_path_factory):
-    return tmp_path_factory.mktemp("capture")
+class Collector(otlp.TraceServiceServicer):
+    def __init__(self):
+        self.spans = []
+
+    def Export(self, request, _):
+        for resource in request.resource_spans:
+            self.spans += [span for scope in resource.scope_spans for span in scope.spans]
+        return ExportTraceServiceResponse()
 
 
 @pytest.fixture(scope="module")
-def pair(capture):
-    with serve(os.environ["SMOLLM2"], variables={"KVFERRY_CAPTURE_PATH": str(capture)}) as pair:
+def collector():
+    server, collector = grpc.server(ThreadPoolExecutor()), Collector()
+    otlp.add_TraceServiceServicer_to_server(collector, server)
+    collector.port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield collector
+    server.stop(0)
+
+
+@pytest.fixture(scope="module")
+def pair(collector):
+    flag = f"--otlp-traces-endpoint 127.0.0.1:{collector.port}"
+    with serve(os.environ["SMOLLM2"], flag, flag) as pair:
         yield pair
 
 
@@ -69,7 +88,7 @@ def test_32_requests_at_once(pair):
     forget(pair.prefill, pair.decode)
 
 
-def test_statistics_and_the_trace_context_are_passed_on(pair, capture):
+def test_statistics_and_the_trace_context_are_passed_on(pair, collector):
     tokens, trace = prompt(40), uuid.uuid4().hex
     before = pair.decode.metric("vllm:kvferry_bytes_total", direction="load")
     body = request(tokens, kv_transfer_params=pair.offer(tokens))
@@ -82,10 +101,16 @@ def test_statistics_and_the_trace_context_are_passed_on(pair, capture):
     until(lambda: "KV Transfer metrics: loads (success)=" in pair.decode.log(), "decode's log")
     until(lambda: "KV Transfer metrics: sends (success)=" in pair.prefill.log(), "prefill's log")
 
-    def captures_with_the_trace():
-        return sum(trace in file.read_text() for file in capture.iterdir())
+    def names():
+        return {span.name for span in collector.spans if span.trace_id.hex() == trace}
 
-    until(lambda: captures_with_the_trace() == 2, "both servers' spans")
+    until(lambda: {"kvferry.deliver", "kvferry.serve"} <= names(), "both servers' spans")
+    forget(pair.prefill, pair.decode)
+
+
+def test_by_default_a_failed_load_ends_its_request_with_an_error(pair):
+    with pytest.raises(RuntimeError, match="gave 500"):
+        answer(pair.decode, prompt(40), kv_transfer_params=pair.offer(prompt(40)))
     forget(pair.prefill, pair.decode)
 
 

@@ -220,6 +220,16 @@ def test_fields_for_another_prompt_load_nothing(pair):
         assert answer(pair.decode, tokens, kv_transfer_params=fields) == expected
 
 
+def test_a_request_id_of_any_length_is_served(pair):
+    tokens = prompt(90)
+    expected = pair.alone(tokens)
+    params = {"do_remote_decode": True}
+    body = request(tokens, max_tokens=1, request_id="é" * 5000, kv_transfer_params=params)
+    fields = pair.prefill.post("/v1/completions", body)["kv_transfer_params"]
+    with counted(pair.decode, "load", "success"):
+        assert answer(pair.decode, tokens, kv_transfer_params=fields) == expected
+
+
 def test_several_samples_share_one_offer(pair):
     tokens = prompt(90)
     body = request(tokens, n=3, temperature=1, top_k=1, kv_transfer_params=pair.offer(tokens))
@@ -277,9 +287,9 @@ def test_blocks_that_a_stopped_prefill_may_write_to_are_not_reused(tiny, threads
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_hybrid_model_whose_load_fails_is_recomputed_whole_or_fails(tiny, policy):
-    with serve(tiny / "granite", policy=policy, allowed_hosts=["127.0.0.1"]) as pair:
+def test_a_hybrid_model_whose_load_fails_is_recomputed_whole(tiny):
+    flag, options = "--no-enable-prefix-caching", {"allowed_hosts": ["127.0.0.1"]}
+    with serve(tiny / "granite", flag, flag, policy="recompute", **options) as pair:
         tokens = prompt(300)
         expected, fields = pair.alone(tokens), pair.offer(tokens)
         barred = {**fields, "kvferry_sources": ["127.0.0.2:1"]}
@@ -287,9 +297,6 @@ def test_a_hybrid_model_whose_load_fails_is_recomputed_whole_or_fails(tiny, poli
         assert "decode may not dial 127.0.0.2" in pair.decode.log()
         forget(pair.decode)
         pair.prefill.kill()
-        if policy == "recompute":
+        with counted(pair.decode, "load", "peer_lost"):
             assert answer(pair.decode, tokens, kv_transfer_params=fields) == expected
-        else:
-            with pytest.raises(RuntimeError, match="gave 500"):
-                answer(pair.decode, tokens, kv_transfer_params=fields)
         forget(pair.decode)

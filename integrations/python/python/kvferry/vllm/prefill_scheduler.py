@@ -1,5 +1,6 @@
 """Prefill's part in the scheduler: what to offer and to stream, and when."""
 
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,8 @@ class PrefillScheduler:
         prompt = self._rules.read(request)
         if prompt is not None:
             self._rules.shorten(request, prompt)
-            transfer_id = shared_id or request.request_id
+            # A client chooses the request's id, which may be of any length.
+            transfer_id = shared_id or f"{request.request_id[:200]}-{uuid.uuid4().hex}"
             streams = shared_id is not None and bool(self._paged)
             self._prefills[request.request_id] = _Prefill(request, prompt, transfer_id, streams)
 
@@ -84,9 +86,9 @@ class PrefillScheduler:
             self._orders.append(Grow(request_id, prefill.transfer_id, extent, is_new))
 
     def will_free_blocks(self) -> bool:
-        """Whether a request that has ended or been preempted still has blocks in a stream."""
+        """Whether a preempted request still has blocks in its stream, which is being cancelled."""
         prefills = (self._prefills.get(request_id) for request_id in self.streamed)
-        return any(prefill is None or prefill.request.num_preemptions for prefill in prefills)
+        return any(prefill and prefill.request.num_preemptions for prefill in prefills)
 
     def finish(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
         """Returns the offer's fields, if there is one. vLLM must then keep the blocks."""

@@ -1,5 +1,6 @@
 """The connector in a worker's process. It owns the rank's engine, and carries out orders."""
 
+import functools
 import logging
 
 import torch
@@ -17,6 +18,7 @@ from .orders import Abort, CancelStream, Expect, Grow, Load, Offer, Orders, Repo
 from .sender import Sender
 from .settings import Settings
 from .stats import TransferStats
+from .tracing import start_traced
 
 logger = init_logger("vllm.kvferry")
 
@@ -37,7 +39,8 @@ class Worker:
         description, parallel = describe(vllm_config, config, caches), vllm_config.parallel_config
         tp = parallel.tensor_parallel_size
         rank = get_pp_group().rank_in_group * tp + get_tp_group().rank_in_group
-        self._engine = Engine(
+        start = functools.partial(
+            Engine,
             description.model,
             tp=tp,
             pp=parallel.pipeline_parallel_size,
@@ -50,9 +53,11 @@ class Worker:
             net_devices=settings.net_devices,
             checksums=settings.checksums,
         )
+        self._engine = start_traced(start, vllm_config.observability_config.otlp_traces_endpoint)
         cache = Cache(self._engine, description, config, caches)
         self.address = WorkerAddress(self._engine.address, description.block_rows)
-        self._layers = description.layers
+        # With microbatches, a layer's hook runs before the layer is written for every token.
+        self._layers = {} if parallel.use_ubatching else description.layers
         self._stats = TransferStats()
         self._sender = Sender(self._engine, cache, self._stats)
         self._loader = Loader(self._engine, cache, self._stats, settings, config)
