@@ -126,7 +126,9 @@ impl Model {
     }
 }
 
-/// PyTorch's and NumPy's dtypes print as names that the library reads.
+/// The dtypes of PyTorch and NumPy print as names that the library reads.
 fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<Dtype> {
-    dtype.to_string().parse().map_err(exception)
+    // `numpy.float16` is a class, so its name is taken instead.
+    let name = dtype.getattr_opt("__name__")?.unwrap_or_else(|| dtype.clone());
+    name.to_string().parse().map_err(exception)
 }

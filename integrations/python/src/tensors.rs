@@ -90,15 +90,14 @@ fn describe(
 
 /// `counts` are the slots, heads and rows that the tensor must have.
 fn strides_of(view: &View, part: &Part, counts: [u32; 3]) -> Result<Strides, String> {
-    let (size, [slots, heads, rows], dim) =
-        (u64::from(part.dtype().bytes()), counts, part.head_dim());
+    let (size, heads, dim) = (u64::from(part.dtype().bytes()), counts[1], part.head_dim());
     let fits = matches!(view.shape.len(), 4 | 5)
         && view.shape[..3] == counts.map(i64::from)
         && view.shape[3..].iter().product::<i64>() == i64::from(dim);
     if !fits {
         return Err(format!(
-            "has the shape {:?}; it needs (slots, heads, tokens, head_dim), here [{slots}, {heads}, \
-             {rows}, {dim}], so permute it",
+            "has the shape {:?}; permute or reshape it to (slots, heads, tokens, head_dim), with \
+             {heads} heads of {dim}, and the same slots and tokens in every tensor",
             view.shape
         ));
     }

@@ -1,14 +1,10 @@
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, final, type_check_only
 
 from .results import Outcome, Stats
 
 VERSION: str
-
-@type_check_only
-class _Tensor(Protocol):
-    def __dlpack_device__(self) -> Any: ...
 
 @type_check_only
 class _CudaEvent(Protocol):
@@ -133,7 +129,7 @@ class Blocks:
         *,
         tokens: range | None = None,
         key_tokens: int | None = None,
-        components: Mapping[str, Sequence[int] | None] | None = None,
+        components: dict[str, list[int] | None] | None = None,
         windows_from: int = 0,
         payload: bytes | None = None,
         after: _CudaEvent | None = None,
@@ -188,7 +184,7 @@ class OfferStream:
     def ready(self, layers: range, tokens: int, *, after: _CudaEvent | None = None) -> None:
         """Says that `layers` are written for every token before `tokens`."""
     def finish(self, *, payload: bytes | None = None, after: _CudaEvent | None = None) -> Transfer:
-        """Says that everything is written."""
+        """Says that everything is written. Keep the transfer, or dropping it cancels it."""
     def cancel(self) -> Transfer: ...
     def release(self) -> SlotRelease: ...
 
@@ -242,12 +238,12 @@ class Engine:
         *,
         layout: str = "nhd",
         device: int | None = None,
-        component_slots: Mapping[str, int] | None = None,
+        component_slots: dict[str, int] | None = None,
     ) -> Pool:
         """Allocates a zeroed pool, which is the fastest memory for a target."""
     def register(
         self,
-        tensors: Mapping[tuple[str, int, str], _Tensor],
+        tensors: dict[tuple[str, int, str], Any],
         *,
         block_tokens: int | None = None,
         shared_slots: bool = False,

@@ -104,6 +104,12 @@ def test_a_set_returns_each_outcome_once_and_is_readable_meanwhile(source):
     assert transfers.wait() == []
 
 
+def test_a_dtype_is_named_in_any_of_the_usual_ways():
+    for dtype in ("fp16", np.float16, np.dtype("float16")):
+        component = kvferry.Component.attention([0], 1, 8, dtype)
+        assert kvferry.Model("test", 1, [component]).bytes_per_token == 32
+
+
 def test_each_refusal_has_its_type(source, target):
     engine, blocks = source.engine, source.blocks
     held = engine.offer("held", blocks("a", [0]))
