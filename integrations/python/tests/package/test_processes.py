@@ -35,6 +35,8 @@ def run(program, **variables):
 def test_a_wait_releases_the_gil_and_answers_ctrl_c(wait):
     # With so long an interval, the other thread runs only once this one gives the GIL up.
     program = f"""
+        # A shell ignores SIGINT in its background jobs, and Python then sets no handler.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         many, waiting = kvferry.TransferSet(), threading.Event()
         many.add(0, offer)
         interrupt = lambda: waiting.wait() and os.kill(os.getpid(), signal.SIGINT)
