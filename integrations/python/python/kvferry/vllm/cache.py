@@ -1,6 +1,7 @@
 """A worker's registered cache, and the translation of vLLM's block tables into its slots."""
 
 import torch
+from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .._native import Blocks, Engine
@@ -34,8 +35,8 @@ class Cache:
         """`key_rows` is the source's block size. On a GPU, the blocks wait for the work so far."""
         row_tokens = self._description.row_tokens
         key_rows = key_rows or self._description.block_rows
-        rows = range(extent.tokens.start // row_tokens, -(-extent.tokens.stop // row_tokens))
-        keys = range(rows.start // key_rows, -(-rows.stop // key_rows))
+        rows = range(extent.tokens.start // row_tokens, cdiv(extent.tokens.stop, row_tokens))
+        keys = range(rows.start // key_rows, cdiv(rows.stop, key_rows))
         groups = {it for it in self._description.groups.values() if it.is_paged or not paged_only}
         slots = {group: self._slots(group, extent) for group in groups}
         # In whole pages, a window's length is only a bound, so its start is stated.
@@ -83,10 +84,10 @@ class Cache:
             slots = blocks = [table[max(0, len(table) - 1 - group.draft_blocks)]]
         else:
             first, ratio = group.first_token(tokens), group.block_size // self._slot_tokens
-            blocks = list(table[first // group.block_size : -(-tokens.stop // group.block_size)])
+            blocks = list(table[first // group.block_size : cdiv(tokens.stop, group.block_size)])
             slots = blocks
             if ratio > 1:
-                wanted = range(first // self._slot_tokens, -(-tokens.stop // self._slot_tokens))
+                wanted = range(first // self._slot_tokens, cdiv(tokens.stop, self._slot_tokens))
                 slots = [table[slot // ratio] * ratio + slot % ratio for slot in wanted]
         if _NULL_BLOCK in blocks:
             raise BlocksError(f"vLLM has no block for some of {tokens} in group {group.index}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import get_pp_group
+from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 from .._native import Component, Model, Part
@@ -154,7 +155,7 @@ def _heads_of_all_ranks(spec: AttentionSpec, vllm_config: VllmConfig, config: KV
 def _window_rows(group: Group, row_tokens: int) -> int | None:
     if group.window is None or row_tokens == 1:
         return group.window
-    return -(-group.window // row_tokens) + 1
+    return int(cdiv(group.window, row_tokens)) + 1
 
 
 def _revision(vllm_config: VllmConfig, layers: list[str], pages: str) -> str:

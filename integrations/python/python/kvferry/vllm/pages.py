@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import
     derive_mamba_conv_split,
 )
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.utils.math_utils import round_up
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
@@ -92,7 +93,7 @@ def state_planes(cache: torch.Tensor, spec: MambaSpec, vllm_config: VllmConfig) 
 
     split = derive_mamba_conv_split(spec, tp, require_dim_first=False)
     (conv_bytes, ssm_bytes), (heads, head_dim, state_dim) = split.ssm_sizes, spec.shapes[1]
-    start = -(-conv_bytes // spec.state_alignment) * spec.state_alignment
+    start = round_up(conv_bytes, spec.state_alignment)
     ssm = pages[:, start : start + ssm_bytes].unflatten(1, (heads, 1, -1))
     planes = {PartShape(f"ssm as {spec.dtypes[1]}", heads * tp, ssm.shape[3]): ssm}
 
