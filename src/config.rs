@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use kvferry_actors::Authentication;
 use kvferry_actors::engine::Settings;
+use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry::trace::{Tracer, TracerProvider};
 
 use crate::telemetry::{self, Membership, Options, Telemetry};
-use crate::{Error, Group, Lane, Model, Parallelism, Shard, StoreConfig, TraceLevel, Transport};
+use crate::{
+    Error, Group, Lane, Model, Parallelism, Progress, Shard, StoreConfig, TraceLevel, Transport,
+};
 
 /// More threads than this gain little, since a copy is bound by memory.
 const DEFAULT_MAX_COPY_THREADS: usize = 4;
@@ -30,6 +33,7 @@ pub struct Config {
     transport: Option<Transport>,
     lane: Option<Lane>,
     checksums: bool,
+    progress: Progress,
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
@@ -50,6 +54,7 @@ impl Config {
             transport: None,
             lane: None,
             checksums: false,
+            progress: Progress::Thread,
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
@@ -103,6 +108,12 @@ impl Config {
     /// engine. Off by default, since each end then reads every byte once more.
     pub fn checksums(self, checksums: bool) -> Self {
         Self { checksums, ..self }
+    }
+
+    /// Which threads run the engine's loop. With [`Progress::Caller`], call
+    /// [`Engine::poll_once`](crate::Engine::poll_once) from the stack's own loop.
+    pub fn progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
     }
 
     /// How long an offer or a delivery may take, unless its [`Request`](crate::Request) says.
@@ -211,6 +222,9 @@ impl Config {
         // and guards touch only the slots that they have leased, and the store's workers only those
         // that its index has given them (M3).
         let permit = unsafe { RegionPermit::new() };
+        // SAFETY: the loop's only thread-local state is what `Confined` lends with it, and lists of
+        // wakers and texts, which are `Send`. It keeps no guard between two passes (L1).
+        let confine_permit = unsafe { ConfinePermit::new() };
         let settings = Settings {
             model,
             shard,
@@ -219,6 +233,7 @@ impl Config {
             transport,
             lane,
             checksums,
+            progress: self.progress,
             timeout,
             max_sessions,
             copy_threads,
@@ -227,6 +242,7 @@ impl Config {
             trace_level,
             observer,
             permit,
+            confine_permit,
         };
         Ok((settings, telemetry))
     }

@@ -21,7 +21,7 @@ use crate::{
 /// One rank's end of every transfer, as source, target or both.
 ///
 /// Share it by reference or in an `Arc`. Hinting, offering and delivering never block: they check
-/// their input, queue it for the engine's thread and return. Dropping the engine is a
+/// their input, queue it for the engine's loop and return. Dropping the engine is a
 /// [`shutdown`](Self::shutdown) that waits for no session.
 #[derive(Debug)]
 pub struct Engine {
@@ -78,6 +78,15 @@ impl Engine {
         let mut stats = self.handle.stats();
         stats.dropped_telemetry = self.telemetry.as_deref().map_or(0, Telemetry::dropped);
         stats
+    }
+
+    /// Does the engine's work that is due now, on this thread, and returns whether there was any.
+    ///
+    /// It waits for nothing, and takes a few hundred microseconds at most. Wakers of the transfers
+    /// that it ends run before it returns. If another thread is in the engine's loop, it does
+    /// nothing. See [`Progress`](crate::Progress).
+    pub fn poll_once(&self) -> bool {
+        self.handle.driver().poll_once()
     }
 
     /// Starts the root span of a request's trace, for a stack with no tracer of its own. Call it on

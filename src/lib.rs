@@ -48,8 +48,8 @@ pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
     Cause, Claim, Component, CudaError, DiskError, Dtype, Error, Lane, Layout, Mismatch, Model,
     ModelError, Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec,
-    Quarantine, Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig, StoreStats,
-    Strides, Tally, Tier, TierStats, Traffic, Transmission, Transport,
+    Progress, Quarantine, Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig,
+    StoreStats, Strides, Tally, Tier, TierStats, Traffic, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;

@@ -28,14 +28,15 @@ impl Transfer {
         Self { submitted, cancel_on_drop: true }
     }
 
-    /// Blocks until the transfer ends, which its timeout ensures.
+    /// Blocks until the transfer ends, which its timeout ensures. This thread may do the engine's
+    /// work meanwhile, as [`Progress`](crate::Progress) says, but runs no waker.
     ///
     /// # Panics
     /// If the outcome has already been taken by awaiting the transfer.
     pub fn wait(mut self) -> Outcome {
         assert!(self.cancel_on_drop, "the transfer has already given its outcome");
         loop {
-            self.submitted.completion.outcome.wait(None);
+            self.submitted.wait(Duration::MAX);
             if let Some(outcome) = self.take() {
                 return outcome;
             }
@@ -45,7 +46,7 @@ impl Transfer {
     /// Blocks for at most `timeout`, which may be zero, and returns whether the transfer has ended.
     /// If so, [`wait`](Self::wait) returns at once.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        !self.cancel_on_drop || self.submitted.completion.outcome.wait(Some(timeout))
+        !self.cancel_on_drop || self.submitted.wait(timeout)
     }
 
     /// Asks both ends to stop this attempt, after which a retry may use the same request id. The

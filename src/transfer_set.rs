@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use kvferry_actors::engine::{Driver, wake_task};
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::{Error, Outcome, Transfer};
@@ -20,6 +21,8 @@ use crate::{Error, Outcome, Transfer};
 pub struct TransferSet<T> {
     running: HashMap<u64, (T, Transfer)>,
     next_key: u64,
+    /// The engine of the latest transfer, whose work a thread that waits here may do.
+    engine: Option<Arc<Driver>>,
     ended: Arc<EndedQueue>,
     descriptor: OnceLock<Descriptor>,
 }
@@ -27,7 +30,7 @@ pub struct TransferSet<T> {
 impl<T> Default for TransferSet<T> {
     fn default() -> Self {
         let (running, ended, descriptor) = Default::default();
-        Self { running, next_key: 0, ended, descriptor }
+        Self { running, next_key: 0, engine: None, ended, descriptor }
     }
 }
 
@@ -42,6 +45,10 @@ impl<T> TransferSet<T> {
         self.next_key += 1;
         let waker = TransferWaker { ended: Arc::clone(&self.ended), key: self.next_key };
         transfer.submitted().completion.outcome.wake_when_set(Arc::new(waker).into());
+        let engine = &transfer.submitted().engine;
+        if self.engine.as_ref().is_none_or(|known| !Arc::ptr_eq(known, engine)) {
+            self.engine = Some(Arc::clone(engine));
+        }
         self.running.insert(self.next_key, (tag, transfer));
     }
 
@@ -54,7 +61,8 @@ impl<T> TransferSet<T> {
     /// As [`poll`](Self::poll), but first blocks until one has ended or `timeout` passes. An empty
     /// set returns at once.
     pub fn wait(&mut self, timeout: Duration) -> Vec<(T, Outcome)> {
-        if !self.is_empty() {
+        if let Some(engine) = self.engine.as_ref().filter(|_| !self.is_empty()) {
+            let timeout = engine.help(timeout, || !self.ended.lock().keys.is_empty());
             let is_empty = |state: &mut State| state.keys.is_empty();
             drop(self.ended.not_empty.wait_timeout_while(self.ended.lock(), timeout, is_empty));
         }
@@ -114,7 +122,7 @@ impl<T> TransferSet<T> {
     }
 }
 
-/// The keys of the transfers that have ended. The engine's thread adds them, and the set takes them.
+/// The keys of the transfers that have ended. The engine's loop adds them, and the set takes them.
 #[derive(Debug, Default)]
 struct EndedQueue {
     state: Mutex<State>,
@@ -144,7 +152,7 @@ impl EndedQueue {
         // A waker is the caller's code, so it runs outside the lock.
         drop(state);
         self.not_empty.notify_one();
-        task.into_iter().for_each(Waker::wake);
+        task.into_iter().for_each(wake_task);
     }
 
     fn take(&self) -> Vec<u64> {

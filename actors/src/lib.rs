@@ -5,7 +5,7 @@
 
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
-mod batch;
+mod actor;
 mod blocking;
 pub mod engine;
 mod error;
@@ -44,12 +44,14 @@ pub use ledger::{
 };
 pub use protocol::{Authentication, Prover, Trial};
 pub use store::{Claim, StoreConfig};
-pub use vocabulary::{Cause, Lane, Status, Transport};
+pub use vocabulary::{Cause, Lane, Progress, Status, Transport};
 pub use wire::decode;
 
 #[cfg(test)]
-fn test_permit() -> kvferry_transports::memory::RegionPermit {
-    // SAFETY: a test either gives the permit to an engine, which leases its slots, or makes one
-    // copy at a time between different regions (M3).
-    unsafe { kvferry_transports::memory::RegionPermit::new() }
+fn test_permits() -> (kvferry_transports::memory::RegionPermit, kvferry_transports::ConfinePermit) {
+    // SAFETY: a test either gives the permits to an engine, which leases its slots (M3) and confines
+    // its loop (L1), or makes one copy at a time between different regions.
+    unsafe {
+        (kvferry_transports::memory::RegionPermit::new(), kvferry_transports::ConfinePermit::new())
+    }
 }

@@ -6,7 +6,6 @@ use std::sync::{Arc, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use crate::blocking::Blocking;
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
 /// tokio's oneshot channel would panic or stall when waited for inside a runtime; this does not.
@@ -19,7 +18,8 @@ pub struct Promise<T> {
 #[derive(Debug)]
 struct State<T> {
     value: Option<T>,
-    wakers: Vec<Waker>,
+    /// Each waker has whether it is this library's own, and so runs none of the caller's code.
+    wakers: Vec<(Waker, bool)>,
     /// Whether a thread has called `wait`. If none has, `set` saves a system call.
     waited_for: bool,
 }
@@ -32,40 +32,60 @@ impl<T> Default for Promise<T> {
 }
 
 thread_local! {
-    /// The wakers that have been put off, while a [`Wakeups`] lives on this thread.
-    static DEFERRED: RefCell<Option<Vec<Waker>>> = const { RefCell::new(None) };
+    /// The wakers that have been put off, and whether a [`Wakeups`] lives on this thread.
+    static DEFERRED: RefCell<(Vec<(Waker, bool)>, bool)> = const { RefCell::new((Vec::new(), false)) };
 }
 
-/// Batches the wake-ups of the promises that this thread sets. A caller that was woken for each
-/// would take the CPU from the engine, only to find one outcome.
-pub(crate) struct Wakeups(Vec<Waker>);
+/// Puts off the wake-ups of the promises that this thread sets, until it has left the engine's loop.
+/// A caller that was woken for each would take the CPU from the engine, only to find one outcome.
+#[must_use]
+pub(crate) struct Wakeups(());
 
 impl Wakeups {
     pub(crate) fn gather() -> Self {
-        DEFERRED.set(Some(Vec::new()));
-        Self(Vec::new())
+        DEFERRED.with_borrow_mut(|(_, gathers)| *gathers = true);
+        Self(())
     }
 
-    /// Wakes the gathered wakers, and returns whether there were any.
-    pub(crate) fn send(&mut self) -> bool {
-        DEFERRED.with_borrow_mut(|deferred| {
-            deferred.iter_mut().for_each(|deferred| self.0.append(deferred))
-        });
-        self.0.drain(..).map(wake).count() > 0
+    /// Wakes the library's own wakers, and adds the others to `of_callers`. Returns whether there
+    /// were any of either kind.
+    pub(crate) fn finish(self, of_callers: &mut Vec<Waker>) -> bool {
+        let mut count = 0;
+        // One of ours may add one of the caller's.
+        while let Some((waker, is_own)) = DEFERRED.with_borrow_mut(|(wakers, _)| {
+            let (waker, is_own) = wakers.get_mut(count)?;
+            Some((std::mem::replace(waker, Waker::noop().clone()), *is_own))
+        }) {
+            if is_own {
+                wake(waker)
+            } else {
+                of_callers.push(waker)
+            }
+            count += 1;
+        }
+        DEFERRED.with_borrow_mut(|(wakers, gathers)| (wakers.clear(), *gathers = false));
+        count > 0
     }
 }
 
-impl Drop for Wakeups {
-    fn drop(&mut self) {
-        DEFERRED.take().into_iter().flatten().for_each(wake);
-    }
-}
-
-/// Catches a panic, since a waker is the caller's code and runs on the engine's thread.
-fn wake(waker: Waker) {
-    // The waker may call the engine, whose calls take the store's lock.
-    let _allowed = Blocking::allow();
+/// Catches a panic, since a waker is the caller's code and may run on the engine's thread.
+pub(crate) fn wake(waker: Waker) {
     drop(catch_unwind(|| waker.wake()));
+}
+
+/// Wakes a waker that a caller has given, on a thread and at a time at which that is safe.
+pub fn wake_task(waker: Waker) {
+    defer_or_wake([(waker, false)]);
+}
+
+fn defer_or_wake(wakers: impl IntoIterator<Item = (Waker, bool)>) {
+    let mut wakers = wakers.into_iter();
+    let _ = DEFERRED.try_with(|deferred| {
+        if let (deferred, true) = &mut *deferred.borrow_mut() {
+            deferred.extend(&mut wakers);
+        }
+    });
+    wakers.for_each(|(waker, _)| wake(waker));
 }
 
 impl<T> Wake for Promise<T> {
@@ -78,13 +98,10 @@ impl<T: Send + 'static> Promise<T> {
     pub(crate) fn set(self: &Arc<Self>, value: T) {
         let mut state = self.lock();
         state.value = Some(value);
-        let blocked = state.waited_for.then(|| Waker::from(Arc::clone(self)));
-        let mut wakers = std::mem::take(&mut state.wakers).into_iter().chain(blocked);
+        let blocked = state.waited_for.then(|| (Waker::from(Arc::clone(self)), true));
+        let wakers = std::mem::take(&mut state.wakers).into_iter().chain(blocked);
         drop(state);
-        let _ = DEFERRED.try_with(|deferred| {
-            deferred.borrow_mut().as_mut().map(|deferred| deferred.extend(&mut wakers))
-        });
-        wakers.for_each(wake);
+        defer_or_wake(wakers);
     }
 }
 
@@ -102,8 +119,11 @@ impl<T> Promise<T> {
     /// Blocks until the value is there or `timeout` passes, and returns whether it is.
     pub fn wait(&self, timeout: Option<Duration>) -> bool {
         let mut state = self.lock();
-        state.waited_for = true;
         let timeout = timeout.unwrap_or(Duration::MAX);
+        if state.value.is_some() || timeout.is_zero() {
+            return state.value.is_some();
+        }
+        state.waited_for = true;
         let waited = self.was_set.wait_timeout_while(state, timeout, |state| state.value.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.value.is_some()
     }
@@ -114,17 +134,21 @@ impl<T> Promise<T> {
         if state.value.is_some() {
             return Poll::Ready(());
         }
-        if !state.wakers.iter().any(|waker| waker.will_wake(context.waker())) {
-            state.wakers.push(context.waker().clone());
+        if !state.wakers.iter().any(|(waker, _)| waker.will_wake(context.waker())) {
+            state.wakers.push((context.waker().clone(), false));
         }
         Poll::Pending
     }
 
-    /// Wakes `waker` once the value is there, which may be now.
+    /// Wakes `waker` once the value is there, which may be now. Any thread that runs the engine's
+    /// loop may do that, so the waker must call a caller's code only through [`wake_task`].
     pub fn wake_when_set(&self, waker: Waker) {
-        if self.poll_set(&Context::from_waker(&waker)).is_ready() {
-            waker.wake();
+        let mut state = self.lock();
+        if state.value.is_none() {
+            return state.wakers.push((waker, true));
         }
+        drop(state);
+        waker.wake();
     }
 
     fn lock(&self) -> MutexGuard<'_, State<T>> {

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::trace::{Observer, TraceLevel};
-use crate::{Authentication, Error, Lane, Model, Shard, Transport};
+use crate::{Authentication, Error, Lane, Model, Progress, Shard, Transport};
 
 /// An engine's settings. `kvferry::Config` documents them.
 #[allow(missing_docs)]
@@ -20,6 +21,7 @@ pub struct Settings {
     pub transport: Option<Transport>,
     pub lane: Option<Lane>,
     pub checksums: bool,
+    pub progress: Progress,
     pub timeout: Duration,
     pub max_sessions: usize,
     pub copy_threads: usize,
@@ -28,6 +30,7 @@ pub struct Settings {
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,
     pub permit: RegionPermit,
+    pub confine_permit: ConfinePermit,
 }
 
 impl Settings {

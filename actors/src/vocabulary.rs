@@ -143,6 +143,19 @@ pub enum Transport {
     Tcp,
 }
 
+/// Which threads run an engine's loop.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Progress {
+    /// The engine's own. A caller that waits for a transfer does the work meanwhile, for up to half
+    /// a millisecond.
+    #[default]
+    Thread,
+    /// Those that call `Engine::poll_once` or wait for a transfer. The engine's own takes over
+    /// whenever none has for a millisecond.
+    Caller,
+}
+
 /// The fields of a W3C `traceparent`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]

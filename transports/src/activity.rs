@@ -2,22 +2,20 @@
 
 use std::cell::Cell;
 
-use tokio::sync::Notify;
-
-/// Tells the engine thread's loop that something happened outside its own polling.
+/// Tells the engine's loop that something happened outside its own polling.
 #[derive(Debug, Default)]
 pub struct Activity {
     pub(crate) noted: Cell<bool>,
-    pub(crate) sleeping: Cell<bool>,
-    pub(crate) wake: Notify,
 }
 
 impl Activity {
-    /// Keeps the loop awake, or wakes it.
+    /// Keeps the loop awake.
     pub fn note(&self) {
         self.noted.set(true);
-        if self.sleeping.take() {
-            self.wake.notify_one();
-        }
     }
+}
+
+/// Makes tokio forget that a descriptor was ready, so that only a later event wakes the loop.
+pub(crate) fn would_block() -> std::io::Result<()> {
+    Err(std::io::ErrorKind::WouldBlock.into())
 }

@@ -9,9 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::sync::oneshot;
 
 /// How long an engine that stops waits for its queues, which may be running the caller's code.
@@ -48,10 +49,12 @@ struct Queues {
     by_work: [Queue; 5],
     /// Each of the engine's jobs holds a clone until it has run.
     unfinished: mpsc::Sender<()>,
+    /// Where the engine's own thread may run.
+    cpus: Option<CpuSet>,
 }
 
 thread_local! {
-    static QUEUES: RefCell<Option<Queues>> = const { RefCell::new(None) };
+    static QUEUES: RefCell<Option<Arc<Queues>>> = const { RefCell::new(None) };
     static SERVES_A_QUEUE: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -66,7 +69,8 @@ impl EngineThread {
     pub fn enter() -> Self {
         let (unfinished, finished) = mpsc::channel();
         let by_work = ["connect", "close", "free", "release", "log"].map(Queue::new);
-        QUEUES.set(Some(Queues { by_work, unfinished }));
+        let cpus = sched_getaffinity(None).ok();
+        QUEUES.set(Some(Arc::new(Queues { by_work, unfinished, cpus })));
         Self { finished }
     }
 }
@@ -79,7 +83,34 @@ impl Drop for EngineThread {
     }
 }
 
-/// Whether this is an engine's thread, or one that serves its queues.
+/// An engine's queues, for a caller's thread to use while it runs the engine's loop.
+#[derive(Default)]
+pub(crate) struct Borrowed(Option<Arc<Queues>>);
+
+impl Borrowed {
+    pub(crate) fn from_thread() -> Self {
+        Self(QUEUES.with_borrow(Clone::clone))
+    }
+
+    pub(crate) fn swap_with_thread(&mut self) {
+        QUEUES.with_borrow_mut(|queues| std::mem::swap(queues, &mut self.0));
+    }
+}
+
+/// Starts a thread on the engine's CPUs, which may not be those of a caller that runs its loop.
+pub(crate) fn spawn_thread(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> std::io::Result<JoinHandle<()>> {
+    let cpus = QUEUES.try_with(|queues| queues.borrow().as_ref()?.cpus).ok().flatten();
+    thread::Builder::new().name(format!("kvferry-{name}")).spawn(move || {
+        // The process may have lost those CPUs since, and any others will do.
+        let _ = cpus.map(|cpus| sched_setaffinity(None, &cpus));
+        body();
+    })
+}
+
+/// Whether this thread has an engine's loop, or serves an engine's queues.
 pub fn is_an_engines_thread() -> bool {
     let has_queues = QUEUES.try_with(|queues| queues.borrow().is_some());
     has_queues.unwrap_or(false) || serves_a_queue()
@@ -183,7 +214,7 @@ impl Queue {
             SERVES_A_QUEUE.set(true);
             queued.into_iter().for_each(|job| job());
         };
-        thread::Builder::new().name(format!("kvferry-{}", self.name)).spawn(serve).ok()?;
+        spawn_thread(self.name, serve).ok()?;
         Some(self.jobs.get_or_init(|| jobs))
     }
 }

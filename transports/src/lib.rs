@@ -5,6 +5,7 @@
 
 mod activity;
 pub mod background;
+mod confined;
 mod cuda;
 mod emulated_put;
 mod error;
@@ -16,10 +17,12 @@ mod link;
 pub mod machine;
 pub mod memory;
 mod network;
+pub mod tasks;
 mod tcp;
 pub mod ucx;
 
 pub use activity::Activity;
+pub use confined::{ConfinePermit, Confined};
 pub use error::TransportError;
 pub use host::{ExitWatch, ProcessIdentity, network_namespace};
 pub use link::{Link, MAX_MESSAGE_BYTES, Receiver};

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::emulated_put::EmulatedPuts;
 use crate::memory::{AXES, Place, Region, Strided, gather, total_len};
-use crate::{Activity, TransportError, frame};
+use crate::{Activity, TransportError, frame, tasks};
 
 /// The longest control message: above a request for a million keys of 32 bytes.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -242,7 +242,7 @@ impl Link {
     pub fn hold_credit(self: &Rc<Self>, resume: impl Future + 'static) {
         if !self.credit_held.replace(true) {
             let link = Rc::clone(self);
-            tokio::task::spawn_local(async move {
+            tasks::spawn(async move {
                 resume.await;
                 link.credit_held.set(false);
                 link.return_credit(0);

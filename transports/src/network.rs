@@ -1,10 +1,9 @@
-//! The engine thread's view of both transports: opening links, polling and sleeping.
+//! The engine's view of both transports: opening links, polling and sleeping.
 
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::Poll;
+use std::task;
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt;
@@ -12,16 +11,17 @@ use tokio::net::TcpStream;
 use tokio::sync::{OnceCell, watch};
 
 use crate::link::PendingBatches;
+use crate::tcp::Socket;
 use crate::ucx::{Context, Invitation, LocalEnd, PendingLink, Worker};
-use crate::{Activity, Link, TransportError, tcp};
+use crate::{Activity, Link, TransportError};
 
-/// Polling a worker can take a system call. With more than this many, those that have been idle for
+/// Polling a worker or a socket takes a system call. With more than this many, those that have been idle for
 /// `QUIET_AFTER` are polled only once in `QUIET_INTERVAL`, so that they do not slow the busy ones.
 const ALWAYS_POLLED: usize = 4;
 const QUIET_AFTER: Duration = Duration::from_millis(2);
 const QUIET_INTERVAL: Duration = Duration::from_micros(200);
 
-/// The transports of one engine. It lives on the engine thread, inside a tokio `LocalSet`.
+/// The transports of one engine. It lives in the engine's loop.
 pub struct Network {
     context: Option<Arc<Context>>,
     /// The workers that have an endpoint. UCX has no port open until a peer has been admitted.
@@ -31,33 +31,24 @@ pub struct Network {
     shared: OnceCell<Rc<Worker>>,
     /// One channel for each RDMA worker that is being destroyed. It closes when that has finished.
     being_destroyed: RefCell<Vec<watch::Receiver<()>>>,
-    /// When every worker was last polled.
-    all_polled: Cell<Instant>,
+    /// When every worker and socket is next to be polled.
+    all_due: Cell<Instant>,
     activity: Rc<Activity>,
     batches: Rc<PendingBatches>,
-    /// Links over the built-in TCP, of which some may have closed.
-    on_sockets: RefCell<Vec<Weak<Link>>>,
+    /// Those of the built-in TCP transport, of which some may have closed.
+    sockets: RefCell<Vec<Weak<Socket>>>,
 }
 
 impl Network {
     /// Checks that UCX can make workers, if there is a context. Built-in TCP is always available.
     pub fn new(context: Option<Arc<Context>>) -> Result<Self, TransportError> {
         context.clone().map(Worker::check).transpose()?;
-        let (workers, shared, being_destroyed, activity, batches, on_sockets) = Default::default();
-        let all_polled = Cell::new(Instant::now());
-        Ok(Self {
-            context,
-            workers,
-            shared,
-            being_destroyed,
-            all_polled,
-            activity,
-            batches,
-            on_sockets,
-        })
+        let (workers, shared, being_destroyed, activity, batches, sockets) = Default::default();
+        let all_due = Cell::new(Instant::now());
+        Ok(Self { context, workers, shared, being_destroyed, all_due, activity, batches, sockets })
     }
 
-    /// The flag that keeps [`sleep`](Self::sleep) from missing work.
+    /// The flag that keeps the loop from sleeping on work.
     pub fn activity(&self) -> &Activity {
         &self.activity
     }
@@ -110,12 +101,7 @@ impl Network {
         let link = Link::new(Rc::clone(&self.activity), Rc::clone(&self.batches));
         match ucx {
             Some(pending) => pending.open(&link, socket),
-            None => {
-                tcp::open(&link, socket);
-                let mut on_sockets = self.on_sockets.borrow_mut();
-                on_sockets.retain(is_open);
-                on_sockets.push(Rc::downgrade(&link));
-            }
+            None => self.sockets.borrow_mut().push(Socket::open(&link, socket)),
         }
         link
     }
@@ -128,22 +114,22 @@ impl Network {
             .for_each(|link| link.send_batch());
     }
 
-    /// Whether a link's bytes arrive through the runtime's own sockets.
-    pub fn needs_the_reactor(&self) -> bool {
-        self.on_sockets.borrow().iter().rev().any(is_open)
-    }
-
-    /// Polls UCX once. True if it or anything else has been active since the last call.
+    /// Polls the transports once. True if they or anything else have been active since the last call.
     pub fn progress(&self, now: Instant) -> bool {
-        let (mut workers, mut progressed) = (self.workers.borrow_mut(), false);
-        let all = workers.len() <= ALWAYS_POLLED || now >= self.all_polled.get() + QUIET_INTERVAL;
+        let (mut workers, mut sockets) = (self.workers.borrow_mut(), self.sockets.borrow_mut());
+        let all = workers.len() + sockets.len() <= ALWAYS_POLLED || now >= self.all_due.get();
         if all {
-            self.all_polled.set(now);
+            self.all_due.set(now + QUIET_INTERVAL);
         }
+        let (is_due, mut progressed) =
+            (|last_active| all || now < last_active + QUIET_AFTER, false);
+        sockets.retain(|socket| {
+            let Some(socket) = socket.upgrade() else { return false };
+            progressed |= is_due(socket.last_active(now)) && socket.progress();
+            true
+        });
         workers.retain(|worker| {
-            if now < worker.last_active(now) + QUIET_AFTER || all {
-                progressed |= worker.progress();
-            }
+            progressed |= is_due(worker.last_active(now)) && worker.progress();
             let in_use = Rc::strong_count(worker) > 1 || worker.is_closing();
             if !in_use && let Some(lifetime) = worker.rdma_lifetime() {
                 let mut lifetimes = self.being_destroyed.borrow_mut();
@@ -175,32 +161,16 @@ impl Network {
         }
     }
 
-    /// Waits for activity, or for `longest`: some UCX transports raise no events.
-    /// Call it only right after [`progress`](Self::progress) has found nothing.
-    pub async fn sleep(&self, longest: Duration) {
-        if self.activity.noted.get() {
-            return;
-        }
-        self.activity.sleeping.set(true);
-        let noted = self.activity.wake.notified();
-        let workers = self.workers.borrow().clone();
-        let mut events: Vec<_> = workers.iter().map(|one| Box::pin(one.wait_for_event())).collect();
-        let any_event = poll_fn(|context| {
-            let fired = events.iter_mut().any(|event| event.as_mut().poll(context).is_ready());
-            if fired { Poll::Ready(()) } else { Poll::Pending }
-        });
-        tokio::select! {
-            biased;
-            () = any_event => {}
-            () = noted => {}
-            () = tokio::time::sleep(longest), if !workers.is_empty() => {}
-        }
-        self.activity.sleeping.set(false);
+    /// Has the next event of any transport wake `task`. Returns true if there is work already.
+    pub fn arm(&self, task: &mut task::Context<'_>) -> bool {
+        // The event does not say whose it is, so the next pass polls them all.
+        self.all_due.set(Instant::now());
+        let (workers, sockets) = (self.workers.borrow(), self.sockets.borrow());
+        let has_work = workers.iter().any(|worker| worker.arm(task))
+            || sockets.iter().filter_map(Weak::upgrade).any(|socket| socket.arm(task));
+        self.activity.noted.update(|noted| noted || has_work);
+        self.activity.noted.get()
     }
-}
-
-fn is_open(link: &Weak<Link>) -> bool {
-    link.upgrade().is_some_and(|link| link.is_open())
 }
 
 fn set_options(socket: &TcpStream) -> rustix::io::Result<()> {

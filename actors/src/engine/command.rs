@@ -1,4 +1,4 @@
-//! What callers' threads ask of the engine's thread.
+//! What callers' threads ask of the engine's loop.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,11 +10,12 @@ use crate::protocol::PinAnswer;
 use crate::sessions::{Delivery, Deposit, Fetch, Offer, OfferUpdate, Provider};
 use crate::store::Pending;
 
+#[allow(clippy::large_enum_variant, reason = "a box would cost each session an allocation")]
 pub(super) enum Command {
     Connect(String, Arc<Hint>),
-    Deliver(Box<Delivery>),
+    Deliver(Delivery),
     /// The number is that of the pin query which the offer answers.
-    Offer(Box<Offer>, Option<u64>),
+    Offer(Offer, Option<u64>),
     Deposit(Box<Deposit>, Pending),
     Fetch(Box<Fetch>, Pending),
     Update(u64, OfferUpdate),

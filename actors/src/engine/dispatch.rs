@@ -1,13 +1,12 @@
 //! Hands each command of a caller, and each message about a request, to the part that it concerns.
 
 use std::cell::{Cell, RefCell};
-use std::future::poll_fn;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
 use super::command::Command;
@@ -17,9 +16,13 @@ use crate::peers::{Connection, Connections, Dispatcher, FromTarget, Hint};
 use crate::sessions::{DepositSession, Due, FetchSession, Matching, TargetContext, TargetSession};
 use crate::wire::Message;
 
+/// The room that an empty queue of commands keeps after a burst.
+const KEPT_COMMANDS: usize = 256;
+
 pub(super) struct Dispatch {
     pub(super) shared: Arc<Shared>,
-    pub(super) commands: RefCell<UnboundedReceiver<Command>>,
+    /// Commands that have been taken from the shared queue, and have yet to run.
+    pub(super) commands: RefCell<VecDeque<Command>>,
     pub(super) commands_run: Cell<u64>,
     pub(super) matching: Rc<Matching>,
     pub(super) targets: Rc<TargetContext>,
@@ -31,16 +34,21 @@ pub(super) struct Dispatch {
 }
 
 impl Dispatch {
-    /// Carries out at most `most` commands, and returns whether there were any.
-    pub(super) fn run_commands(&self, most: usize) -> bool {
-        let next = || self.commands.borrow_mut().try_recv().ok();
-        std::iter::from_fn(next).take(most).map(|command| self.run(command)).count() > 0
+    pub(super) fn has_commands(&self) -> bool {
+        self.commands_run.get() < self.shared.commands_sent()
     }
 
-    /// Waits for one command, and carries it out.
-    pub(super) async fn run_next_command(&self) {
-        let command = poll_fn(|context| self.commands.borrow_mut().poll_recv(context)).await;
-        command.into_iter().for_each(|command| self.run(command));
+    /// Carries out the next command, and returns whether there was one.
+    pub(super) fn run_command(&self) -> bool {
+        let next = || {
+            let mut commands = self.commands.borrow_mut();
+            if commands.is_empty() {
+                commands.shrink_to(KEPT_COMMANDS);
+                self.shared.take_commands(&mut commands);
+            }
+            commands.pop_front()
+        };
+        self.has_commands() && next().map(|command| self.run(command)).is_some()
     }
 
     /// Stops each session whose deadline passes (S8). It never returns.
@@ -61,9 +69,11 @@ impl Dispatch {
     }
 
     pub(super) fn discard_commands(&self) {
-        let mut commands = self.commands.borrow_mut();
-        commands.close();
-        std::iter::from_fn(|| commands.try_recv().ok()).for_each(Command::discard);
+        self.commands
+            .take()
+            .into_iter()
+            .chain(self.shared.close_commands())
+            .for_each(Command::discard);
     }
 
     fn run(&self, command: Command) {
@@ -79,15 +89,15 @@ impl Dispatch {
             Command::Deliver(delivery) => {
                 let aborted =
                     self.check_aborted(&delivery.responder.request_id, delivery.sources.as_deref());
-                TargetSession::launch(&self.targets, *delivery, aborted);
+                TargetSession::launch(&self.targets, delivery, aborted);
             }
             Command::Fetch(fetch, job) => {
                 let aborted =
                     self.check_aborted(&fetch.responder.request_id, fetch.sources.as_deref());
                 FetchSession::launch(&self.targets, *fetch, job, aborted);
             }
-            Command::Offer(offer, query) => self.matching.offer(*offer, query),
-            Command::Deposit(deposit, job) => DepositSession::launch(sessions, gpus, *deposit, job),
+            Command::Offer(offer, query) => self.matching.offer(offer, query),
+            Command::Deposit(deposit, job) => DepositSession::launch(&self.targets, *deposit, job),
             Command::Update(id, update) => self.matching.update(id, update),
             Command::Cancel(id) => self.stop(id, Cause::Cancelled),
             Command::Abort(request_id, hint) => {
@@ -126,13 +136,11 @@ impl Dispatch {
 
 impl Dispatcher for Dispatch {
     fn commands_sent(&self) -> u64 {
-        self.commands_run.get() + self.commands.borrow().len() as u64
+        self.shared.commands_sent()
     }
 
-    fn run_commands_until(&self, sent: u64, most: usize) -> bool {
-        let behind = sent.saturating_sub(self.commands_run.get()) as usize;
-        self.run_commands(behind.min(most));
-        behind <= most
+    fn catch_up(&self, sent: u64) -> bool {
+        self.commands_run.get() < sent && self.run_command()
     }
 
     fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget) {

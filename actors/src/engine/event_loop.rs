@@ -1,103 +1,112 @@
-//! The engine's loop: one pass over everything that may have work, and when to sleep between passes.
+//! The engine's loop: one pass over everything that may have work, and whether more is due soon.
 
+use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::thread;
+use std::task::Context;
 use std::time::{Duration, Instant};
 
-use kvferry_transports::Network;
-use tokio::task::yield_now;
+use kvferry_transports::tasks::Tasks;
+use kvferry_transports::{Network, TransportError};
 
 use super::dispatch::Dispatch;
-use super::watchdog::Heartbeat;
-use crate::batch::{self, let_actors_run};
+use crate::actor::Actors;
 use crate::lanes::Gpus;
-use crate::promise::Wakeups;
 use crate::sessions::{Scheduling, SessionTable};
 
 /// How long to keep polling after work. It bridges a round trip, or the gap between two chunks.
-const SPIN: Duration = Duration::from_micros(500);
+pub(super) const SPIN: Duration = Duration::from_micros(500);
 /// How long to keep polling while a GPU is copying, since it wakes nobody when it has finished.
 const GPU_SPIN: Duration = Duration::from_millis(5);
 /// Bounds on a sleep, which grows with the time since the last work.
 const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
-/// Passes in which a message may still be on its way from one actor to the next.
-const ACTOR_HOPS: u64 = 2;
-/// How often a busy loop pays the system call that fires timers and reads sockets.
-const REACTOR_INTERVAL: Duration = Duration::from_micros(200);
+/// The commands, and the actors' turns, of one step of a pass. With more, a peer would wait idle for
+/// the batch that answers them.
+const COMMANDS: usize = 32;
+const TURNS: usize = 64;
 
 pub(super) struct EventLoop {
     pub(super) dispatch: Rc<Dispatch>,
+    pub(super) actors: Rc<Actors>,
+    pub(super) tasks: Tasks,
     pub(super) network: Rc<Network>,
     pub(super) gpus: Rc<Gpus>,
     pub(super) scheduling: Rc<Scheduling>,
     pub(super) sessions: Rc<SessionTable>,
+    /// It is set when the shutdown is over, or a pass has panicked.
+    pub(super) ended: Rc<Cell<bool>>,
+    pub(super) last_work: Instant,
+}
+
+/// What a pass found.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    Worked,
+    /// There was nothing to do, but there probably will be before a sleep would pay.
+    Waiting,
+    Idle,
+    Ended,
 }
 
 impl EventLoop {
-    /// Returns whether there was any work. The actors must run between two calls.
-    fn poll_once(&self, wakeups: &mut Wakeups, now: Instant) -> bool {
+    pub(super) fn poll_once(&mut self, now: Instant) -> Pass {
+        if self.ended.get() {
+            return Pass::Ended;
+        }
+        self.tasks.poll();
+        let mut worked = false;
+        // A session's steps run one after another, while its memory is in the core's cache.
+        for _ in (0..COMMANDS).take_while(|_| self.dispatch.run_command()) {
+            self.actors.run(1);
+            worked = true;
+        }
+        if worked {
+            self.network.send_batches();
+        }
+        // What has arrived is handled before more is taken, which bounds the mailboxes (S8).
+        worked |= self.actors.are_idle() && self.network.progress(now);
+        worked |= self.actors.run(TURNS) | self.gpus.poll() | self.scheduling.grant(now);
+        self.actors.run(TURNS);
         self.network.send_batches();
-        let woke = wakeups.send();
-        if woke && !self.sessions.is_empty() {
-            // With other transfers to keep this thread busy, the caller would wait out its time slice.
-            thread::yield_now();
+        if self.scheduling.release_finished() {
+            self.actors.run(TURNS);
+            worked = true;
         }
-        woke | self.scheduling.release_finished()
-            | self.dispatch.run_commands(batch::COMMANDS)
-            | self.network.progress(now)
-            | self.gpus.poll()
-            | self.scheduling.grant(now)
+        if worked {
+            self.last_work = Instant::now();
+            return Pass::Worked;
+        }
+        let idle = now - self.last_work;
+        let expects_work = idle < SPIN && !self.sessions.are_all_waiting_long();
+        let polls_gpu = idle < GPU_SPIN && self.gpus.is_copying();
+        if expects_work || polls_gpu || self.has_work() { Pass::Waiting } else { Pass::Idle }
     }
 
-    pub(super) async fn run(self, heartbeat: Arc<Heartbeat>) {
-        let (mut wakeups, mut now) = (Wakeups::gather(), Instant::now());
-        let (mut last_work, mut last_reactor, mut idle_passes) = (now, now, 0);
-        loop {
-            heartbeat.beat();
-            let worked = self.poll_once(&mut wakeups, now);
-            now = Instant::now();
-            let idle = now - last_work;
-            idle_passes = if worked { 0 } else { idle_passes + 1 };
-            if worked {
-                last_work = now;
-            } else if idle < SPIN
-                || (idle < GPU_SPIN && self.gpus.is_copying())
-                || idle_passes <= ACTOR_HOPS
-            {
-                if idle_passes > ACTOR_HOPS {
-                    // A caller or a peer may be waiting for this very core.
-                    thread::yield_now();
-                }
-            } else {
-                // A timer or a socket may end a session during the sleep, and its caller cannot wait.
-                drop(wakeups);
-                let ran_command = self.sleep(idle).await;
-                now = Instant::now();
-                if ran_command {
-                    last_work = now;
-                }
-                wakeups = Wakeups::gather();
-                continue;
-            }
-            if self.network.needs_the_reactor() || now - last_reactor > REACTOR_INTERVAL {
-                last_reactor = now;
-                yield_now().await;
-            } else {
-                let_actors_run().await;
-            }
+    /// Has the network's next event wake `context`, and returns the longest that a sleep may last.
+    /// `None` means that there is work already.
+    pub(super) fn prepare_to_sleep(&mut self, context: &mut Context<'_>) -> Option<Duration> {
+        if self.network.arm(context) || self.has_work() || self.ended.get() {
+            return None;
         }
+        // A GPU raises no events, and neither do some of UCX's transports.
+        Some(match self.gpus.is_copying() || self.gpus.awaits_events() {
+            true => SLEEP.0,
+            false => (self.last_work.elapsed() / 2).clamp(SLEEP.0, SLEEP.1),
+        })
     }
 
-    /// Returns whether a command ended the sleep.
-    async fn sleep(&self, idle: Duration) -> bool {
-        let polls_gpu = self.gpus.is_copying() || self.gpus.awaits_events();
-        let longest = if polls_gpu { SLEEP.0 } else { (idle / 2).clamp(SLEEP.0, SLEEP.1) };
-        tokio::select! {
-            biased;
-            () = self.dispatch.run_next_command() => true,
-            () = self.network.sleep(longest) => false,
-            () = tokio::time::sleep(longest), if polls_gpu => false,
-        }
+    fn has_work(&self) -> bool {
+        self.tasks.are_ready() || !self.actors.are_idle() || self.dispatch.has_commands()
+    }
+}
+
+impl Drop for EventLoop {
+    /// This breaks the reference cycles, so that dropping the fields frees the rest.
+    fn drop(&mut self) {
+        let connections = &self.dispatch.connections;
+        connections.all().iter().for_each(|it| it.link.close(TransportError::Closed));
+        connections.routes.forget();
+        self.network.drain();
+        self.dispatch.discard_commands();
+        self.actors.end_all();
     }
 }

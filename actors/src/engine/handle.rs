@@ -6,20 +6,26 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvferry_transports::ucx::Context;
-use tokio::sync::mpsc::unbounded_channel;
 
 use super::command::Command;
+use super::driver::Driver;
 use super::shared::Shared;
 use super::thread;
-use crate::sessions::Accounting;
 use crate::settings::Settings;
 use crate::{Error, SilentSource, Stats, limits};
 
 /// A caller's way to a running engine.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Handle {
     pub(super) shared: Arc<Shared>,
+    pub(super) driver: Arc<Driver>,
     pub(super) ucx: Result<Arc<Context>, Option<Arc<Error>>>,
+}
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.driver.fmt(f)
+    }
 }
 
 impl Handle {
@@ -33,27 +39,19 @@ impl Handle {
         let address = listener.local_addr().map_err(listen_failed)?;
         let incarnation =
             getrandom::u64().map_err(|e| Error::System(std::io::Error::other(e.to_string())))?;
-        let (accounting, (commands, inbox)) =
-            (Arc::new(Accounting::new(settings)), unbounded_channel());
-        let (store, queued_hints, pools, devices) = Default::default();
-        let shared = Shared {
-            accounting,
-            incarnation,
-            address,
-            store,
-            commands,
-            queued_hints,
-            pools,
-            devices,
-        };
-        let shared = Arc::new(shared);
+        let shared = Arc::new(Shared::new(settings, incarnation, address));
 
         let (engine, (report, started)) = (Arc::clone(&shared), mpsc::channel());
         let builder = std::thread::Builder::new().name("kvferry-engine".into());
-        let thread = builder.spawn(move || thread::run(engine, listener, inbox, &report));
+        let thread = builder.spawn(move || thread::run(engine, listener, &report));
         let thread = thread.map_err(Error::System)?;
-        let ucx = started.recv().map_err(|_| Error::Shutdown)??;
-        Ok((Self { shared, ucx: ucx.map_err(|reason| reason.map(Arc::new)) }, thread))
+        let (driver, ucx) = started.recv().map_err(|_| Error::Shutdown)??;
+        Ok((Self { shared, driver, ucx: ucx.map_err(|reason| reason.map(Arc::new)) }, thread))
+    }
+
+    /// Its loop.
+    pub fn driver(&self) -> &Driver {
+        &self.driver
     }
 
     /// The settings that it started with.

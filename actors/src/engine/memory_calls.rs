@@ -34,7 +34,7 @@ impl Handle {
         ucx.register(region).map_err(|error| Error::Memory { bytes, reason: error.to_string() })
     }
 
-    /// Opens a device, and the first time gives the engine thread its streams and buffers there.
+    /// Opens a device, and the first time gives the engine's loop its streams and buffers there.
     pub fn device(&self, ordinal: u32) -> Result<&'static Device, Error> {
         if self.settings().checksums {
             return Err(Error::Config(
@@ -44,6 +44,7 @@ impl Handle {
         let device = Device::open(ordinal)?;
         let mut attached = self.shared.devices.lock().unwrap_or_else(PoisonError::into_inner);
         if !attached.contains(&ordinal) {
+            self.shared.first_device.get_or_init(|| device);
             self.shared.send(Command::AttachDevice(
                 device,
                 [CopyBuffers::new(device)?, CopyBuffers::new(device)?],

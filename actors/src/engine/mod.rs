@@ -1,10 +1,12 @@
-//! The engine's thread, and the handle through which callers command it.
+//! The engine's loop and thread, and the handle through which callers command them.
 //!
-//! Everything below the handle lives on that one thread, with the UCX workers, so it is shared
-//! through `Rc` and never locked. Only this folder knows all the others.
+//! Everything below the handle lives in the loop, with the UCX workers. One thread at a time runs
+//! that, so its parts are shared through `Rc` and never locked. Only this folder knows all the others.
 
+mod alarm;
 mod command;
 mod dispatch;
+mod driver;
 mod event_loop;
 mod handle;
 mod memory_calls;
@@ -15,15 +17,17 @@ mod shared;
 mod store_calls;
 #[cfg(test)]
 mod store_lock;
+mod submitted;
 #[cfg(test)]
 mod test_rank;
 mod thread;
 mod watchdog;
 
+pub use driver::Driver;
 pub use handle::Handle;
-pub use shared::Submitted;
+pub use submitted::Submitted;
 
-pub use crate::promise::Promise;
+pub use crate::promise::{Promise, wake_task};
 pub use crate::protocol::{PinAnswer, PinQuery};
 pub use crate::sessions::{Completion, OfferUpdate, RequestOptions};
 pub use crate::settings::Settings;

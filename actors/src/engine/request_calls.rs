@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::command::Command;
 use super::handle::Handle;
-use super::shared::Submitted;
+use super::submitted::Submitted;
 use crate::errors::check_limit;
 use crate::formatter::BlockTable;
 use crate::peers::Hint;
@@ -91,7 +91,7 @@ impl Handle {
             sources.take_if(|_| responder.stored && remote.keys.is_empty());
             (*join, *table) = (Some(begun), Arc::new(remote));
         }
-        self.shared.send(Command::Deliver(Box::new(delivery)));
+        self.shared.send(Command::Deliver(delivery));
         Ok(submitted)
     }
 
@@ -127,8 +127,7 @@ impl Handle {
         let (submitted, event) = (self.submitted(&responder), responder.after.take());
         // Until its event, a whole offer is a stream of which nothing is ready.
         let finish = payload.take_if(|_| event.is_some()).map(OfferUpdate::Finished);
-        self.shared
-            .send(Command::Offer(Box::new(Offer { table, pins, payload, responder }), query));
+        self.shared.send(Command::Offer(Offer { table, pins, payload, responder }, query));
         event.map(OfferUpdate::After).into_iter().chain(finish).for_each(|it| submitted.update(it));
         Ok(submitted)
     }
@@ -170,7 +169,7 @@ impl Handle {
     }
 
     pub(super) fn submitted(&self, responder: &Responder) -> Submitted {
-        Submitted { engine: Arc::clone(&self.shared), completion: responder.completion.clone() }
+        Submitted { engine: Arc::clone(&self.driver), completion: responder.completion.clone() }
     }
 }
 

@@ -1,16 +1,20 @@
-//! What the engine's thread and its callers both see.
+//! What the engine's loop and its callers both see.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
-use tokio::sync::mpsc::UnboundedSender;
+use kvferry_transports::memory::cuda::Device;
 
+use super::alarm::Alarm;
 use super::command::Command;
 use crate::Stats;
 use crate::peers::Pools;
-use crate::sessions::{Accounting, Completion, OfferUpdate};
+use crate::sessions::Accounting;
+use crate::settings::Settings;
 use crate::store::Store;
 
 pub(super) struct Shared {
@@ -18,19 +22,65 @@ pub(super) struct Shared {
     pub(super) incarnation: u64,
     pub(super) address: SocketAddr,
     pub(super) store: Arc<OnceLock<Arc<Store>>>,
-    /// The limit on sessions bounds its length, apart from commands that end at once.
-    pub(super) commands: UnboundedSender<Command>,
+    pub(super) alarm: Arc<Alarm>,
+    /// The limit on sessions bounds its length, apart from commands that end at once. It is `None`
+    /// once the engine has stopped.
+    commands: Mutex<Option<VecDeque<Command>>>,
+    commands_sent: AtomicU64,
     /// A hint can be dropped before its command is taken, so their number has a bound of its own.
     pub(super) queued_hints: AtomicUsize,
     pub(super) pools: Arc<Pools>,
-    /// The GPUs that the engine's thread has been given.
+    /// The GPUs that the loop has been given.
     pub(super) devices: Mutex<Vec<u32>>,
+    /// UCX looks for a current context, so this device's is current wherever the loop runs.
+    pub(super) first_device: OnceLock<&'static Device>,
 }
 
 impl Shared {
+    pub(super) fn new(settings: Settings, incarnation: u64, address: SocketAddr) -> Self {
+        let (store, commands_sent, queued_hints, pools, devices, first_device) = Default::default();
+        Self {
+            alarm: Arc::new(Alarm::new(settings.progress)),
+            accounting: Arc::new(Accounting::new(settings)),
+            incarnation,
+            address,
+            store,
+            commands: Mutex::new(Some(VecDeque::new())),
+            commands_sent,
+            queued_hints,
+            pools,
+            devices,
+            first_device,
+        }
+    }
+
     /// After the engine has stopped, the command is dropped, which ends any session in it.
     pub(super) fn send(&self, command: Command) {
-        let _ = self.commands.send(command);
+        let submitted = command.starts_a_session().then(Instant::now);
+        {
+            let mut commands = self.commands();
+            let Some(commands) = commands.as_mut() else { return };
+            commands.push_back(command);
+            self.commands_sent.store(self.commands_sent.load(Acquire) + 1, Release);
+        }
+        self.alarm.ring_if(|handover| {
+            submitted.into_iter().for_each(|now| handover.note_submit(now));
+            handover.work_arrived()
+        });
+    }
+
+    pub(super) fn commands_sent(&self) -> u64 {
+        self.commands_sent.load(Acquire)
+    }
+
+    /// Swaps the commands that have been sent for an `empty` queue.
+    pub(super) fn take_commands(&self, empty: &mut VecDeque<Command>) {
+        self.commands().iter_mut().for_each(|commands| std::mem::swap(commands, empty));
+    }
+
+    /// Takes the last commands, and refuses all later ones.
+    pub(super) fn close_commands(&self) -> VecDeque<Command> {
+        self.commands().take().unwrap_or_default()
     }
 
     pub(super) fn stats(&self) -> Stats {
@@ -39,30 +89,8 @@ impl Shared {
         let store = self.store.get().map(|store| store.totals()).unwrap_or_default();
         Stats { sessions, unused_hints, store, ..self.accounting.ledger.stats().clone() }
     }
-}
 
-impl std::fmt::Debug for Shared {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "engine at {}", self.address)
-    }
-}
-
-/// A caller's handle on a session.
-#[derive(Debug, Clone)]
-pub struct Submitted {
-    pub(super) engine: Arc<Shared>,
-    /// Where its end shows.
-    pub completion: Completion,
-}
-
-impl Submitted {
-    /// Asks the session to end. It may already have.
-    pub fn cancel(&self) {
-        self.engine.send(Command::Cancel(self.completion.id));
-    }
-
-    /// Adds to a streamed offer.
-    pub fn update(&self, update: OfferUpdate) {
-        self.engine.send(Command::Update(self.completion.id, update));
+    fn commands(&self) -> MutexGuard<'_, Option<VecDeque<Command>>> {
+        self.commands.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

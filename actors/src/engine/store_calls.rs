@@ -7,7 +7,7 @@ use kvferry_transports::memory::Region;
 
 use super::command::Command;
 use super::handle::Handle;
-use super::shared::Submitted;
+use super::submitted::Submitted;
 use crate::formatter::{BlockTable, Keys, Retention};
 use crate::pool::{Access, PoolCore};
 use crate::sessions::{Deposit, Fetch, RequestOptions, Responder, in_host_slots};

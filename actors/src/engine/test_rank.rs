@@ -35,6 +35,7 @@ impl Rank {
             transport: Some(transport),
             lane: Some(lane),
             checksums: false,
+            progress: crate::Progress::Thread,
             timeout: PATIENCE,
             max_sessions: 16,
             copy_threads: 1,
@@ -42,7 +43,8 @@ impl Rank {
             cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
             observer: None,
-            permit: crate::test_permit(),
+            permit: crate::test_permits().0,
+            confine_permit: crate::test_permits().1,
         })
         .unwrap();
         let region = handle.allocate(len, None).unwrap();

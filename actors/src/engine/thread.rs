@@ -4,23 +4,21 @@ use std::cell::{Cell, RefCell};
 use std::net::TcpListener;
 use std::rc::{Rc, Weak};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use actix::System;
 use kvferry_transports::background::EngineThread;
+use kvferry_transports::tasks::{self, AbortHandle, Tasks};
 use kvferry_transports::ucx::Context;
-use kvferry_transports::{Network, TransportError};
-use tokio::sync::mpsc::UnboundedReceiver;
+use kvferry_transports::{Confined, Network};
 use tokio::sync::oneshot;
-use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::timeout;
 
-use super::command::Command;
 use super::dispatch::Dispatch;
+use super::driver::Driver;
 use super::event_loop::EventLoop;
 use super::shared::Shared;
-use super::watchdog::{Heartbeat, Watchdog};
-use crate::blocking::Blocking;
+use super::watchdog::Watchdog;
+use crate::actor::{Actors, Spawner};
 use crate::lanes::{Gpus, Scratch};
 use crate::peers::{Connections, Dialer, PeerContext, Router, WriteProof, accept};
 use crate::protocol::Matcher;
@@ -37,52 +35,68 @@ type Ucx = Result<Arc<Context>, Option<Error>>;
 pub(super) fn run(
     shared: Arc<Shared>,
     listener: TcpListener,
-    commands: UnboundedReceiver<Command>,
-    report: &mpsc::Sender<Result<Ucx, Error>>,
+    report: &mpsc::Sender<Result<(Arc<Driver>, Ucx), Error>>,
 ) {
-    if let Err(error) = shared.accounting.settings.pin_this_thread() {
+    let (settings, ledger) = (&shared.accounting.settings, Arc::clone(&shared.accounting.ledger));
+    if let Err(error) = settings.pin_this_thread() {
         return drop(report.send(Err(error)));
     }
     let _engine_thread = EngineThread::enter();
-    let heartbeat = Arc::<Heartbeat>::default();
-    let runtime = match build_runtime(&heartbeat) {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(error) => return drop(report.send(Err(Error::System(error)))),
     };
-    System::with_tokio_rt(|| runtime).block_on(async {
-        let _forbidden = Blocking::forbid();
-        let start = || {
-            let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System)?;
-            let (network, ledger) =
-                (start_network(&shared)?, Arc::clone(&shared.accounting.ledger));
-            let watchdog =
-                Watchdog::start(Arc::clone(&heartbeat), move || ledger.stats().stalls += 1);
-            Ok((listener, network, watchdog.map_err(Error::System)?))
-        };
-        let (listener, (network, ucx), _watchdog) = match start() {
-            Ok(started) => started,
-            Err(error) => return drop(report.send(Err(error))),
-        };
-        let (network, (shutdown, drain)) = (Rc::new(network), oneshot::channel());
-        let event_loop = assemble(shared, &network, ucx.is_ok(), commands, shutdown);
-        let dispatch = Rc::clone(&event_loop.dispatch);
-        let _ = report.send(Ok(ucx));
-        let accepting = spawn_local(accept(Rc::clone(&dispatch.targets.proof.dialer), listener));
-        let mut stopping =
-            spawn_local(shut_down(Rc::clone(&dispatch), drain, accepting.abort_handle()));
-        // As a task among the actors, the loop can let them run without a trip through the runtime.
-        let mut running = spawn_local(event_loop.run(heartbeat));
+    shared.alarm.thread.get_or_init(std::thread::current);
+    let event_loop = Confined::new(runtime.handle().clone(), settings.confine_permit);
+    let driver = Arc::new(Driver::new(Arc::clone(&shared), event_loop));
+    let started = driver.event_loop.with(|event_loop| {
+        let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System)?;
+        let (network, ucx) = start_network(&shared)?;
+        let count_stall = move || ledger.stats().stalls += 1;
+        let watchdog =
+            Watchdog::start(Arc::clone(&driver.heartbeat), count_stall).map_err(Error::System)?;
+        *event_loop = Some(start(shared, listener, &Rc::new(network), ucx.is_ok()));
+        Ok((ucx, watchdog))
+    });
+    match started {
+        Ok((ucx, _watchdog)) => {
+            let _ = report.send(Ok((Arc::clone(&driver), ucx)));
+            runtime.block_on(driver.run());
+        }
+        Err(error) => drop(report.send(Err(error))),
+    }
+    driver.close();
+}
+
+/// Starts the tasks that last as long as the engine.
+fn start(
+    shared: Arc<Shared>,
+    listener: tokio::net::TcpListener,
+    network: &Rc<Network>,
+    has_ucx: bool,
+) -> EventLoop {
+    let (shutdown, drain) = oneshot::channel();
+    let event_loop = assemble(shared, network, has_ucx, shutdown);
+    let (dispatch, ended) =
+        (Rc::clone(&event_loop.dispatch), SetOnDrop(Rc::clone(&event_loop.ended)));
+    let accepting = tasks::spawn(accept(Rc::clone(&dispatch.targets.proof.dialer), listener));
+    tasks::spawn(async move {
+        let _ended = ended;
         tokio::select! {
             () = dispatch.enforce_deadlines() => {}
-            _ = &mut running => {}
-            _ = &mut stopping => running.abort(),
+            () = shut_down(&dispatch, drain, accepting) => {}
         }
-        // This breaks the reference cycles, so that dropping the runtime frees the rest.
-        dispatch.connections.all().iter().for_each(|it| it.link.close(TransportError::Closed));
-        dispatch.connections.routes.forget();
-        network.drain();
-        dispatch.discard_commands();
     });
+    event_loop
+}
+
+/// Ends the loop even if the task that enforces deadlines panics (S8).
+struct SetOnDrop(Rc<Cell<bool>>);
+
+impl Drop for SetOnDrop {
+    fn drop(&mut self) {
+        self.0.set(true);
+    }
 }
 
 /// Makes each part, and gives it the others that it uses.
@@ -90,9 +104,9 @@ fn assemble(
     shared: Arc<Shared>,
     network: &Rc<Network>,
     has_ucx: bool,
-    commands: UnboundedReceiver<Command>,
     shutdown: oneshot::Sender<Duration>,
 ) -> EventLoop {
+    let (actors, tasks) = (Rc::<Actors>::default(), Tasks::new(Arc::clone(&shared.alarm).into()));
     let (accounting, incarnation) = (Arc::clone(&shared.accounting), shared.incarnation);
     let (settings, ledger) = (&accounting.settings, &accounting.ledger);
     let gpus = Rc::<Gpus>::default();
@@ -102,6 +116,7 @@ fn assemble(
     let dispatch = Rc::new_cyclic(|dispatch: &Weak<Dispatch>| {
         let local = Rc::new(PeerContext {
             settings: settings.clone(),
+            actors: actors.clone(),
             network: network.clone(),
             gpus: gpus.clone(),
             connections: connections.clone(),
@@ -114,6 +129,7 @@ fn assemble(
         let proof = WriteProof { local, dialer };
         let sources = SourceContext {
             settings: settings.clone(),
+            spawner: Spawner::new(&actors),
             ledger: ledger.clone(),
             sessions: sessions.clone(),
             matcher: RefCell::new(Matcher::new(settings.max_sessions, settings.timeout)),
@@ -126,10 +142,12 @@ fn assemble(
         let (settings, sessions, gpus) = (settings.clone(), sessions.clone(), gpus.clone());
         Dispatch {
             shared,
-            commands: RefCell::new(commands),
+            commands: RefCell::default(),
             matching: Rc::new(matching),
             targets: Rc::new(TargetContext {
                 settings,
+                spawner: Spawner::new(&actors),
+                actors: actors.clone(),
                 incarnation,
                 sessions,
                 router,
@@ -142,11 +160,12 @@ fn assemble(
             closed: Cell::new(false),
         }
     });
-    EventLoop { dispatch, network: network.clone(), gpus, scheduling, sessions }
+    let (network, ended, last_work) = (network.clone(), Rc::default(), Instant::now());
+    EventLoop { dispatch, actors, tasks, network, gpus, scheduling, sessions, ended, last_work }
 }
 
 async fn shut_down(
-    dispatch: Rc<Dispatch>,
+    dispatch: &Dispatch,
     drain: oneshot::Receiver<Duration>,
     accepting: AbortHandle,
 ) {
@@ -167,15 +186,6 @@ async fn shut_down(
     }
     connections.all().iter().for_each(|connection| connection.send(&Message::Goodbye));
     let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, connections.until(|| connections.is_empty())).await;
-}
-
-fn build_runtime(heartbeat: &Arc<Heartbeat>) -> std::io::Result<tokio::runtime::Runtime> {
-    let [parking, waking] = [heartbeat; 2].map(Arc::clone);
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .on_thread_park(move || parking.set_asleep(true))
-        .on_thread_unpark(move || waking.set_asleep(false))
-        .build()
 }
 
 fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {

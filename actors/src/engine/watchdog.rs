@@ -11,7 +11,7 @@ const INTERVAL: Duration = Duration::from_millis(250);
 /// whole from being taken for one.
 const LOOKS: u32 = 4;
 
-/// What the engine's thread shows of itself. Only that thread writes it.
+/// Whoever runs a pass of the loop beats, and the engine's thread says when it sleeps.
 #[derive(Debug, Default)]
 pub(super) struct Heartbeat {
     beats: AtomicU64,
@@ -29,7 +29,7 @@ impl Heartbeat {
     }
 
     pub(super) fn set_asleep(&self, asleep: bool) {
-        self.beat();
+        self.beats.fetch_add(1, Relaxed);
         self.asleep.store(asleep, Relaxed);
     }
 }

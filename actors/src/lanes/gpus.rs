@@ -1,4 +1,4 @@
-//! The engine thread's work on GPUs, and the callers' events that sessions wait for.
+//! The engine's work on GPUs, and the callers' events that sessions wait for.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use kvferry_transports::memory::cuda::{
     CopyBuffers, CopyQueue, CudaError, Device, Event, Mark, ScatterQueue,
 };
 use kvferry_transports::memory::{Region, Strided};
-use kvferry_transports::{Link, TransportError, background};
+use kvferry_transports::{Link, TransportError};
 use tokio::sync::oneshot;
 
 use crate::Cause;
@@ -57,15 +57,9 @@ impl Gpus {
         device: &'static Device,
         [copy_queue, scatter_queue]: [CopyBuffers; 2],
     ) {
-        let mut all = self.all.borrow_mut();
-        if all.is_empty()
-            && let Err(error) = device.bind_thread()
-        {
-            background::log(move || tracing::warn!(%error, "UCX may not find the device"));
-        }
         let (copy_queue, scatter_queue) =
             (CopyQueue::new(copy_queue).into(), ScatterQueue::new(scatter_queue).into());
-        all.push(Rc::new(Gpu { device, copy_queue, scatter_queue }));
+        self.all.borrow_mut().push(Rc::new(Gpu { device, copy_queue, scatter_queue }));
         self.in_use.set(true);
     }
 

@@ -1,26 +1,19 @@
 //! Takes what arrives on a link. Messages go to the peer's actor, and chunks into their slots.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
-use actix::Recipient;
 use kvferry_transports::memory::Strided;
 use kvferry_transports::{Receiver, TransportError};
 
 use super::connection::Connection;
 use super::dispatcher::Dispatcher;
+use super::events::Inbox;
 use crate::wire::{ChunkHeader, Message};
 
-pub(super) struct Arrival {
-    pub(super) message: Message,
-    /// The memory that it takes while it waits.
-    pub(super) bytes: usize,
-    /// This many of the callers' commands must be carried out before it.
-    pub(super) after_commands: u64,
-}
-
 pub(super) enum PeerInput {
-    Message(Arrival),
+    /// This many of the callers' commands must be carried out before it.
+    Message(Message, u64),
     Malformed,
     Closed(TransportError),
 }
@@ -31,10 +24,9 @@ impl actix::Message for PeerInput {
 
 /// Chunks skip the mailbox, since they last only as long as the transport's call.
 pub(super) struct Arrivals {
-    pub(super) peer: Recipient<PeerInput>,
+    pub(super) peer: Rc<dyn Inbox<PeerInput>>,
     pub(super) version: u16,
     pub(super) dispatcher: Weak<dyn Dispatcher>,
-    pub(super) queued_bytes: Rc<Cell<usize>>,
     pub(super) connection: Weak<Connection>,
     pub(super) boxes: RefCell<Vec<Strided<1>>>,
 }
@@ -45,13 +37,11 @@ impl Receiver for Arrivals {
             Ok(Some(message)) => {
                 let engine = self.dispatcher.upgrade().filter(|_| depends_on_commands(&message));
                 let after_commands = engine.map_or(0, |engine| engine.commands_sent());
-                let bytes = bytes.len() + size_of::<Arrival>();
-                self.queued_bytes.update(|queued| queued + bytes);
-                self.peer.do_send(PeerInput::Message(Arrival { message, bytes, after_commands }));
+                self.peer.tell(PeerInput::Message(message, after_commands));
             }
             // A later release may send kinds of message that this one can do without.
             Ok(None) => {}
-            Err(_) => self.peer.do_send(PeerInput::Malformed),
+            Err(_) => self.peer.tell(PeerInput::Malformed),
         }
     }
 
@@ -72,7 +62,7 @@ impl Receiver for Arrivals {
     }
 
     fn closed(&self, reason: TransportError) {
-        self.peer.do_send(PeerInput::Closed(reason));
+        self.peer.tell(PeerInput::Closed(reason));
     }
 }
 

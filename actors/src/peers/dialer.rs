@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use kvferry_transports::machine::RAISE_DESCRIPTORS;
+use kvferry_transports::tasks;
 use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
-use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::Connection;
@@ -102,7 +102,7 @@ impl Dialer {
     fn start_dialing(self: &Rc<Self>, address: SocketAddr) -> watch::Sender<Dial> {
         let (dial, dialer) = (watch::Sender::new(Dial::Trying(None)), Rc::clone(self));
         let listed = dial.clone();
-        spawn_local(async move {
+        tasks::spawn(async move {
             let result = loop {
                 let attempted = tokio::select! {
                     biased;

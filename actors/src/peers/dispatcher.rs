@@ -14,8 +14,8 @@ use crate::wire::SessionId;
 pub(crate) trait Dispatcher {
     /// How many commands callers have sent so far.
     fn commands_sent(&self) -> u64;
-    /// Carries out at most `most` of the first `sent` commands. Returns whether none of those is left.
-    fn run_commands_until(&self, sent: u64, most: usize) -> bool;
+    /// Carries out one of the first `sent` commands. Returns false if none of those was left.
+    fn catch_up(&self, sent: u64) -> bool;
     fn dispatch(&self, connection: &Rc<Connection>, event: FromTarget);
     fn abort(&self, request_id: &str, remaining: Duration);
 }

@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use kvferry_transports::background;
+use kvferry_transports::tasks::{AbortHandle, spawn, yield_now};
 use tokio::net::TcpListener;
-use tokio::task::{JoinHandle, spawn_local, yield_now};
 use tokio::time::sleep;
 
 use super::dialer::Dialer;
@@ -23,12 +23,12 @@ pub(crate) async fn accept(dialer: Rc<Dialer>, listener: TcpListener) {
             continue;
         };
         // Clients that say nothing must not keep real peers out, so the oldest goes.
-        pending.retain(|handshake: &JoinHandle<()>| !handshake.is_finished());
+        pending.retain(|handshake: &AbortHandle| !handshake.is_aborted());
         if pending.len() == limits::HANDSHAKES {
             pending.remove(0).abort();
         }
         let dialer = Rc::clone(&dialer);
-        pending.push(spawn_local(async move {
+        pending.push(spawn(async move {
             if let Err(Failure { cause, .. }) = dialer.establish(socket, false).await {
                 background::log(
                     move || tracing::warn!(%address, %cause, "a peer was not admitted"),

@@ -1,24 +1,23 @@
 //! The peer actor, which checks what one peer says (S6) and passes it on.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture,
-};
+use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 use foldhash::HashMap;
+use kvferry_transports::tasks::{self, AbortHandle};
 use kvferry_transports::{Network, TransportError};
 use tokio::sync::watch;
 
-use super::arrivals::{Arrival, Arrivals, PeerInput};
+use super::arrivals::{Arrivals, PeerInput};
 use super::connection::Connection;
 use super::connections::Connections;
 use super::dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};
-use super::events::FromSource;
+use super::events::{FromSource, Inbox};
 use super::warnings::{Fallback, PeerWarnings};
-use crate::batch::{self, let_actors_run};
+use crate::actor::{Actors, Context, LocalActor, Mailbox, Spawner};
 use crate::formatter::{Share, counterparts, turns};
 use crate::lanes::{Announced, Cache, Gpus, Reachability, RemotePool};
 use crate::protocol::{LegEvent, Request};
@@ -26,12 +25,10 @@ use crate::settings::Settings;
 use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane, limits};
 
-/// With more than this in its mailbox, the actor no longer pauses between batches (S8).
-const MAX_PAUSED_BYTES: usize = 4 << 20;
-
 /// The parts of this engine that its end of every connection uses.
 pub(crate) struct PeerContext {
     pub(crate) settings: Arc<Settings>,
+    pub(crate) actors: Rc<Actors>,
     pub(crate) network: Rc<Network>,
     pub(crate) gpus: Rc<Gpus>,
     pub(crate) connections: Rc<Connections>,
@@ -48,15 +45,11 @@ pub(super) struct Peer {
     pools: HashMap<u64, AnnouncedPool>,
     /// What this rank sends to the peer, for each turn.
     shares: Cache<u32, Share>,
-    /// The bytes of the arrivals in the mailbox.
-    queued_bytes: Rc<Cell<usize>>,
-    /// Messages passed on since the last pause, or since the mailbox was last empty.
-    in_a_row: usize,
 }
 
 struct AnnouncedPool {
     /// The search for its lane, which may be over.
-    search: SpawnHandle,
+    search: AbortHandle,
     /// It closes once no device here maps the pool.
     mappings: watch::Sender<()>,
 }
@@ -69,35 +62,37 @@ impl Peer {
             reason: TransportError::Malformed("a message that could not be handled"),
             pools: HashMap::default(),
             shares: Cache::default(),
-            queued_bytes: Rc::default(),
-            in_a_row: 0,
         };
+        let context = Spawner::new(&local.actors).context();
         connection.link.deliver_to(Arrivals {
-            queued_bytes: Rc::clone(&peer.queued_bytes),
             dispatcher: Weak::clone(&local.dispatcher),
-            peer: peer.start().recipient(),
+            peer: context.address(),
             version: connection.peer.version,
             connection: Rc::downgrade(connection),
             boxes: RefCell::default(),
         });
+        // A forked child can keep a dead peer's socket open, so its exit is watched too.
+        if let Some(exit) = connection.peer.exit.clone() {
+            let (network, link) = (Rc::clone(&local.network), Rc::clone(&connection.link));
+            let watch = async move {
+                exit.exited().await;
+                network.drain();
+                link.close(TransportError::Closed);
+            };
+            context.spawn(watch.into_actor(&peer));
+        }
+        context.run(peer);
     }
 
-    /// A pause holds the whole mailbox back, so messages keep their order.
-    fn take(&mut self, arrival: Arrival, context: &mut Context<Self>) {
+    /// The session that a message or a command concerns runs before the next is taken, while its
+    /// memory is in the core's cache.
+    fn take(&mut self, message: Message, after_commands: u64, context: &mut Context<Self>) {
         let Some(engine) = self.local.dispatcher.upgrade() else { return };
-        let [commands, messages] = match self.queued_bytes.get() {
-            ..MAX_PAUSED_BYTES => [batch::COMMANDS, batch::MESSAGES],
-            _ => [usize::MAX; 2],
-        };
-        if self.in_a_row >= messages || !engine.run_commands_until(arrival.after_commands, commands)
-        {
-            self.in_a_row = 0;
-            let pause = let_actors_run().into_actor(self);
-            return context.wait(pause.map(|(), peer, context| peer.take(arrival, context)));
+        if engine.catch_up(after_commands) {
+            return context.retry(PeerInput::Message(message, after_commands));
         }
-        self.queued_bytes.update(|queued| queued - arrival.bytes);
-        self.in_a_row = if self.queued_bytes.get() == 0 { 0 } else { self.in_a_row + 1 };
-        self.receive(&*engine, arrival.message, context);
+        self.receive(&*engine, message, context);
+        context.yield_now();
     }
 
     fn receive(&mut self, engine: &dyn Dispatcher, message: Message, context: &mut Context<Self>) {
@@ -118,7 +113,7 @@ impl Peer {
                     answer.send_replace(Some(lane));
                 }
             }
-            Message::PoolRetired { id } => self.forget_pool(id, context),
+            Message::PoolRetired { id } => self.forget_pool(id),
             Message::PoolUnmapped { id } => drop(connection.exported.borrow_mut().remove(&id)),
             Message::RequestInfo(info) => {
                 let session = info.session;
@@ -184,7 +179,7 @@ impl Peer {
         }
         let (forced, permit, devices) = (settings.lane, settings.permit, self.local.gpus.devices());
         let mappings = watch::Sender::new(());
-        let kept = mappings.clone();
+        let (kept, own) = (mappings.clone(), mappings.clone());
         let search = async move {
             let (link, peer) = (&*connection.link, &connection.peer);
             let (on_this_host, pid, queue) = (peer.on_this_host, peer.pid, Rc::clone(&peer.queue));
@@ -192,9 +187,9 @@ impl Peer {
                 Reachability { link, on_this_host, pid, queue, forced, devices, permit, mappings };
             RemotePool::reach(pool, ours).await
         };
-        let search = context.spawn(search.into_actor(self).map(move |pool, peer, context| {
-            // actix may poll a cancelled future once more, and a retired pool must not come back.
-            if peer.pools.get(&id).is_none_or(|known| known.search != context.handle()) {
+        let search = context.spawn(search.into_actor(self).map(move |pool, peer, _| {
+            // The mailbox is emptied just before this poll, and a retired pool must not come back.
+            if peer.pools.get(&id).is_none_or(|known| !known.mappings.same_channel(&own)) {
                 return;
             }
             let lane = pool.as_ref().map(RemotePool::lane).map_err(Cause::clone);
@@ -205,15 +200,15 @@ impl Peer {
         Ok(())
     }
 
-    fn forget_pool(&mut self, id: u64, context: &mut Context<Self>) {
+    fn forget_pool(&mut self, id: u64) {
         let (connection, pool) = (Rc::clone(&self.connection), self.pools.remove(&id));
-        pool.iter().for_each(|pool| _ = context.cancel_future(pool.search));
+        pool.iter().for_each(|pool| pool.search.abort());
         connection.remote_pools.borrow_mut().remove(&id);
         debug_assert!(
             connection.remote_pools.borrow().len() <= self.pools.len(),
             "a retired pool is still known"
         );
-        tokio::task::spawn_local(async move {
+        tasks::spawn(async move {
             if let Some(pool) = pool {
                 pool.mappings.closed().await;
             }
@@ -276,17 +271,15 @@ impl Drop for Peer {
 
 impl Actor for Peer {
     type Context = Context<Self>;
+}
 
-    fn started(&mut self, context: &mut Context<Self>) {
-        // A forked child can keep a dead peer's socket open, so its exit is watched too.
-        let Some(exit) = self.connection.peer.exit.clone() else { return };
-        let (network, link) = (Rc::clone(&self.local.network), Rc::clone(&self.connection.link));
-        let watch = async move {
-            exit.exited().await;
-            network.drain();
-            link.close(TransportError::Closed);
-        };
-        context.spawn(watch.into_actor(self));
+impl LocalActor for Peer {
+    type Input = PeerInput;
+}
+
+impl Inbox<PeerInput> for Mailbox<Peer> {
+    fn tell(&self, input: PeerInput) {
+        self.send(input);
     }
 }
 
@@ -294,12 +287,10 @@ impl Handler<PeerInput> for Peer {
     type Result = ();
 
     fn handle(&mut self, input: PeerInput, context: &mut Context<Self>) {
-        // actix drains the mailbox of an actor that is unwinding, and a second panic would abort.
-        if std::thread::panicking() {
-            return;
-        }
         match input {
-            PeerInput::Message(arrival) => self.take(arrival, context),
+            PeerInput::Message(message, after_commands) => {
+                self.take(message, after_commands, context)
+            }
             PeerInput::Malformed => {
                 self.connection
                     .link

@@ -6,8 +6,8 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use kvferry_transports::tasks;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::connection::Connection;
@@ -93,7 +93,7 @@ impl Router {
         let (router, addresses) = (Rc::clone(self), Arc::clone(&hint.addresses));
         let hint = Arc::downgrade(hint);
         // The task ends with its hint, so there are no more tasks than hints (S8).
-        spawn_local(async move {
+        tasks::spawn(async move {
             let meeting = timeout(router.local.settings.timeout, router.meet(&addresses));
             let met = tokio::select! {
                 biased;
@@ -155,7 +155,7 @@ impl Router {
     fn spawn_notice(&self, send: impl Future<Output = ()> + 'static) {
         if let Ok(permit) = Arc::clone(&self.unsent_notices).try_acquire_owned() {
             let sending = timeout(self.local.settings.timeout, send);
-            spawn_local(async move { (sending.await, permit) });
+            tasks::spawn(async move { (sending.await, permit) });
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod admission;
 mod expiring;
+mod handover;
 mod matcher;
 mod proof;
 mod scheduler;
@@ -16,6 +17,7 @@ mod watermarks;
 
 pub(crate) use admission::Admission;
 pub(crate) use expiring::Expiring;
+pub(crate) use handover::Handover;
 pub(crate) use matcher::{
     LegEvent, MatchAction, Matcher, NewOffer, OfferEvent, Request, RequestKey,
 };

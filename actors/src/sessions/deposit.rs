@@ -1,15 +1,12 @@
 //! The actor of a deposit, which keeps a pool's slots pinned while the store copies them.
 
-use std::rc::Rc;
+use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
-};
-
+use super::delivery::TargetContext;
 use super::responder::Responder;
-use super::table::{GRACE, Registration, SessionTable};
+use super::table::{GRACE, Registration};
 use crate::Cause;
-use crate::lanes::Gpus;
+use crate::actor::{Context, LocalActor, Mailbox, Spawner};
 use crate::ledger::Point;
 use crate::peers::Inbox;
 use crate::pool::Lease;
@@ -48,18 +45,12 @@ pub(crate) struct DepositSession {
 }
 
 impl DepositSession {
-    pub(crate) fn launch(
-        sessions: &Rc<SessionTable>,
-        gpus: &Gpus,
-        mut deposit: Deposit,
-        job: Pending,
-    ) {
-        let (mut context, event) = (Context::new(), deposit.responder.after.take());
-        let _registration = sessions.add(&deposit.responder, Some(Rc::new(context.address())));
+    pub(crate) fn launch(services: &TargetContext, mut deposit: Deposit, job: Pending) {
+        let TargetContext { actors, sessions, gpus, .. } = services;
+        let (context, event) = (Spawner::new(actors).context(), deposit.responder.after.take());
+        let _registration = sessions.add(&deposit.responder, Some(context.address()));
         let session = Self { deposit: Some(deposit), is_stopping: false, _registration };
-        context.spawn(job.report().into_actor(&session).map(|report, _, context| {
-            context.notify(DepositInput::Finished(Box::new(report)));
-        }));
+        context.notify_after(job.report(), |report| DepositInput::Finished(Box::new(report)));
         if event.is_some() {
             context.spawn(gpus.after(event).into_actor(&session).map(
                 |happened, session, context| match happened {
@@ -97,6 +88,10 @@ impl Actor for DepositSession {
     type Context = Context<Self>;
 }
 
+impl LocalActor for DepositSession {
+    type Input = DepositInput;
+}
+
 impl Handler<DepositInput> for DepositSession {
     type Result = ();
 
@@ -119,8 +114,8 @@ impl Handler<DepositInput> for DepositSession {
     }
 }
 
-impl Inbox<Cause> for Addr<DepositSession> {
+impl Inbox<Cause> for Mailbox<DepositSession> {
     fn tell(&self, cause: Cause) {
-        self.do_send(DepositInput::Stop(cause));
+        self.send(DepositInput::Stop(cause));
     }
 }

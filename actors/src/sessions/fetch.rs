@@ -3,9 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
-};
+use actix::{Actor, ActorContext, Handler};
 
 use super::delivery::{Delivery, TargetContext, TargetSession};
 use super::host_slots::in_host_slots;
@@ -13,6 +11,7 @@ use super::join::Join;
 use super::responder::Responder;
 use super::table::{GRACE, Registration};
 use crate::Cause;
+use crate::actor::{Context, LocalActor, Mailbox, Spawner};
 use crate::formatter::BlockTable;
 use crate::peers::{Hint, Inbox};
 use crate::pool::{Access, PoolCore};
@@ -54,19 +53,17 @@ impl FetchSession {
         job: Pending,
         stopped: Option<Cause>,
     ) {
-        let mut context = Context::new();
-        let (inbox, hint) = (Rc::new(context.address()), fetch.sources.as_deref());
-        stopped.into_iter().for_each(|cause| inbox.do_send(FetchInput::Stop(cause)));
+        let context = Spawner::new(&targets.actors).context();
+        let (inbox, hint) = (context.address(), fetch.sources.as_deref());
+        stopped.into_iter().for_each(|cause| inbox.send(FetchInput::Stop(cause)));
         let registration = targets.sessions.add_request(&fetch.responder, inbox, hint);
         let session = Self {
             targets: Rc::clone(targets),
             running: Some((fetch, registration)),
             stopped: None,
         };
-        // actix empties the mailbox earlier in the same poll, so no stop is left behind in it.
-        context.spawn(job.report().into_actor(&session).map(|report, _, context| {
-            context.notify(FetchInput::Finished(Box::new(report)));
-        }));
+        // The mailbox is emptied earlier in the same turn, so no stop is left behind in it.
+        context.notify_after(job.report(), |report| FetchInput::Finished(Box::new(report)));
         context.run(session);
     }
 
@@ -121,6 +118,10 @@ impl Actor for FetchSession {
     type Context = Context<Self>;
 }
 
+impl LocalActor for FetchSession {
+    type Input = FetchInput;
+}
+
 impl Handler<FetchInput> for FetchSession {
     type Result = ();
 
@@ -134,8 +135,8 @@ impl Handler<FetchInput> for FetchSession {
     }
 }
 
-impl Inbox<Cause> for Addr<FetchSession> {
+impl Inbox<Cause> for Mailbox<FetchSession> {
     fn tell(&self, cause: Cause) {
-        self.do_send(FetchInput::Stop(cause));
+        self.send(FetchInput::Stop(cause));
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tokio::task::spawn_local;
+use kvferry_transports::tasks;
 
 use super::accounting::Accounting;
 use super::host_slots::in_host_slots;
@@ -114,7 +114,7 @@ impl Matching {
             FromTarget::Leg(session, event) => self.feed(|it| it.tell_leg(key(session), event)),
             FromTarget::Probe(session, cause) => {
                 if self.feed(|matcher| matcher.probe(key(session), cause.clone())) {
-                    spawn_local(self.proof.clone().vouch(Rc::clone(connection), session, cause));
+                    tasks::spawn(self.proof.clone().vouch(Rc::clone(connection), session, cause));
                 }
             }
             FromTarget::Renew(request_id) => match self.abort_of(&request_id) {
@@ -159,7 +159,7 @@ impl Matching {
         };
         let (matching, table) = (Rc::clone(self), Arc::clone(&query.table));
         let homes = store.call(move |store| store.query(table.keys.iter().take(1)));
-        spawn_local(async move {
+        tasks::spawn(async move {
             match homes.await.as_deref() {
                 // A deferred request goes to a late offer, or else to the store.
                 Some([Some(_)]) => matching.answer_pin(query.id, PinAnswer::Defer),

@@ -8,8 +8,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kvferry_transports::tasks;
 use tokio::sync::{Mutex, watch};
-use tokio::task::{spawn_blocking, spawn_local};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::host_slots::in_host_slots;
@@ -71,7 +72,7 @@ impl StoreSource {
     ) -> impl FnOnce(Rc<dyn Inbox<OfferUpdate>>) + use<> {
         let shared = Rc::clone(&self.0);
         move |session| {
-            drop(spawn_local(
+            drop(tasks::spawn(
                 async move { feed(&shared, &*session, &no_pins, &turn, priority).await },
             ))
         }

@@ -20,6 +20,8 @@ use crate::{Cause, limits};
 /// How long a stopping session waits for its peers before it gives its outcome. A healthy source
 /// answers far sooner, so an ordinary cancel leaves no quarantine.
 pub(crate) const GRACE: Duration = Duration::from_millis(250);
+/// Moving this many bytes takes several times as long as waking the engine's thread.
+pub(super) const LONG_BYTES: u64 = 2 << 20;
 /// The tick also keeps the queue's one timer set. A session with a later deadline, as nearly all
 /// have, then comes and goes without moving it.
 const TICK: Duration = Duration::from_secs(1);
@@ -45,6 +47,7 @@ struct State {
     by_request: BTreeSet<(Rc<str>, u64)>,
     /// A request may be aborted after its delivery has failed, and its sources must then be told.
     sources_of_failed: Expiring<Addresses>,
+    waiting_long: usize,
 }
 
 struct Entry {
@@ -61,6 +64,7 @@ pub(super) struct Registration {
     table: Rc<SessionTable>,
     id: u64,
     request_id: Option<Rc<str>>,
+    waits_long: bool,
 }
 
 impl SessionTable {
@@ -69,7 +73,7 @@ impl SessionTable {
         let (sessions, by_request, mut timers): (_, _, DelayQueue<_>) = Default::default();
         timers.insert(Due::Tick, TICK);
         let sources_of_failed = Expiring::new(timeout, limits::REMEMBERED_IDS);
-        let state = State { sessions, timers, by_request, sources_of_failed };
+        let state = State { sessions, timers, by_request, sources_of_failed, waiting_long: 0 };
         Self { state: RefCell::new(state), emptied: Notify::new() }
     }
 
@@ -81,7 +85,7 @@ impl SessionTable {
         let (mut state, id) = (self.state.borrow_mut(), session.id());
         let timer = Some(state.timers.insert_at(Due::Deadline(id), session.deadline.into()));
         state.sessions.insert(id, Entry { inbox, timeout: session.timeout, timer, sources: None });
-        Registration { table: Rc::clone(self), id, request_id: None }
+        Registration { table: Rc::clone(self), id, request_id: None, waits_long: false }
     }
 
     /// Adds a delivery or a fetch, which an abort must find by its request id.
@@ -106,6 +110,13 @@ impl SessionTable {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.state.borrow().sessions.is_empty()
+    }
+
+    /// Whether there are sessions, and other threads or processes are moving the bytes of each. The
+    /// loop's polling would then only take a core from those.
+    pub(crate) fn are_all_waiting_long(&self) -> bool {
+        let state = self.state.borrow();
+        state.waiting_long > 0 && state.waiting_long == state.sessions.len()
     }
 
     pub(crate) async fn until_empty(&self) {
@@ -161,6 +172,13 @@ impl SessionTable {
 }
 
 impl Registration {
+    /// See [`SessionTable::are_all_waiting_long`].
+    pub(super) fn set_waits_long(&mut self, waits_long: bool) {
+        let before = std::mem::replace(&mut self.waits_long, waits_long);
+        let count = &mut self.table.state.borrow_mut().waiting_long;
+        *count = *count + usize::from(waits_long) - usize::from(before);
+    }
+
     /// The request has failed, so an offer for it may remain at its sources.
     pub(super) fn remember_sources(&self) {
         let mut state = self.table.state.borrow_mut();
@@ -173,6 +191,7 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        self.set_waits_long(false);
         let mut state = self.table.state.borrow_mut();
         if let Some(Entry { timer: Some(timer), .. }) = state.sessions.remove(&self.id) {
             state.timers.remove(&timer);

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use kvferry::{Config, Engine, Group, Lane, Model, Pool, PoolSpec, Shard, TraceLevel, Transport};
+use kvferry::{
+    Config, Engine, Group, Lane, Model, Pool, PoolSpec, Progress, Shard, TraceLevel, Transport,
+};
 use memmap2::{Advice, MmapMut};
 
 use crate::{Failure, notes};
@@ -18,6 +20,9 @@ pub(crate) struct EngineOptions {
     /// How the bytes travel. `auto` takes the fastest lane that both ends can use
     #[arg(long, value_enum, default_value = "auto")]
     lane: LaneChoice,
+    /// Which threads run each engine's loop
+    #[arg(long, value_enum, default_value = "thread")]
+    pub(crate) progress: ProgressChoice,
     /// Compare a checksum of each chunk between the two pools
     #[arg(long)]
     checksums: bool,
@@ -38,6 +43,15 @@ enum TransportChoice {
     Auto,
     Ucx,
     Tcp,
+}
+
+#[derive(ValueEnum, Debug, Clone, Copy, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ProgressChoice {
+    /// The engine's own, helped by callers that wait
+    Thread,
+    /// The callers', for as long as they wait or poll
+    Caller,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy)]
@@ -87,6 +101,10 @@ impl EngineOptions {
 
     pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
         let config = Config::new(model.clone()).shard(shard).group(group).checksums(self.checksums);
+        let config = match self.progress {
+            ProgressChoice::Thread => config,
+            ProgressChoice::Caller => config.progress(Progress::Caller),
+        };
         let config = self.capture.iter().fold(config, Config::capture);
         let config = match self.trace_level {
             None => config,

@@ -11,6 +11,7 @@ use super::copy::{copy_boxes, total_len};
 use super::kernel::store_fence;
 use super::{Region, Stores, Strided};
 use crate::TransportError;
+use crate::background::spawn_thread;
 
 /// For a copy smaller than this, waking a helper costs more than it saves.
 const MIN_SHARED_BYTES: usize = 512 << 10;
@@ -80,8 +81,7 @@ impl CopyPool {
         for _ in 0..std::mem::take(&mut self.unstarted) {
             let shared = Arc::clone(&self.shared);
             // Without a helper the copy is only slower.
-            let helper = thread::Builder::new().name("kvferry-copy".into());
-            self.helpers.extend(helper.spawn(move || shared.serve()));
+            self.helpers.extend(spawn_thread("copy", move || shared.serve()));
         }
     }
 }

@@ -1,55 +1,60 @@
 //! Cuts a socket's bytes into frames.
 
-use std::convert::Infallible;
-use std::io::ErrorKind;
-use std::rc::{Rc, Weak};
-
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use tokio::net::TcpStream;
 
-use super::CHUNK_BYTES;
 use crate::frame::{self, PREFIX_BYTES};
 use crate::{Link, TransportError};
 
+/// Small enough to stay in a core's cache between the socket and the pool.
+pub(super) const CHUNK_BYTES: usize = 256 << 10;
 /// How far to read past the current frame: enough to get several small frames in one call, while
 /// leaving few bytes to move to the buffer's front.
 const READ_AHEAD: usize = 8 << 10;
+/// How much to read between two frames. One call then takes the whole answer to a small request.
+const FIRST_READ: usize = 128 << 10;
 
-pub(super) async fn run(socket: Rc<TcpStream>, link: Weak<Link>) {
-    let Err(reason) = read_frames(&socket, &link).await;
-    if let Some(link) = link.upgrade() {
-        link.close(reason);
+pub(super) struct Reader {
+    buffer: Vec<u8>,
+    filled: usize,
+    /// How far the next read may fill the buffer.
+    limit: usize,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        let buffer = vec![0; PREFIX_BYTES + usize::from(u8::MAX) + CHUNK_BYTES + READ_AHEAD];
+        Self { buffer, filled: 0, limit: FIRST_READ }
     }
 }
 
-async fn read_frames(socket: &TcpStream, link: &Weak<Link>) -> Result<Infallible, TransportError> {
-    let failed = TransportError::system("read from the peer");
-    let mut buffer = vec![0; PREFIX_BYTES + usize::from(u8::MAX) + CHUNK_BYTES + READ_AHEAD];
-    let (mut filled, mut wanted) = (0, 0);
-    loop {
-        socket.readable().await.map_err(&failed)?;
-        filled += match socket.try_read(&mut buffer[filled..wanted + READ_AHEAD]) {
-            Ok(0) => return Err(TransportError::Closed),
-            Ok(read) => read,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
-            Err(error) => return Err(failed(error)),
+impl Reader {
+    /// Reads once, and gives the link the frames that are then whole. Returns whether bytes came.
+    pub(super) fn read(&mut self, socket: &TcpStream, link: &Link) -> Result<bool, TransportError> {
+        let room = &mut self.buffer[self.filled..self.limit];
+        self.filled += match recv(socket, room, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(TransportError::Closed),
+            Ok((read, _)) => read,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(error) => return Err(TransportError::system("read from the peer")(error)),
         };
-        let mut rest = &buffer[..filled];
-        wanted = loop {
-            let Some((header_len, body_len)) = frame::lengths(rest) else { break 0 };
+        let mut rest = &self.buffer[..self.filled];
+        self.limit = loop {
+            let Some((header_len, body_len)) = frame::lengths(rest) else { break FIRST_READ };
             if body_len > CHUNK_BYTES {
                 return Err(TransportError::Malformed("a frame over 256 KiB"));
             }
             let Some((header, body)) = frame::take(&mut rest) else {
-                break PREFIX_BYTES + header_len + body_len;
+                break PREFIX_BYTES + header_len + body_len + READ_AHEAD;
             };
-            link.upgrade().ok_or(TransportError::Closed)?.receive(header, body);
+            link.receive(header, body);
         };
-        let consumed = filled - rest.len();
+        let consumed = self.filled - rest.len();
         if consumed > 0 {
-            buffer.copy_within(consumed..filled, 0);
-            filled -= consumed;
-            // A socket that is always readable must not starve the sessions.
-            tokio::task::yield_now().await;
+            self.buffer.copy_within(consumed..self.filled, 0);
+            self.filled -= consumed;
         }
+        Ok(true)
     }
 }

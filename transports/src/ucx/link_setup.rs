@@ -16,7 +16,7 @@ use super::path_monitor::{SentFrames, monitor_path};
 use super::send::{Sender, send_path_test};
 use super::{Envelope, Worker};
 use crate::link::Carrier;
-use crate::{Link, TransportError};
+use crate::{Link, TransportError, tasks};
 
 const CHUNK_RANGE: (usize, usize) = (512, 1 << 20);
 
@@ -154,7 +154,7 @@ impl PendingLink {
 
         let (weak_link, inbox) = (Rc::downgrade(link), Rc::clone(&local_end.inbox));
         let (doorbell, activity) = (wakes_by_socket.then(|| Rc::clone(&socket)), link.activity());
-        let watching = tokio::task::spawn_local(async move {
+        let watching = tasks::spawn(async move {
             local_end.inbox.open(weak_link);
             let wake = wakes_by_socket.then_some(|| {
                 local_end.worker.note_activity();
@@ -190,6 +190,6 @@ async fn watch_socket(
             (Err(error), _) if error.kind() == ErrorKind::WouldBlock => {}
             (Err(error), _) => return Err(failed(error)),
         }
-        tokio::task::coop::consume_budget().await;
+        tasks::yield_now().await;
     }
 }

@@ -4,8 +4,8 @@
 //!
 //! - U1. libucp is never unloaded, and every parameter struct starts zeroed, with a mask naming
 //!   the fields that are set.
-//! - U2. Only the engine thread uses a worker, its endpoints and their keys: the types that wrap
-//!   them are not `Send`. Another thread may create a worker, and destroy one that has no request
+//! - U2. Only the thread that has the engine's loop uses a worker, its endpoints and their keys: the
+//!   types that wrap them are not `Send`, and the worker is in serialized mode. Another thread may create a worker, and destroy one that has no request
 //!   open. The context is created for use from any thread.
 //! - U3. Each handle is released once, by its wrapper, which keeps the handle's parent alive.
 //! - U4. A posted send or put owns everything that UCX may read, until UCX completes it.

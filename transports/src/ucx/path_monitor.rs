@@ -91,6 +91,7 @@ pub(super) async fn monitor_path(
                     .try_send(count)
                     .map_err(|_| TransportError::Malformed("a count that nobody asked for"))?,
             }
+            crate::tasks::yield_now().await;
         }
     };
     tokio::select! {

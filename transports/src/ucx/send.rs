@@ -12,7 +12,6 @@ use std::sync::{Arc, OnceLock};
 use kvferry_ucx_sys as sys;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, oneshot};
-use tokio::task::JoinHandle;
 
 use super::endpoint::Endpoint;
 use super::inbox::{Inbox, Label};
@@ -26,6 +25,7 @@ use crate::link::{Body, CONGESTED_BYTES, Carrier, MAX_HEADER_BYTES};
 use crate::memory::{
     AXES, Place, Region, Strided, check_bounds, gather, gather_raw, list_runs, total_len,
 };
+use crate::tasks::AbortHandle;
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
@@ -50,7 +50,7 @@ pub(super) struct Sender {
     pub(super) announce_pairing: Cell<bool>,
     /// Where UCX cannot wake the peer, a byte is written to this socket after each send.
     doorbell: Option<Rc<TcpStream>>,
-    watching: JoinHandle<()>,
+    watching: AbortHandle,
 }
 
 /// What UCX has yet to send.
@@ -85,7 +85,7 @@ impl Sender {
         (token, sent): (u64, Rc<SentFrames>),
         backlog_shrank: Rc<Notify>,
         doorbell: Option<Rc<TcpStream>>,
-        watching: JoinHandle<()>,
+        watching: AbortHandle,
     ) -> Self {
         let unsent = Rc::new(Unsent { backlog_shrank, ..Unsent::default() });
         // Over TCP the first frame announces the pairing, which starts UCX's own handshake.

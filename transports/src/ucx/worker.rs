@@ -5,9 +5,9 @@ use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::{Rc, Weak};
-use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
+use std::{slice, task};
 
 use foldhash::HashMap;
 use kvferry_ucx_sys as sys;
@@ -21,6 +21,7 @@ use super::requests::{Operation, Requests};
 use super::worker_handle::WorkerHandle;
 use super::{Context, Envelope};
 use crate::TransportError;
+use crate::activity::would_block;
 use crate::background::{self, DeferredDrop, Work};
 
 /// The one active-message id that all frames use.
@@ -207,7 +208,7 @@ impl Worker {
             return false;
         }
         self.close_unwanted();
-        // SAFETY: we are the engine thread (U2), and no handler calls this.
+        // SAFETY: this thread has the engine's loop (U2), and no handler calls this.
         let events = unsafe {
             let events = self.library().api().ucp_worker_progress(self.handle);
             self.requests.free_completed();
@@ -231,26 +232,24 @@ impl Worker {
         (0..DRAIN_POLLS).find(|_| !self.progress());
     }
 
-    /// Returns once `progress` has been called or may have something to do. The caller must bound
-    /// the wait, since not every such thing raises an event.
-    pub(crate) async fn wait_for_event(&self) {
-        let Some(events) = self.events.get().filter(|_| !self.is_stopped()) else { return };
+    /// Has the worker's next event wake `task`, and returns true if there is work already. The caller
+    /// must bound its sleep, since not all work raises an event.
+    pub(crate) fn arm(&self, task: &mut task::Context<'_>) -> bool {
+        let Some(events) = self.events.get().filter(|_| !self.is_stopped()) else { return true };
         // Readiness is cleared before arming, so that an event right after arming is not lost.
-        let _ = events
-            .try_io(Interest::READABLE, |_| Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
+        let _ = events.try_io(Interest::READABLE, |_| would_block());
         for _ in 0..ARM_ATTEMPTS {
-            // SAFETY: we are the engine thread (U2).
+            // SAFETY: this thread has the engine's loop (U2).
             if unsafe { self.library().api().ucp_worker_arm(self.handle) } == sys::UCS_OK {
                 break;
             }
             if self.progress() || self.is_stopped() {
-                return;
+                return true;
             }
         }
         // The shared-memory transport refuses to arm while our sends wait for a stalled receiver.
-        // The caller's timeout, which grows during the stall, then ends the wait.
-        let _ = events.readable().await;
-        self.note_activity();
+        // The caller's timeout, which grows during the stall, then ends the sleep.
+        events.poll_read_ready(task).is_ready()
     }
 }
 

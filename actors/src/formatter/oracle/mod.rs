@@ -197,8 +197,8 @@ fn whole(len: usize) -> [Strided<1>; 1] {
 
 fn region_of(bytes: &[u8], device: Option<&'static Device>) -> Region {
     let region = match device {
-        Some(device) => device.allocate(bytes.len(), crate::test_permit()).unwrap(),
-        None => Region::private(bytes.len(), crate::test_permit()).unwrap(),
+        Some(device) => device.allocate(bytes.len(), crate::test_permits().0).unwrap(),
+        None => Region::private(bytes.len(), crate::test_permits().0).unwrap(),
     };
     upload(bytes, &region, &whole(bytes.len())).unwrap();
     region

@@ -4,9 +4,8 @@
 //! scatters packed chunks. The verdict waits for both. That of a fetch waits for the store to enter
 //! its blocks.
 
-use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
-
 use super::{GRACE, TargetInput, TargetSession};
+use crate::actor::Context;
 use crate::protocol::Verdict;
 use crate::sessions::join::Joined;
 use crate::store::{Entered, Report};
@@ -34,10 +33,8 @@ impl TargetSession {
             deliveries.entry(self.id).and_modify(|route| route.receiver = None);
         }
         if let Some(gpu) = &self.gpu {
-            let scattered = gpu.scatter_queue.borrow().fence(self.since).passed().into_actor(self);
-            context.spawn(scattered.map(|result, _, context| {
-                context.notify(TargetInput::Scattered(result.err().map(Cause::from)))
-            }));
+            let scattered = gpu.scatter_queue.borrow().fence(self.since).passed();
+            context.notify_after(scattered, |it| TargetInput::Scattered(it.err().map(Cause::from)));
         }
         self.join.iter().for_each(|join| join.stop_if_needless(&remote));
         let Some(entering) = self.join.as_mut().and_then(|join| join.enter(&remote)) else {
@@ -45,9 +42,8 @@ impl TargetSession {
             return self.settle();
         };
         self.entering = true;
-        context.spawn(entering.into_actor(self).map(|entered, _, context| {
-            context.notify(TargetInput::Entered(entered.map(Box::new), remote))
-        }));
+        context
+            .notify_after(entering, |entered| TargetInput::Entered(entered.map(Box::new), remote));
     }
 
     pub(super) fn entered(&mut self, entered: Option<Entered>, mut remote: Verdict) {

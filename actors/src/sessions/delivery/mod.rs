@@ -7,16 +7,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture,
-};
+use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 use kvferry_transports::Link;
 use kvferry_transports::memory::Stores;
 use kvferry_transports::memory::cuda::Mark;
 
 use super::join::Join;
 use super::responder::{QuarantineGuard, Responder};
-use super::table::{GRACE, Registration, SessionTable};
+use super::table::{GRACE, LONG_BYTES, Registration, SessionTable};
+use crate::actor::{Actors, Context, LocalActor, Mailbox, Spawner};
 use crate::formatter::{BlockTable, Cost, Extent, Plan, Side, Slice};
 use crate::lanes::{Gpu, Gpus, PackedReceiver, checksum};
 use crate::ledger::Point;
@@ -34,6 +33,8 @@ use crate::{Cause, Lane};
 /// The services that deliveries use.
 pub(crate) struct TargetContext {
     pub(crate) settings: Arc<Settings>,
+    pub(crate) spawner: Rc<Spawner<TargetSession>>,
+    pub(crate) actors: Rc<Actors>,
     pub(crate) incarnation: u64,
     pub(crate) sessions: Rc<SessionTable>,
     pub(crate) router: Rc<Router>,
@@ -62,7 +63,7 @@ impl Delivery {
 }
 
 pub(crate) enum TargetInput {
-    RequestInfo,
+    RequestInfo(Result<Routes, Cause>),
     Format,
     Preprocess,
     /// The number is that of the source's leg.
@@ -84,12 +85,9 @@ impl actix::Message for TargetInput {
 pub(crate) struct TargetSession {
     services: Rc<TargetContext>,
     id: SessionId,
-    mailbox: Rc<Addr<Self>>,
     machine: TargetMachine,
     table: Arc<BlockTable>,
     extent: Extent,
-    /// Routes wait here for their input, since actix's messages must be `Send` and they are not.
-    routes: Option<Result<Routes, Cause>>,
     /// It is kept while its sources are being connected to.
     hint: Option<Arc<Hint>>,
     turn: u32,
@@ -130,22 +128,19 @@ impl TargetSession {
     /// A delivery that is `stopped` from the start asks nothing of its sources.
     pub(crate) fn launch(services: &Rc<TargetContext>, delivery: Delivery, stopped: Option<Cause>) {
         let Delivery { sources, table, mut join, lease, mut responder } = delivery;
-        let (pool, mut context) = (Arc::clone(lease.pool()), Context::new());
-        let mailbox = Rc::new(context.address());
-        stopped.into_iter().for_each(|cause| mailbox.do_send(TargetInput::Stop(cause)));
+        let (pool, context) = (lease.pool(), services.spawner.context());
+        stopped.into_iter().for_each(|cause| context.notify(TargetInput::Stop(cause)));
         let registration =
-            services.sessions.add_request(&responder, Rc::clone(&mailbox) as _, sources.as_deref());
+            services.sessions.add_request(&responder, context.address(), sources.as_deref());
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
         let (event, gpu) = (responder.after.take(), services.gpus.of(&pool.region));
         let mut session = Self {
             services: Rc::clone(services),
-            mailbox,
             id: SessionId { incarnation: services.incarnation, counter: responder.id() },
             machine: TargetMachine::new(extent.blocks()),
             extent,
             table,
-            routes: None,
             hint: None,
             turn: 0,
             legs: Vec::with_capacity(1),
@@ -162,7 +157,7 @@ impl TargetSession {
             registration,
         };
         if event.is_none() {
-            session.route(sources, &mut context);
+            session.route(sources, &context);
         } else {
             context.spawn(services.gpus.after(event).into_actor(&session).map(
                 |happened, session, context| match happened {
@@ -175,37 +170,27 @@ impl TargetSession {
             ));
         }
         if let Some(copying) = copying {
-            let copied = |report, _: &mut Self, context: &mut Context<Self>| {
-                context.notify(TargetInput::Copied(Box::new(report)))
-            };
-            context.spawn(copying.report().into_actor(&session).map(copied));
+            context.notify_after(copying.report(), |report| TargetInput::Copied(Box::new(report)));
         }
         context.run(session);
     }
 
-    fn route(&mut self, sources: Option<Arc<Hint>>, context: &mut Context<Self>) {
+    fn route(&mut self, sources: Option<Arc<Hint>>, context: &Context<Self>) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         match self.services.router.route(sources.as_ref(), pool) {
-            Routing::Known(routes) => self.take_routes(Ok(routes)),
+            Routing::Known(routes) => context.notify(TargetInput::RequestInfo(Ok(routes))),
             Routing::Pending(routing) => {
                 self.hint = sources;
-                context.spawn(
-                    routing.into_actor(self).map(|routes, session, _| session.take_routes(routes)),
-                );
+                context.notify_after(routing, TargetInput::RequestInfo);
             }
         }
     }
 
-    fn take_routes(&mut self, routes: Result<Routes, Cause>) {
-        (self.routes, self.hint) = (Some(routes), None);
-        self.mailbox.do_send(TargetInput::RequestInfo);
-    }
-
-    fn request_info(&mut self, context: &mut Context<Self>) {
-        let Routes { turn, sources } = match self.routes.take() {
-            Some(Ok(routes)) => routes,
-            Some(Err(cause)) => return self.machine.abort(cause),
-            None => return,
+    fn request_info(&mut self, routes: Result<Routes, Cause>, context: &Context<Self>) {
+        self.hint = None;
+        let Routes { turn, sources } = match routes {
+            Ok(routes) => routes,
+            Err(cause) => return self.machine.abort(cause),
         };
         let Some(lease) = self.lease.as_ref().filter(|_| self.machine.is_routing()) else { return };
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
@@ -220,11 +205,8 @@ impl TargetSession {
         // A request may be 32 MiB, so a burst of them must not pile up unsent (S8).
         let mut links = sources.iter().map(|source| &source.connection.link);
         if let Some(room) = links.find(|link| link.is_congested()).map(Link::uncongested) {
-            let retry = move |(), session: &mut Self, _: &mut _| {
-                session.take_routes(Ok(Routes { turn, sources }));
-            };
-            context.spawn(room.into_actor(self).map(retry));
-            return;
+            let retry = move |()| TargetInput::RequestInfo(Ok(Routes { turn, sources }));
+            return context.notify_after(room, retry);
         }
         self.machine.requested(sources.iter().map(|Source { connection, share, lane, .. }| {
             let owes_state = self.table.wants_state(&self.services.settings.model, share);
@@ -243,7 +225,7 @@ impl TargetSession {
                 trace: self.responder.context,
                 stored: self.responder.stored,
             }));
-            self.add_route(&source.connection, leg);
+            self.add_route(&source.connection, leg, context);
             if source.share.is_silent() {
                 self.silent.push(source.connection);
                 continue;
@@ -262,8 +244,8 @@ impl TargetSession {
         self.responder.record.stamp(Point::RequestInfo);
     }
 
-    fn add_route(&self, connection: &Connection, leg: usize) {
-        let route = Route::new(Rc::clone(&self.mailbox) as _, leg);
+    fn add_route(&self, connection: &Connection, leg: usize, context: &Context<Self>) {
+        let route = Route::new(context.address(), leg);
         connection.deliveries.borrow_mut().insert(self.id, route);
     }
 
@@ -292,10 +274,13 @@ impl TargetSession {
         self.machine.formatted();
     }
 
-    /// No chunk can arrive before this, since actix empties the mailbox in the poll that sent the requests.
+    /// No chunk can arrive before this, since it runs in the turn that sent the requests.
     fn preprocess(&mut self) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
-        let stores = Stores::for_transfer(self.bytes(u32::MAX, true));
+        let bytes = self.bytes(u32::MAX, true);
+        let stores = Stores::for_transfer(bytes);
+        let is_direct = self.legs.iter().all(|leg| leg.lane != Lane::Packed);
+        self.registration.set_waits_long(is_direct && bytes >= LONG_BYTES);
         // Whatever lane was agreed, a source may find that its pool needs the packed one.
         for leg in &self.legs {
             let receiver = leg.plan.clone().map(|plan| {
@@ -391,7 +376,7 @@ impl TargetSession {
             self.services.proof.clone().seek(source.address, Rc::clone(&source.connection));
         context.spawn(seeking.into_actor(self).map(move |reconnected, session, context| {
             if let Some(connection) = reconnected {
-                session.add_route(&connection, leg);
+                session.add_route(&connection, leg, context);
                 session.legs[leg].source.connection = connection;
                 session.send(leg, &Message::Probe { session: session.id, cause: Cause::Cancelled });
             } else {
@@ -407,12 +392,12 @@ impl TargetSession {
         }
         while let Some(action) = self.machine.next_action() {
             match action {
-                TargetAction::Format => self.mailbox.do_send(TargetInput::Format),
-                TargetAction::Preprocess => self.mailbox.do_send(TargetInput::Preprocess),
+                TargetAction::Format => context.notify(TargetInput::Format),
+                TargetAction::Preprocess => context.notify(TargetInput::Preprocess),
                 TargetAction::Postprocess(verdict) => {
-                    self.mailbox.do_send(TargetInput::Postprocess(verdict))
+                    context.notify(TargetInput::Postprocess(verdict))
                 }
-                TargetAction::LiftQuarantine => self.mailbox.do_send(TargetInput::LiftQuarantine),
+                TargetAction::LiftQuarantine => context.notify(TargetInput::LiftQuarantine),
                 TargetAction::Grant(leg) => self.send(leg, &Message::Grant { session: self.id }),
                 TargetAction::Probe(leg, cause) => {
                     self.send(leg, &Message::Probe { session: self.id, cause })
@@ -426,15 +411,15 @@ impl TargetSession {
     }
 }
 
-impl Inbox<Cause> for Addr<TargetSession> {
+impl Inbox<Cause> for Mailbox<TargetSession> {
     fn tell(&self, cause: Cause) {
-        self.do_send(TargetInput::Stop(cause));
+        self.send(TargetInput::Stop(cause));
     }
 }
 
-impl Inbox<(usize, FromSource)> for Addr<TargetSession> {
+impl Inbox<(usize, FromSource)> for Mailbox<TargetSession> {
     fn tell(&self, (leg, event): (usize, FromSource)) {
-        self.do_send(TargetInput::Source(leg, event));
+        self.send(TargetInput::Source(leg, event));
     }
 }
 
@@ -442,12 +427,16 @@ impl Actor for TargetSession {
     type Context = Context<Self>;
 }
 
+impl LocalActor for TargetSession {
+    type Input = TargetInput;
+}
+
 impl Handler<TargetInput> for TargetSession {
     type Result = ();
 
     fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
         let step = || match input {
-            TargetInput::RequestInfo => self.request_info(context),
+            TargetInput::RequestInfo(routes) => self.request_info(routes, context),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::Source(leg, event) => self.receive(leg, event),

@@ -1,10 +1,7 @@
-//! The source actor's inputs, and the handle through which the matcher and the scheduler send them.
-
-use std::cell::RefCell;
-
-use actix::Addr;
+//! The source actor's inputs, and the ways in which the matcher and the scheduler send them.
 
 use super::SourceSession;
+use crate::actor::Mailbox;
 use crate::peers::{Inbox, PeerRequest};
 use crate::protocol::OfferEvent;
 use crate::sessions::offer::OfferUpdate;
@@ -13,8 +10,7 @@ use crate::trace::TraceContext;
 
 /// A number is that of a leg.
 pub(crate) enum SourceInput {
-    /// Takes in the requests that the handle holds.
-    RequestInfo,
+    RequestInfo(PeerRequest),
     Format(usize),
     Preprocess(usize),
     Transmit(usize),
@@ -33,48 +29,40 @@ impl actix::Message for SourceInput {
     type Result = ();
 }
 
-pub(crate) struct OfferHandle {
-    pub(super) mailbox: Addr<SourceSession>,
-    /// Requests wait here for the session, since actix's messages must be `Send` and they are not.
-    pub(super) requests: RefCell<Vec<PeerRequest>>,
-}
+pub(crate) type OfferHandle = Mailbox<SourceSession>;
 
 impl OfferHandle {
     pub(crate) fn serve(&self, request: PeerRequest) {
-        if request.silent {
-            request
-                .info
-                .trace
-                .inspect(|&trace| self.mailbox.do_send(SourceInput::IdleReplica(trace)));
-        } else {
-            self.requests.borrow_mut().push(request);
-            self.mailbox.do_send(SourceInput::RequestInfo);
+        match (request.silent, request.info.trace) {
+            (false, _) => self.send(SourceInput::RequestInfo(request)),
+            (true, Some(trace)) => self.send(SourceInput::IdleReplica(trace)),
+            (true, None) => {}
         }
     }
 }
 
 impl Inbox<OfferEvent> for OfferHandle {
     fn tell(&self, event: OfferEvent) {
-        self.mailbox.do_send(SourceInput::Event(event));
+        self.send(SourceInput::Event(event));
     }
 }
 
 impl Inbox<OfferUpdate> for OfferHandle {
     fn tell(&self, update: OfferUpdate) {
-        self.mailbox.do_send(SourceInput::Update(update));
+        self.send(SourceInput::Update(update));
     }
 }
 
 impl Scheduled for OfferHandle {
     fn transmit(&self, leg: usize) {
-        self.mailbox.do_send(SourceInput::Transmit(leg));
+        self.send(SourceInput::Transmit(leg));
     }
 
     fn postprocess(&self) {
-        self.mailbox.do_send(SourceInput::Postprocess);
+        self.send(SourceInput::Postprocess);
     }
 
     fn has_ended(&self) -> bool {
-        !self.mailbox.connected()
+        !self.is_open()
     }
 }

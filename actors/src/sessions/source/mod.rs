@@ -9,17 +9,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::{Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 
 use super::offer::{Offer, OfferUpdate};
 use super::responder::Responder;
 use super::scheduling::Scheduling;
 use super::store_source::StoreSource;
 use super::table::{Registration, SessionTable};
+use crate::actor::{Context, LocalActor, Spawner};
 use crate::formatter::{BlockTable, Slice};
 use crate::lanes::{Gpus, Outbound, Pairing, Scratch};
 use crate::ledger::{Ledger, Point};
-use crate::peers::Requester;
+use crate::peers::{PeerRequest, Requester};
 use crate::pool::{Lease, PoolCore};
 use crate::protocol::{Demand, LegEvent, Matcher, NewOffer, OfferEvent};
 use crate::protocol::{SourceAction, SourceMachine, Supply, Turn};
@@ -40,6 +41,7 @@ pub(crate) type SourceMatcher = Matcher<Requester, Rc<OfferHandle>>;
 /// The services that source sessions use.
 pub(crate) struct SourceContext {
     pub(crate) settings: Arc<Settings>,
+    pub(crate) spawner: Rc<Spawner<SourceSession>>,
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) sessions: Rc<SessionTable>,
     pub(crate) matcher: RefCell<SourceMatcher>,
@@ -75,9 +77,8 @@ impl SourceSession {
         Offer { table, pins, payload, responder }: Offer,
         store_source: Option<StoreSource>,
     ) -> NewOffer<Rc<OfferHandle>> {
-        let context = Context::new();
-        let handle =
-            Rc::new(OfferHandle { mailbox: context.address(), requests: RefCell::default() });
+        let context = services.spawner.context();
+        let handle = context.address();
         let (id, request_id) = (responder.id(), responder.request_id.as_str().into());
         let streamed_layers = if payload.is_some() { 0 } else { services.settings.model.layers() };
         let mut session = Self {
@@ -100,28 +101,26 @@ impl SourceSession {
         NewOffer { id, handle, request_id, table }
     }
 
-    fn request_info(&mut self) {
-        for request in self.handle.requests.take() {
-            self.responder.record.started_by(request.arrived);
-            self.responder.record.stamp(Point::RequestInfo);
-            self.responder.trace(|record| record.counterparts.push(counterpart(&request)));
-            let leg = Leg::new(request);
-            let info = &leg.request.info;
-            self.machine.add_leg(Demand {
-                layers: leg.share.layers.clone(),
-                blocks: leg.extent.blocks(),
-                state: info.table.wants_state(&self.services.settings.model, &leg.share),
-                needs_grant: info.lane == Lane::Put && leg.request.peer.peer.has_version_2(),
-            });
-            let (ours, theirs) = (self.table.key_tokens, info.table.key_tokens);
-            if ours != theirs && !info.table.keys.is_empty() {
-                let reason = format!(
-                    "the source's keys name {ours} tokens each, not {theirs}; say so with \
-                     `Blocks::key_tokens` at the target"
-                );
-                self.machine.stop_leg(self.legs.len(), Cause::Refused(reason));
-            }
-            self.legs.push(leg);
+    fn request_info(&mut self, request: PeerRequest) {
+        self.responder.record.started_by(request.arrived);
+        self.responder.record.stamp(Point::RequestInfo);
+        self.responder.trace(|record| record.counterparts.push(counterpart(&request)));
+        self.legs.push(Leg::new(request));
+        let (index, leg) = (self.legs.len() - 1, &self.legs[self.legs.len() - 1]);
+        let info = &leg.request.info;
+        self.machine.add_leg(Demand {
+            layers: leg.share.layers.clone(),
+            blocks: leg.extent.blocks(),
+            state: info.table.wants_state(&self.services.settings.model, &leg.share),
+            needs_grant: info.lane == Lane::Put && leg.request.peer.peer.has_version_2(),
+        });
+        let (ours, theirs) = (self.table.key_tokens, info.table.key_tokens);
+        if ours != theirs && !info.table.keys.is_empty() {
+            let reason = format!(
+                "the source's keys name {ours} tokens each, not {theirs}; say so with \
+                 `Blocks::key_tokens` at the target"
+            );
+            self.machine.stop_leg(index, Cause::Refused(reason));
         }
     }
 
@@ -132,7 +131,7 @@ impl SourceSession {
         let gpu = self.services.gpus.of(&source.region);
         let pairing = Pairing { shards, source, gpu, target, share, request: &request.info };
         if let Some(mapping) = Outbound::mapping(&pairing) {
-            return self.tell_after(mapping, SourceInput::Format(leg), context);
+            return context.notify_after(mapping, move |_| SourceInput::Format(leg));
         }
         #[cfg(test)]
         assert_ne!(self.responder.request_id, "panic at the source");
@@ -209,11 +208,10 @@ impl SourceSession {
             OfferUpdate::After(event) => {
                 self.postponed.push_back(OfferUpdate::After(event.clone()));
                 self.services.scheduling.wake_loop();
-                let happened = self.services.gpus.after(Some(event)).into_actor(self);
-                context.spawn(happened.map(|happened, _, context| {
-                    let failed = |cause| SourceInput::Event(OfferEvent::Stop(cause));
-                    context.notify(happened.map_or_else(failed, |()| SourceInput::EventHappened));
-                }));
+                let failed = |cause| SourceInput::Event(OfferEvent::Stop(cause));
+                context.notify_after(self.services.gpus.after(Some(event)), move |happened| {
+                    happened.map_or_else(failed, |()| SourceInput::EventHappened)
+                });
                 return;
             }
             OfferUpdate::Blocks(table, pins) => {
@@ -237,9 +235,8 @@ impl SourceSession {
             self.responder.note(|| Event::Stopped(cause.clone()));
         }
         if let OfferEvent::Stop(_) = event {
-            // A failed CUDA event stops the offer without the matcher, and ahead of the mailbox.
+            // A failed CUDA event stops the offer without the matcher.
             self.services.matcher.borrow_mut().close_offer(self.responder.id());
-            self.request_info();
         }
         self.machine.handle(event);
     }
@@ -260,19 +257,11 @@ impl SourceSession {
         self.pool = None;
     }
 
-    fn tell_after(
-        &self,
-        event: impl Future + 'static,
-        input: SourceInput,
-        context: &mut Context<Self>,
-    ) {
-        context.spawn(event.into_actor(self).map(|_, _, context| context.notify(input)));
-    }
-
     fn await_room(&mut self, leg: usize, context: &mut Context<Self>) {
         let link = &self.legs[leg].request.peer.link;
         if link.is_congested() {
-            return self.tell_after(link.uncongested(), SourceInput::Uncongested(leg), context);
+            return context
+                .notify_after(link.uncongested(), move |()| SourceInput::Uncongested(leg));
         }
         self.machine.has_room(leg);
     }
@@ -293,7 +282,7 @@ impl SourceSession {
                 }
             }));
         } else if starting && self.services.scheduling.is_idle() {
-            self.handle.mailbox.do_send(SourceInput::Transmit(index));
+            context.notify(SourceInput::Transmit(index));
         } else {
             self.queue_for_turn(index);
         }
@@ -339,10 +328,8 @@ impl SourceSession {
 
     fn act(&mut self, action: SourceAction, context: &mut Context<Self>) {
         match action {
-            SourceAction::Format(leg) => self.handle.mailbox.do_send(SourceInput::Format(leg)),
-            SourceAction::Preprocess(leg) => {
-                self.handle.mailbox.do_send(SourceInput::Preprocess(leg))
-            }
+            SourceAction::Format(leg) => context.notify(SourceInput::Format(leg)),
+            SourceAction::Preprocess(leg) => context.notify(SourceInput::Preprocess(leg)),
             SourceAction::AskForGrant(leg) => {
                 let session = self.legs[leg].request.info.session;
                 self.legs[leg].send(&Message::ReadyToWrite { session });
@@ -388,14 +375,14 @@ impl Actor for SourceSession {
     type Context = Context<Self>;
 }
 
+impl LocalActor for SourceSession {
+    type Input = SourceInput;
+}
+
 impl Handler<SourceInput> for SourceSession {
     type Result = ();
 
     fn handle(&mut self, input: SourceInput, context: &mut Context<Self>) {
-        // actix drains the mailbox of an actor that is unwinding, and a second panic would abort.
-        if std::thread::panicking() {
-            return;
-        }
         let discarded = match input {
             SourceInput::Event(OfferEvent::Leg(leg, LegEvent::Discard(_))) => Some(leg),
             _ => None,
@@ -406,7 +393,7 @@ impl Handler<SourceInput> for SourceSession {
                 context.stop();
             }
             _ if self.machine.has_ended() => {}
-            SourceInput::RequestInfo => self.request_info(),
+            SourceInput::RequestInfo(request) => self.request_info(request),
             SourceInput::Format(leg) => self.format(leg, context),
             SourceInput::Preprocess(leg) => self.preprocess(leg),
             SourceInput::Transmit(leg) => self.transmit(leg),
@@ -437,7 +424,11 @@ impl Drop for SourceSession {
         self.release_pins();
         if !self.machine.has_ended() {
             // Only a panic gets here.
-            self.legs.extend(self.handle.requests.take().into_iter().map(Leg::new));
+            for input in self.handle.take_unhandled() {
+                if let SourceInput::RequestInfo(request) = input {
+                    self.legs.push(Leg::new(request));
+                }
+            }
             for Leg { request, .. } in &self.legs {
                 let cause = Cause::Internal("the source's session panicked".into());
                 refuse(&request.peer, request.info.session, cause, false);

@@ -10,7 +10,7 @@ use kvferry::{Group, Lane, Parallelism, TraceLevel};
 use serde::Serialize;
 
 use crate::Failure;
-use crate::engine_options::{EngineOptions, Memory, is_a_rank};
+use crate::engine_options::{EngineOptions, Memory, ProgressChoice, is_a_rank};
 use crate::failure::print;
 use crate::launch::Ranks;
 use crate::memory::{check_memory, peak_bytes};
@@ -73,6 +73,7 @@ struct Report {
     workload: Workload,
     path: Path,
     memory: Memory,
+    progress: ProgressChoice,
     transport: String,
     lane: String,
     route: String,
@@ -175,6 +176,7 @@ impl Report {
             workload: args.workload,
             path: args.path,
             memory: args.engine.memory,
+            progress: args.engine.progress,
             transport: sent.transport.to_string(),
             lane: sent.lane.to_string(),
             route: sent.route.clone(),

@@ -48,6 +48,9 @@ pub(super) fn serve(work: &Work, group: &mut Group, ends: &[End]) -> Result<(), 
         let (engine, pool, _) = &ends[end];
         let offer = engine.offer(request.to_string(), work.blocks(pool, request, SOURCE))?;
         group.barrier()?;
+        if work.source_polls {
+            offer.wait_timeout(Duration::MAX);
+        }
         group.barrier()?;
         // Only one rank of a wider target group runs, so the offer would wait for the others.
         if work.target_tp > 1 {
@@ -89,6 +92,10 @@ fn time_each(work: &Work, group: &mut Group, ends: &[End]) -> Result<Timed, Fail
         let outcome = engine.deliver(id, blocks)?.wait();
         let time = started.elapsed().as_secs_f64() * 1e6;
         times[end].extend((request >= work.warm_ups).then_some(time));
+        if work.source_polls && work.target_tp > 1 {
+            // The source is waiting for an offer that the other ranks will never claim.
+            engine.abort(&outcome.request_id)?;
+        }
         last = Some(succeeded(outcome)?);
         group.barrier()?;
     }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::Args;
 use crate::cache;
+use crate::engine_options::ProgressChoice;
 
 pub(super) const SOURCE: u32 = 0;
 pub(super) const TARGET: u32 = 1;
@@ -38,6 +39,8 @@ pub(super) struct Work {
     pub(super) target_tp: u32,
     pub(super) in_flight: u32,
     pub(super) has_bulk: bool,
+    /// Whether the source's own thread serves each request, by waiting for its offer.
+    pub(super) source_polls: bool,
     /// The slots from which each of the requests in flight draws its own.
     slots_each: u32,
     pub(super) warm_ups: u64,
@@ -85,6 +88,7 @@ impl Work {
             target_tp,
             in_flight: args.in_flight,
             has_bulk: args.beside_llama,
+            source_polls: args.engine.progress == ProgressChoice::Caller,
             slots_each: if as_the_peers { (2 * blocks).max(16) } else { blocks + 1 },
             warm_ups,
             requests: warm_ups + args.requests.unwrap_or(requests * u64::from(args.in_flight)),
