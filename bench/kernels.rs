@@ -35,7 +35,7 @@ fn main() {
         {
             let mut copy_pool = CopyPool::new(threads);
             group.bench_function(format!("copy, {stores:?}, {threads} threads"), |bencher| {
-                bencher.iter(|| copy_pool.copy([&spread, &whole], &pairs, stores).unwrap());
+                bencher.iter(|| copy_pool.copy([&spread, &whole], &pairs, stores, None).unwrap());
             });
         }
         let boxes: Vec<_> = from.iter().map(|&place| Strided::new(run, counts, [place])).collect();

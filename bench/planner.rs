@@ -65,7 +65,7 @@ fn table(seed: u64) -> BlockTable {
         keys,
         key_tokens: BLOCK,
         tokens: 0..TOKENS,
-        slots: vec![Some(slots)],
+        slots: [Some(slots.into())].into(),
         windows_from: 0,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kvferry_actors::engine::{Handle, RequestOptions};
 use kvferry_actors::errors::check_limit;
-use kvferry_actors::formatter::{BlockTable, Keys};
+use kvferry_actors::formatter::{BlockTable, Keys, SlotList, SlotTable};
 use kvferry_actors::limits;
 use kvferry_actors::pool::Lease;
 use kvferry_transports::memory::cuda::Event;
@@ -22,11 +22,11 @@ pub(crate) type Pinned = (Arc<BlockTable>, Arc<Lease>);
 pub struct Blocks {
     pub(crate) pool: Pool,
     keys: Keys,
-    slots: Vec<u32>,
+    slots: SlotList,
     tokens: Option<Range<u32>>,
     key_tokens: Option<u32>,
     windows_from: u32,
-    components: Vec<(String, Option<Vec<u32>>)>,
+    components: Vec<(String, Option<SlotList>)>,
     payload: Vec<u8>,
     pub(crate) after: Option<Event>,
 }
@@ -132,7 +132,7 @@ impl Blocks {
         let key_tokens = self.key_tokens.unwrap_or(core.block_tokens());
         let tokens = self.tokens.unwrap_or(0..key_tokens.saturating_mul(self.keys.len() as u32));
         let paged = core.model().components().iter().map(|c| c.retention() == Retention::Paged);
-        let mut slots: Vec<_> = paged.map(|paged| paged.then(|| self.slots.clone())).collect();
+        let mut slots: SlotTable = paged.map(|paged| paged.then(|| self.slots.clone())).collect();
         for (name, own) in self.components {
             slots[core.component(&name)?] = own;
         }
@@ -154,6 +154,6 @@ pub(crate) fn checked_payload(payload: Vec<u8>) -> Result<Vec<u8>, Error> {
 }
 
 /// Stops just past the limit, which submitting then reports.
-fn bounded(slots: impl IntoIterator<Item = u32>) -> Vec<u32> {
+fn bounded(slots: impl IntoIterator<Item = u32>) -> SlotList {
     slots.into_iter().take(limits::BLOCKS + 1).collect()
 }

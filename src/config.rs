@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_actors::Authentication;
 use kvferry_actors::engine::Settings;
+use kvferry_actors::errors::check_limit;
+use kvferry_actors::{Authentication, limits};
 use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
 use opentelemetry::global::BoxedTracer;
@@ -37,6 +38,7 @@ pub struct Config {
     timeout: Duration,
     max_sessions: usize,
     copy_threads: Option<usize>,
+    tcp_streams: Option<usize>,
     net_devices: Option<String>,
     cpus: Vec<usize>,
     pub(crate) store: Option<StoreConfig>,
@@ -58,6 +60,7 @@ impl Config {
             timeout: Duration::from_secs(60),
             max_sessions: 16_384,
             copy_threads: None,
+            tcp_streams: None,
             net_devices: None,
             cpus: Vec::new(),
             store: None,
@@ -92,8 +95,9 @@ impl Config {
         Self { authentication: Some(Authentication::Anyone), ..self }
     }
 
-    /// Insists on one transport. By default the engine takes UCX if it starts, and otherwise the
-    /// built-in TCP, with the reason in [`Engine::fallback`](crate::Engine::fallback).
+    /// Insists on one transport. By default a peer gets UCX if that has shared memory or RDMA to it,
+    /// and otherwise the built-in TCP. If UCX does not start at all, the reason is in
+    /// [`Engine::fallback`](crate::Engine::fallback).
     pub fn transport(self, transport: Transport) -> Self {
         Self { transport: Some(transport), ..self }
     }
@@ -105,7 +109,7 @@ impl Config {
     }
 
     /// Compares a CRC-32 of each chunk between the two pools, in every transfer to or from this
-    /// engine. Off by default, since each end then reads every byte once more.
+    /// engine. Off by default, since each end then reads every byte again from its cache.
     pub fn checksums(self, checksums: bool) -> Self {
         Self { checksums, ..self }
     }
@@ -128,10 +132,18 @@ impl Config {
         Self { max_sessions: sessions, ..self }
     }
 
-    /// Threads that share a large copy on the mapped lane, the engine's own included. Defaults to
-    /// the number of cores, up to 4. They run only during such a copy.
+    /// Threads that share a large copy: on the mapped lane, the one in the engine's loop included,
+    /// and on the read lane for each source. Defaults to the number of cores, up to 4. They run only
+    /// during such a copy.
     pub fn copy_threads(self, threads: usize) -> Self {
         Self { copy_threads: Some(threads), ..self }
+    }
+
+    /// Sockets, with a thread each, over which the built-in TCP transport stripes large transfers.
+    /// Defaults to [`copy_threads`](Self::copy_threads), and is at most 16. Two engines take the
+    /// smaller of their numbers. With 0, everything shares one socket and the engine's loop.
+    pub fn tcp_streams(self, streams: usize) -> Self {
+        Self { tcp_streams: Some(streams), ..self }
     }
 
     /// The network devices for UCX, as in `mlx5_0:1,mlx5_1:1`, in place of `UCX_NET_DEVICES`. Name
@@ -214,6 +226,8 @@ impl Config {
         };
         let copy_threads =
             self.copy_threads.unwrap_or_else(|| cores().min(DEFAULT_MAX_COPY_THREADS));
+        let tcp_streams = self.tcp_streams.unwrap_or(copy_threads.min(limits::TCP_STREAMS));
+        check_limit("TCP streams (`Config::tcp_streams`)", tcp_streams, limits::TCP_STREAMS)?;
 
         let telemetry = Telemetry::new(self.telemetry, shard.rank())?;
         let trace_level = telemetry.as_deref().map(Telemetry::level).unwrap_or_default();
@@ -237,6 +251,7 @@ impl Config {
             timeout,
             max_sessions,
             copy_threads,
+            tcp_streams,
             net_devices: self.net_devices,
             cpus: self.cpus,
             trace_level,

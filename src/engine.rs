@@ -12,10 +12,11 @@ use kvferry_actors::limits;
 use kvferry_transports::background::serves_a_queue;
 
 use crate::provider::Provider;
+use crate::shared_buffer::SharedBuffers;
 use crate::telemetry::Telemetry;
 use crate::{
     Blocks, Claim, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request,
-    RequestSpan, Shard, SilentSource, Stats, Strides, Tier, Transfer,
+    RequestSpan, Shard, SharedBuffer, SilentSource, Stats, Strides, Tier, Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -28,6 +29,7 @@ pub struct Engine {
     handle: Handle,
     thread: Option<JoinHandle<()>>,
     provider: OnceLock<Provider>,
+    buffers: SharedBuffers,
     telemetry: Option<Arc<Telemetry>>,
 }
 
@@ -37,7 +39,8 @@ impl Engine {
         let store = config.store.take();
         let (settings, telemetry) = config.resolve()?;
         let (handle, thread) = Handle::start(settings)?;
-        let engine = Self { handle, thread: Some(thread), provider: OnceLock::new(), telemetry };
+        let (provider, buffers) = Default::default();
+        let engine = Self { handle, thread: Some(thread), provider, buffers, telemetry };
         store.iter().try_for_each(|store| engine.handle.open_store(store))?;
         engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
         Ok(engine)
@@ -104,6 +107,13 @@ impl Engine {
         Pool::allocate(&self.handle, spec)
     }
 
+    /// Allocates host memory for the caller's own tensors, in any layout. A pool that is
+    /// [registered](Self::register) wholly within such buffers of this engine is as fast as one
+    /// from [`allocate`](Self::allocate), since sources on this host can map it.
+    pub fn allocate_shared(&self, bytes: usize) -> Result<SharedBuffer, Error> {
+        Ok(self.buffers.add(self.handle.allocate(bytes as u64, None)?, bytes))
+    }
+
     /// Makes a pool of memory that the caller owns, on the host or the spec's device.
     ///
     /// `locate` gives the address and strides of each [`Plane`] of this rank. For memory in the
@@ -129,7 +139,7 @@ impl Engine {
         locate: impl FnMut(&Plane) -> (*mut u8, Strides),
     ) -> Result<Pool, Error> {
         // SAFETY: the caller makes the same promises to us.
-        unsafe { Pool::register(&self.handle, spec, owner, locate) }
+        unsafe { Pool::register((&self.handle, &self.buffers), spec, owner, locate) }
     }
 
     /// Pins `blocks` for the target ranks that ask for `request`, before or after this call.

@@ -29,6 +29,7 @@ mod plan;
 mod pool;
 mod provider;
 mod request;
+mod shared_buffer;
 mod slot_release;
 mod stream;
 mod telemetry;
@@ -55,6 +56,7 @@ pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
 pub use provider::PinRequest;
 pub use request::Request;
+pub use shared_buffer::SharedBuffer;
 pub use slot_release::SlotRelease;
 pub use stream::OfferStream;
 pub use telemetry::RequestSpan;
@@ -65,4 +67,5 @@ const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
     shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, SlotRelease, Error)>();
+    shareable::<SharedBuffer>();
 };

@@ -11,6 +11,7 @@ use kvferry_actors::pool::PoolCore;
 use kvferry_transports::memory::cuda::refuse_device_memory;
 use kvferry_transports::memory::{Region, Span};
 
+use crate::shared_buffer::{SharedBuffers, addresses as addresses_of};
 use crate::{Error, Plane, PoolSpec, Strides};
 
 /// Slots that blocks are offered from and delivered into. Clones share the memory.
@@ -59,14 +60,14 @@ impl Pool {
         let region = engine.allocate(len, device_of(spec))?;
         let base = region.spans()[0].start.expose_provenance().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
-        let arrangement = arrange(model, spec, &planes, &addresses, Some(base..base + len))?;
+        let arrangement = arrange(model, spec, &planes, &addresses, &[addresses_of(&region)])?;
         Ok(Self::new(engine, region, arrangement, planes, addresses))
     }
 
     /// # Safety
     /// As for [`Engine::register`](crate::Engine::register).
     pub(crate) unsafe fn register(
-        engine: &Handle,
+        (engine, buffers): (&Handle, &SharedBuffers),
         spec: &PoolSpec,
         owner: impl Any + Send + Sync,
         mut locate: impl FnMut(&Plane) -> (*mut u8, Strides),
@@ -78,7 +79,15 @@ impl Pool {
             (address, plane.strides) = locate(plane);
             addresses.push(address.expose_provenance() as u64);
         }
-        let arrangement = arrange(model, spec, &planes, &addresses, None)?;
+        let arrangement = arrange(model, spec, &planes, &addresses, &[])?;
+        let holders = buffers.holding(arrangement.spans.iter().cloned());
+        if !holders.is_empty() && device_of(spec).is_none() {
+            let spans: Vec<_> = holders.iter().map(|buffer| addresses_of(buffer)).collect();
+            let arrangement = arrange(model, spec, &planes, &addresses, &spans)?;
+            // SAFETY: the engine touches only the planes' own bytes, for which the caller promises M3.
+            let region = unsafe { Region::joined(holders, owner) };
+            return Ok(Self::new(engine, region, arrangement, planes, addresses));
+        }
         let spans = arrangement.spans.iter().map(|span| {
             let start = NonNull::with_exposed_provenance(NonZero::new(span.start as usize)?);
             Some(Span { start, len: (span.end - span.start) as usize })

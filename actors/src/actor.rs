@@ -14,6 +14,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use actix::{ActorContext, ActorFuture, ActorState, Handler, Message};
+use kvferry_transports::memory::prefetch;
 use kvferry_transports::tasks::{self, AbortHandle};
 use slab::Slab;
 
@@ -118,12 +119,20 @@ impl<A: LocalActor> Mailbox<A> {
         }
         inputs.push_back(input);
         if !self.is_due.replace(true) {
+            prefetch(self);
             self.spawner.actors.ready.borrow_mut().push_back(self.key);
         }
     }
 
     pub(crate) fn is_open(&self) -> bool {
         self.state.get().alive()
+    }
+
+    /// Calls the actor ahead of its mailbox, for input that cannot wait there. `None` if it has
+    /// stopped. It must not be running.
+    pub(crate) fn visit<T>(&self, call: impl FnOnce(&mut A) -> T) -> Option<T> {
+        prefetch(self);
+        self.actor.borrow_mut().as_mut().filter(|_| self.is_open()).map(call)
     }
 
     /// What an actor that is being dropped has left in its mailbox.

@@ -44,6 +44,7 @@ pub use ledger::{
 };
 pub use protocol::{Authentication, Prover, Trial};
 pub use store::{Claim, StoreConfig};
+use vocabulary::RequestId;
 pub use vocabulary::{Cause, Lane, Progress, Status, Transport};
 pub use wire::decode;
 

@@ -18,6 +18,10 @@ pub const REQUEST_ID_BYTES: usize = 1024;
 pub const PAYLOAD_BYTES: usize = 1 << 20;
 /// Ranks in a group.
 pub const RANKS: usize = 4096;
+/// Bytes in a chunk that a target reads for itself.
+pub(crate) const READ_CHUNK_BYTES: usize = 8 << 20;
+/// Data streams of a link over the built-in TCP transport.
+pub const TCP_STREAMS: usize = 16;
 /// Pools that one peer may announce.
 pub(crate) const POOLS: usize = 1024;
 /// Bytes in all the requests that wait for offers.

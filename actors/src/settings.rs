@@ -25,6 +25,7 @@ pub struct Settings {
     pub timeout: Duration,
     pub max_sessions: usize,
     pub copy_threads: usize,
+    pub tcp_streams: usize,
     pub net_devices: Option<String>,
     pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,

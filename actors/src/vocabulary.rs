@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Mismatch;
 
+/// A request id. A short one is stored inline, and a copy of a long one shares its bytes.
+pub(crate) type RequestId = smol_str::SmolStr;
+
 /// How much of a request arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -131,6 +134,10 @@ pub enum Lane {
     /// One-sided writes into the target's pool, then a flush. It is chosen where UCX has RDMA to the
     /// peer and runs are long, and can be forced over any UCX transport.
     Put,
+    /// One copy, which the target makes out of the source's memory. It is chosen on one host for
+    /// large requests with long runs, where the target's pool cannot be mapped. It needs UCX, one
+    /// PID namespace, host memory, and the kernel's leave to call `process_vm_readv`.
+    Read,
 }
 
 /// What carries messages between engines.
@@ -165,6 +172,15 @@ pub struct TraceContext {
     pub sampled: bool,
 }
 
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Thread => "thread",
+            Self::Caller => "caller",
+        })
+    }
+}
+
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -181,6 +197,7 @@ impl fmt::Display for Lane {
             Self::Packed => "packed",
             Self::Mapped => "mapped",
             Self::Put => "put",
+            Self::Read => "read",
         })
     }
 }

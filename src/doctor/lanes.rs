@@ -21,15 +21,22 @@ pub(super) fn examine(
         "peers on this host cannot map the engine's pools; let UCX_TLS include `sm`, and give \
          the process shared memory, /proc and `pidfd_open`"
     });
+    let is_mapped = |way: &&Transmission| way.lane == Lane::Mapped;
+    let unread = over_ucx.filter(is_mapped).filter(|_| !peers_can_read(seen(1), context)).map(|_| {
+        "peers on this host may not read each other, so large requests into the caller's memory \
+         are copied twice; allow `process_vm_readv` and set kernel.yama.ptrace_scope=0, or take \
+         the memory from `Engine::allocate_shared`"
+    });
     let mut findings = vec![
         Finding::new("lane_local", describe(seen(0))).warning(unmapped),
-        Finding::new("lane_local_caller", describe(seen(1))),
+        Finding::new("lane_local_caller", describe(seen(1))).warning(unread),
         remote("lane_remote", context, true),
     ];
     if let Some(gpu) = gpu {
-        let local = match over_ucx.filter(|way| way.lane == Lane::Mapped) {
+        let local = match over_ucx.filter(is_mapped) {
             Some(_) => "mapped, by CUDA IPC".into(),
-            None => describe(seen(1)),
+            // A GPU's memory cannot be read.
+            None => describe(seen(1)).replace("read,", "packed,"),
         };
         let can_put = context.is_some_and(|context| context.can_put_on(gpu));
         let has_rdma = context.is_some_and(|context| context.inventory().has(&["rc_"]));
@@ -41,6 +48,15 @@ pub(super) fn examine(
         findings.push(remote("lane_remote_gpu", context, can_put).warning(staged));
     }
     findings
+}
+
+/// Yama lets a process read itself, so the self-test does not show its limits. UCX offers `cma` only
+/// if it has found that peers are let in.
+fn peers_can_read(way: Option<&Transmission>, context: Option<&Context>) -> bool {
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    let has_cma = context.is_some_and(|context| context.inventory().has(&["cma"]));
+    way.is_some_and(|way| way.lane == Lane::Read)
+        && (has_cma || !scope.is_ok_and(|scope| scope.trim() != "0"))
 }
 
 fn describe(way: Option<&Transmission>) -> String {
@@ -55,19 +71,15 @@ fn remote(check: &'static str, context: Option<&Context>, can_put: bool) -> Find
     let Some(inventory) = context.map(Context::inventory) else {
         return Finding::new(check, BUILT_IN);
     };
-    let [reliable, rdma, mut tcp] =
-        [&["rc_"], Inventory::RDMA, &["tcp"]].map(|it| inventory.devices_of(it));
-    tcp.retain(|&device| device != "lo");
+    let [reliable, rdma] = [&["rc_"], Inventory::RDMA].map(|it| inventory.devices_of(it));
     let found = if can_put && !reliable.is_empty() {
         // UCX moves to connectionless RDMA in large jobs, or if told to.
         let unless = if inventory.has(&["dc_"]) { ", or packed where UCX picks dc" } else { "" };
         format!("put, over RDMA ({}){unless}", reliable.join(", "))
     } else if !rdma.is_empty() {
         format!("packed, over RDMA ({})", rdma.join(", "))
-    } else if !tcp.is_empty() {
-        format!("packed, over tcp ({})", tcp.join(", "))
     } else {
-        "none, since UCX may use no device that leads to another host".into()
+        BUILT_IN.into()
     };
     Finding::new(check, found)
 }

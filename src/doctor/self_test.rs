@@ -12,6 +12,8 @@ const KEYS: [&str; 4] = ["a", "b", "c", "d"];
 /// The source's slots differ from the target's, so that a block in the wrong slot is caught.
 const SOURCE_SLOTS: [u32; 4] = [0, 1, 2, 3];
 const TARGET_SLOTS: [u32; 4] = [2, 0, 3, 1];
+/// The blocks then have 2 MiB in all, which is the least that takes the read lane.
+const BLOCK_TOKENS: u32 = 64;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +49,7 @@ fn both_ways() -> Result<([Transmission; 2], Option<String>), Fault> {
     let engines = [Engine::start(config.clone())?, Engine::start(config)?];
     let [source, target] = &engines;
 
-    let spec = PoolSpec::new(KEYS.len() as u32, 16);
+    let spec = PoolSpec::new(KEYS.len() as u32, BLOCK_TOKENS);
     let from = source.allocate(&spec)?;
     for (plane, block) in places(&from) {
         let mut slot = from.write(&plane.component, SOURCE_SLOTS[block])?;

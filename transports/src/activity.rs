@@ -6,12 +6,23 @@ use std::cell::Cell;
 #[derive(Debug, Default)]
 pub struct Activity {
     pub(crate) noted: Cell<bool>,
+    carried_data: Cell<bool>,
 }
 
 impl Activity {
     /// Keeps the loop awake.
     pub fn note(&self) {
         self.noted.set(true);
+    }
+
+    /// Says that the loop itself is handling a transfer's bytes, so that more will follow soon.
+    pub fn note_data(&self) {
+        self.carried_data.set(true);
+    }
+
+    /// Whether [`note_data`](Self::note_data) has been called since this last was.
+    pub fn take_data(&self) -> bool {
+        self.carried_data.take()
     }
 }
 

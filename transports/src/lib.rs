@@ -17,6 +17,7 @@ mod link;
 pub mod machine;
 pub mod memory;
 mod network;
+pub mod reads;
 pub mod tasks;
 mod tcp;
 pub mod ucx;

@@ -33,6 +33,9 @@ const WINDOW_BYTES: usize = 4 << 20;
 const BATCHED_BYTES: usize = 8 << 10;
 const BATCHED_BYTES_ON_A_SOCKET: usize = 96 << 10;
 
+/// A request through shared memory is cut into chunks no shorter than this.
+const SHORTEST_CHUNK_BYTES: usize = 16 << 10;
+
 /// When this many bytes are unsent, sessions wait before they send a request or a payload.
 pub(crate) const CONGESTED_BYTES: usize = 16 << 20;
 /// A link closes at this many unsent bytes, so that a stalled peer cannot exhaust memory (S8).
@@ -140,8 +143,9 @@ impl Link {
         self.chunk_bytes.set(chunk_bytes);
     }
 
-    pub(crate) fn activity(&self) -> Rc<Activity> {
-        Rc::clone(&self.activity)
+    /// The flag that keeps the engine's loop awake.
+    pub fn activity(&self) -> &Rc<Activity> {
+        &self.activity
     }
 
     pub(crate) fn backlog_shrank(&self) -> Rc<Notify> {
@@ -161,6 +165,17 @@ impl Link {
     /// The most data that one [`send_data`](Self::send_data) takes.
     pub fn chunk_bytes(&self) -> usize {
         self.chunk_bytes.get()
+    }
+
+    /// The size of chunk in which `bytes` arrive soonest. Through shared memory a frame is cheap, and
+    /// with several the target places one while the source gathers the next.
+    pub fn chunk_bytes_for(&self, bytes: u64) -> usize {
+        let shortest = if self.longest_batched.get() > BATCHED_BYTES {
+            usize::MAX
+        } else {
+            SHORTEST_CHUNK_BYTES
+        };
+        ((bytes / 4) as usize).max(shortest).min(self.chunk_bytes())
     }
 
     /// Whether the link still works.
@@ -370,6 +385,7 @@ impl Link {
         self.activity.note();
         match (header.split_first(), <[u8; 4]>::try_from(header.get(1..).unwrap_or_default())) {
             (Some((&DATA, header)), _) => {
+                self.activity.note_data();
                 receiver.data(header, body);
                 self.return_credit(body.len());
             }
@@ -378,6 +394,7 @@ impl Link {
                 self.unacknowledged.update(|bytes| bytes.saturating_sub(credit));
             }
             (Some((&PUT, address)), _) => {
+                self.activity.note_data();
                 self.emulated_puts.apply(address, body).unwrap_or_else(|error| self.close(error));
             }
             (Some((&FLUSH, _)), _) => self.send(&[FLUSHED], Body::Bytes(&[])),

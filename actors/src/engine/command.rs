@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kvferry_transports::memory::cuda::{CopyBuffers, Device};
 
+use crate::RequestId;
 use crate::peers::Hint;
 use crate::protocol::PinAnswer;
 use crate::sessions::{Delivery, Deposit, Fetch, Offer, OfferUpdate, Provider};
@@ -12,7 +13,7 @@ use crate::store::Pending;
 
 #[allow(clippy::large_enum_variant, reason = "a box would cost each session an allocation")]
 pub(super) enum Command {
-    Connect(String, Arc<Hint>),
+    Connect(RequestId, Arc<Hint>),
     Deliver(Delivery),
     /// The number is that of the pin query which the offer answers.
     Offer(Offer, Option<u64>),

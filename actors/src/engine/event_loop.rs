@@ -35,6 +35,7 @@ pub(super) struct EventLoop {
     /// It is set when the shutdown is over, or a pass has panicked.
     pub(super) ended: Rc<Cell<bool>>,
     pub(super) last_work: Instant,
+    pub(super) last_data: Instant,
 }
 
 /// What a pass found.
@@ -73,10 +74,14 @@ impl EventLoop {
         }
         if worked {
             self.last_work = Instant::now();
+            if self.network.activity().take_data() {
+                self.last_data = self.last_work;
+            }
             return Pass::Worked;
         }
         let idle = now - self.last_work;
-        let expects_work = idle < SPIN && !self.sessions.are_all_waiting_long();
+        let expects_work =
+            now - self.last_data < SPIN || (idle < SPIN && !self.sessions.are_all_waiting_long());
         let polls_gpu = idle < GPU_SPIN && self.gpus.is_copying();
         if expects_work || polls_gpu || self.has_work() { Pass::Waiting } else { Pass::Idle }
     }

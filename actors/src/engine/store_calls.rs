@@ -106,7 +106,7 @@ impl Handle {
             keys,
             key_tokens: store.block_tokens,
             tokens,
-            slots: Vec::new(),
+            slots: Default::default(),
             windows_from: 0,
         };
         table.check_tokens(store.block_tokens)?;

@@ -39,6 +39,7 @@ impl Rank {
             timeout: PATIENCE,
             max_sessions: 16,
             copy_threads: 1,
+            tcp_streams: 1,
             net_devices: None,
             cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
@@ -50,7 +51,9 @@ impl Rank {
         let region = handle.allocate(len, None).unwrap();
         let base = region.spans()[0].start.addr().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
-        let arranged = arrange(&model, &spec, &planes, &addresses, Some(base..base + len)).unwrap();
+        let arranged =
+            arrange(&model, &spec, &planes, &addresses, std::slice::from_ref(&(base..base + len)))
+                .unwrap();
         let pool = handle.pool(arranged.layout, arranged.aliases, region);
         Self(handle, pool)
     }
@@ -80,7 +83,7 @@ pub(super) fn table(slot: u32) -> BlockTable {
         keys,
         key_tokens: 16,
         tokens: 0..16,
-        slots: vec![Some(vec![slot])],
+        slots: [Some([slot][..].into())].into(),
         windows_from: 0,
     }
 }

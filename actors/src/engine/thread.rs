@@ -121,6 +121,7 @@ fn assemble(
             gpus: gpus.clone(),
             connections: connections.clone(),
             warnings: Default::default(),
+            awaited_streams: Default::default(),
             dispatcher: dispatch.clone(),
         });
         let dialer =
@@ -135,6 +136,7 @@ fn assemble(
             matcher: RefCell::new(Matcher::new(settings.max_sessions, settings.timeout)),
             scheduling: scheduling.clone(),
             gpus: gpus.clone(),
+            spares: RefCell::default(),
             scratch: RefCell::new(Scratch::new(settings.copy_threads)),
         };
         let matching =
@@ -146,6 +148,7 @@ fn assemble(
             matching: Rc::new(matching),
             targets: Rc::new(TargetContext {
                 settings,
+                boxes: RefCell::default(),
                 spawner: Spawner::new(&actors),
                 actors: actors.clone(),
                 incarnation,
@@ -161,7 +164,18 @@ fn assemble(
         }
     });
     let (network, ended, last_work) = (network.clone(), Rc::default(), Instant::now());
-    EventLoop { dispatch, actors, tasks, network, gpus, scheduling, sessions, ended, last_work }
+    EventLoop {
+        dispatch,
+        actors,
+        tasks,
+        network,
+        gpus,
+        scheduling,
+        sessions,
+        ended,
+        last_work,
+        last_data: last_work,
+    }
 }
 
 async fn shut_down(

@@ -3,14 +3,17 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use smallvec::{SmallVec, smallvec};
 
 use super::layout::PoolLayout;
 use super::{Keys, Model, Retention, Share};
 use crate::errors::check_limit;
 use crate::{Error, limits};
 
+/// One component's slots. Those of a small request need no allocation.
+pub type SlotList = SmallVec<[u32; 16]>;
 /// Slots for each of the model's components, or `None` where the request leaves one out.
-pub type SlotTable = Vec<Option<Vec<u32>>>;
+pub type SlotTable = SmallVec<[Option<SlotList>; 1]>;
 
 /// A request's tokens, and the block sizes at its two ends.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -78,7 +81,7 @@ pub struct BlockTable {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Found {
     /// For each requested key up to the first that is missing, its index in the offer.
-    indices: Vec<u32>,
+    indices: SlotList,
     /// The source's slots, in the request's order.
     pub(crate) slots: SlotTable,
     /// Whether the source has the windows and state that belong to the request's last token.
@@ -113,7 +116,11 @@ impl BlockTable {
 
     /// A table that names nothing, for the same model.
     pub(crate) fn emptied(&self) -> Self {
-        Self { key_tokens: self.key_tokens, slots: vec![None; self.slots.len()], ..Self::default() }
+        Self {
+            key_tokens: self.key_tokens,
+            slots: smallvec![None; self.slots.len()],
+            ..Self::default()
+        }
     }
 
     /// Checks a caller's table against the pool that it is about.
@@ -185,7 +192,7 @@ impl BlockTable {
 
     /// Whether this table only adds to `earlier`, as a streamed offer's tables must.
     pub(crate) fn extends(&self, earlier: &Self) -> bool {
-        let keeps = |(now, before): (&Option<Vec<u32>>, &Option<Vec<u32>>)| match (now, before) {
+        let keeps = |(now, before): (&Option<SlotList>, &Option<SlotList>)| match (now, before) {
             (Some(now), Some(before)) => now.starts_with(before),
             (_, before) => before.is_none(),
         };
@@ -205,7 +212,7 @@ impl BlockTable {
         let whole = indices.len() == request.keys.len()
             && indices.last().is_some_and(|&last| last as usize + 1 == self.keys.len());
         let mut state = whole && self.tokens.end == request.tokens.end;
-        let mut slots = vec![None; self.slots.len()];
+        let mut slots: SlotTable = smallvec![None; self.slots.len()];
         for (index, component) in model.components().iter().enumerate() {
             if request.slots[index].is_none() || !share.includes(index) {
                 continue;
@@ -214,7 +221,7 @@ impl BlockTable {
                 (Retention::Paged, Some(held)) => {
                     slots[index] = Some(indices.iter().map(|&at| held[at as usize]).collect());
                 }
-                (Retention::Paged, None) => (indices, state) = (Vec::new(), false),
+                (Retention::Paged, None) => (indices, state) = (SlotList::new(), false),
                 (retention, Some(held)) => {
                     let [ours, theirs] =
                         [self, request].map(|it| it.extent(0).live(retention).start);
@@ -228,7 +235,7 @@ impl BlockTable {
         Found { indices, slots, state }
     }
 
-    fn indices_of(&self, wanted: &Keys) -> Vec<u32> {
+    fn indices_of(&self, wanted: &Keys) -> SlotList {
         // Nearly always the request is a stretch of the offer, which needs no hashing.
         if let Some(first) = self.keys.position_of(wanted) {
             return (first as u32..(first + wanted.len()) as u32).collect();
@@ -236,7 +243,7 @@ impl BlockTable {
         let first = wanted.iter().next();
         let held = (0..).zip(self.keys.iter());
         let stretch = held.clone().skip_while(|&(_, key)| Some(key) != first).zip(wanted.iter());
-        let mut indices: Vec<u32> = stretch
+        let mut indices: SlotList = stretch
             .map_while(|((index, held), wanted)| (held == wanted).then_some(index))
             .collect();
         if (1..wanted.len()).contains(&indices.len()) {
@@ -280,7 +287,7 @@ fn check_distinct(component: &str, named: &[u32], slots: u32) -> Result<(), Erro
     // A bitmap beats sorting, unless the pool dwarfs the request. Only sorting names the slot.
     let words = slots.div_ceil(64) as usize;
     if words <= 4 * named.len() {
-        let mut seen = vec![0_u64; words];
+        let mut seen: SmallVec<[u64; 64]> = smallvec![0; words];
         let mut is_new = |slot: u32| {
             let (word, bit) = (&mut seen[slot as usize / 64], 1 << (slot % 64));
             std::mem::replace(word, *word | bit) & bit == 0
@@ -289,7 +296,7 @@ fn check_distinct(component: &str, named: &[u32], slots: u32) -> Result<(), Erro
             return Ok(());
         }
     }
-    let mut sorted = named.to_vec();
+    let mut sorted = SlotList::from_slice(named);
     sorted.sort_unstable();
 
     match sorted.windows(2).find(|pair| pair[0] == pair[1]) {
@@ -315,8 +322,8 @@ mod tests {
     fn keys_are_found_in_any_order_up_to_the_first_that_is_missing() {
         let keys = |text: &str| text.as_bytes().chunks(1).collect();
         let offer = BlockTable { keys: keys("abcde"), ..BlockTable::default() };
-        assert_eq!(offer.indices_of(&keys("bcd")), [1, 2, 3]);
-        assert_eq!(offer.indices_of(&keys("bceaxd")), [1, 2, 4, 0]);
+        assert_eq!(offer.indices_of(&keys("bcd"))[..], [1, 2, 3]);
+        assert_eq!(offer.indices_of(&keys("bceaxd"))[..], [1, 2, 4, 0]);
         assert!(offer.indices_of(&keys("xa")).is_empty());
     }
 }

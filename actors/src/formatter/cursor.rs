@@ -12,8 +12,8 @@ use super::{Extent, Plan, Retention, SlotTable};
 
 /// Longer boxes are cut, so that copy threads can share them.
 const MAX_BOX_BYTES: usize = 128 << 10;
-/// Bounds the list when planes are tiny.
-const MAX_BOXES: usize = 2048;
+/// Bounds the list when planes are tiny. A target refuses a chunk to read that needs more.
+pub(crate) const MAX_BOXES: usize = 2048;
 
 /// A part of a request that a source sends in one go.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,18 +1,23 @@
-//! A request's keys, in one allocation.
+//! A request's keys, laid end to end.
 
 use std::hash::{BuildHasher, Hasher};
 
 use foldhash::fast::RandomState;
 use foldhash::{HashSet, HashSetExt};
+use smallvec::{SmallVec, smallvec};
 
 use crate::errors::check_limit;
 use crate::{Error, limits};
 
+/// The keys of a small request fit in these without an allocation.
+pub(crate) type KeyBytes = SmallVec<[u8; 128]>;
+pub(crate) type KeyLengths = SmallVec<[u16; 16]>;
+
 /// An ordered list of opaque keys.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Keys {
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) lengths: Vec<u16>,
+    pub(crate) bytes: KeyBytes,
+    pub(crate) lengths: KeyLengths,
 }
 
 impl<K: AsRef<[u8]>> FromIterator<K> for Keys {
@@ -85,7 +90,7 @@ impl Keys {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.check_bounds()?;
-        if self.plainly_distinct() {
+        if self.len() < 2 || self.plainly_distinct() {
             return Ok(());
         }
         let mut seen = HashSet::with_capacity(self.len());
@@ -98,8 +103,8 @@ impl Keys {
     /// A table of fingerprints is several times faster than a set of keys.
     /// It never accepts a list with a repeat, and rarely rejects one without.
     fn plainly_distinct(&self) -> bool {
-        let mut table = vec![0_u32; (4 * self.len()).next_power_of_two()];
-        let (state, mask) = (RandomState::default(), table.len() - 1);
+        let mut table: SmallVec<[u32; 64]> = smallvec![0; (4 * self.len()).next_power_of_two()];
+        let (state, mask, table) = (RandomState::default(), table.len() - 1, &mut table[..]);
         self.iter().all(|key| {
             let mut hasher = state.build_hasher();
             hasher.write(key);

@@ -19,11 +19,12 @@ mod route;
 mod shard;
 mod split;
 
-pub use blocks::{BlockTable, SlotTable};
+pub use blocks::{BlockTable, SlotList, SlotTable};
 pub(crate) use blocks::{Extent, Found};
-pub(crate) use cursor::{Cursor, Slice};
+pub(crate) use cursor::{Cursor, MAX_BOXES, Slice};
 pub use group_plan::{Flow, Group, plan_groups};
 pub use keys::Keys;
+pub(crate) use keys::{KeyBytes, KeyLengths};
 pub(crate) use model::first_difference;
 pub use model::{Component, Dtype, Mismatch, Model, Packing, Part, Retention};
 pub(crate) use plan::{Cost, Plan, Side};

@@ -223,7 +223,10 @@ mod tests {
         let side = Side { shard: &shard, layout: &one_buffer(&model, &shard, &spec).unwrap() };
         let plan = Plan::unpacking(&model, &Share::new(&model, &shard, &shard, 0), side);
         let extent = Extent { tokens: 0..3, source_block: 1, target_block: 1, windows_from: 0 };
-        let charged = |slots: SlotTable| plan.cost(&extent, &slots).bytes(&extent, 3, true);
+        let charged = |slots: Vec<Option<Vec<u32>>>| {
+            let slots = slots.into_iter().map(|slots| slots.map(Into::into)).collect();
+            plan.cost(&extent, &slots).bytes(&extent, 3, true)
+        };
         assert_eq!(charged(vec![Some(vec![0, 1, 2]), Some(vec![0])]), 1030);
         assert_eq!(charged(vec![Some(vec![0, 1, 2]), None]), 30);
         assert_eq!(charged(vec![None, Some(vec![0])]), 1000);

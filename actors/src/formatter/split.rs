@@ -55,7 +55,7 @@ impl Split {
         }
         let keys = table.keys.iter().zip(is_remote).filter(|&(_, remote)| remote);
         let slots = model.components().iter().zip(&table.slots).map(|(component, slots)| {
-            let remote = |slots: &Vec<u32>| {
+            let remote = |slots: &super::SlotList| {
                 split.remote_blocks.iter().map(|&at| slots[at as usize]).collect()
             };
             match component.retention() {
@@ -117,7 +117,7 @@ mod tests {
             let table = BlockTable { windows_from: 0,
                 keys: keys.clone().map(u32::to_le_bytes).collect(),
                 key_tokens,
-                slots: vec![Some((first..tokens.end.div_ceil(block)).collect())],
+                slots: [Some((first..tokens.end.div_ceil(block)).collect())].into(),
                 tokens: tokens.clone(),
             };
             let (split, remote) = Split::mixed(&model, (&table, block), &held[..keys.len()]);

@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use super::{MODEL, from_fields, shards};
 use crate::formatter::{Share, counterparts, turns};
 use crate::peers::handshake::{Greeting, attach, framed, greet, preamble, prove_secret, swap};
-use crate::wire::handshake::{Attach, Hello, PathState, Terms, UcxFailure};
+use crate::wire::handshake::{Attach, Hello, PathState, StreamOf, Terms, UcxFailure};
 use crate::{Authentication, Shard, Transport};
 
 const WE_DIAL: u8 = 1;
@@ -131,7 +131,14 @@ pub(crate) fn attachment(ucx: bool) -> Attach {
 }
 
 pub(crate) fn terms() -> Terms {
-    Terms { duplicate: false, may_fall_back: true, has_rdma: false, network_namespace: Some(7) }
+    Terms {
+        duplicate: false,
+        may_fall_back: true,
+        has_rdma: false,
+        network_namespace: Some(7),
+        streams: 4,
+        stream_of: Some(StreamOf { token: 9, index: 2 }),
+    }
 }
 
 pub(crate) fn invitation() -> Result<Invitation, UcxFailure> {

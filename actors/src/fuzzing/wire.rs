@@ -3,14 +3,16 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use kvferry_transports::memory::{Place, Strided};
+
 use super::{MODEL, encoded, shards};
 use crate::formatter::layout::{PoolLayout, arrange, planes};
 use crate::formatter::{BlockTable, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::formatter::{counterparts, turns};
 use crate::protocol::TargetAction;
-use crate::protocol::{LegTerms, TargetMachine, Watermarks};
+use crate::protocol::{ByLayer, LegTerms, TargetMachine, Watermarks};
 use crate::wire::codec::{parse, structs};
-use crate::wire::{ChunkHeader, Ending, Message, RequestInfo, SessionId};
+use crate::wire::{ChunkHeader, Ending, Message, Readable, RequestInfo, SessionId};
 use crate::wire::{WIRE_VERSIONS, WriteDone};
 use crate::{Cause, Lane, Layout, PoolSpec, Shard};
 
@@ -102,6 +104,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Message::ReadyToWrite { session },
         Message::Grant { session },
         Message::NoOffer { session },
+        Message::Readable(Readable {
+            session,
+            slice: slice.clone(),
+            bytes: 64,
+            boxes: vec![Strided::new(32, [1, 1, 1, 2], [Place::default()])],
+        }),
+        Message::Read { session, chunks: 1 },
         Message::Abort { request_id: "request".into(), remaining: Duration::from_secs(1) },
         Message::Renew { request_id: "request".into() },
     ];
@@ -127,7 +136,7 @@ impl Rank {
         let planes = planes(&MODEL, &shard, &spec).expect("the pool is valid");
         let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
         let buffer = 0..spec.bytes(&MODEL, &shard).expect("the pool is valid");
-        let pool = arrange(&MODEL, &spec, &planes, &offsets, Some(buffer));
+        let pool = arrange(&MODEL, &spec, &planes, &offsets, &[buffer]);
         let layout = pool.expect("the pool is valid").layout;
         let extent =
             Extent { tokens: 0..TOKENS, source_block: BLOCK, target_block: block, windows_from: 0 };
@@ -172,7 +181,7 @@ impl Rank {
         let blocks = found.blocks(&self.table, &extent, u32::MAX);
         let state = found.state && blocks == extent.blocks() && table.wants_state(&MODEL, &share);
         let paged = Watermarks::new(&share.layers, extent.blocks())
-            .next_slice(&vec![blocks; share.layers.len()], u32::MAX);
+            .next_slice(&ByLayer::same(share.layers.len(), blocks), [u32::MAX; 2]);
         let mut moved = 0;
         for slice in paged.into_iter().chain(state.then_some(Slice::State)) {
             let ends = [(&self.layout, &found.slots), (target.layout, &table.slots)];

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_transports::memory::{Place, Strided};
 use serde_json::json;
 
 use super::hex::{Golden, every_variant};
@@ -13,13 +14,15 @@ use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
 use crate::formatter::{BlockTable, Slice};
 use crate::trace::TraceContext;
 use crate::wire::{
-    ChunkHeader, Ending, Malformed, Message, RequestInfo, SessionId, WIRE_VERSIONS, WriteDone,
+    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, SessionId, WIRE_VERSIONS,
+    WriteDone,
 };
 use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport, limits};
 
 const SESSION: SessionId = SessionId { incarnation: 0x0102_0304_0506_0708, counter: 300 };
 const SLICE: Slice = Slice::Paged { layers: 1..2, blocks: 3..400 };
 const VERSION_1_KINDS: usize = 10;
+const VERSION_1_LANES: usize = 3;
 
 #[test]
 fn messages_keep_their_bytes() {
@@ -31,7 +34,7 @@ fn messages_keep_their_bytes() {
     check_both_ways(&mut golden, [("ChunkHeader", ChunkHeader { session: SESSION, slice: SLICE })]);
     check_both_ways(&mut golden, causes().into_iter().filter(|(_, it)| *it != Cause::Aborted));
     golden.compare("Cause::Cancelled", &encoded(&Cause::Aborted));
-    check_both_ways(&mut golden, every_variant!(Lane { Packed, Mapped, Put }));
+    check_both_ways(&mut golden, lanes().into_iter().take(VERSION_1_LANES));
     check_both_ways(&mut golden, every_variant!(Transport { Ucx, Tcp }));
     check_both_ways(
         &mut golden,
@@ -48,6 +51,7 @@ fn messages_keep_their_bytes() {
 fn the_messages_of_version_2_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("messages-2.hex"));
     check_messages(&mut golden, 2, messages().into_iter().skip(VERSION_1_KINDS));
+    check_both_ways(&mut golden, lanes().into_iter().skip(VERSION_1_LANES));
     let mut windowed = request();
     Arc::make_mut(&mut windowed.table).windows_from = 48;
     check_messages(&mut golden, 2, [("windows_from", Message::RequestInfo(windowed))].into_iter());
@@ -90,6 +94,21 @@ fn a_request_id_over_the_limit_is_malformed() {
     }
 }
 
+#[test]
+fn a_chunk_to_read_over_the_limits_is_malformed() {
+    let strided = Strided::new(1, [1; 4], [Place::default()]);
+    for (bytes, boxes, is_valid) in [
+        (limits::READ_CHUNK_BYTES, 2048, true),
+        (limits::READ_CHUNK_BYTES + 1, 1, false),
+        (1, 30_000, false),
+    ] {
+        let (boxes, mut encoded) = (vec![strided.clone(); boxes], Vec::new());
+        Message::Readable(Readable { session: SESSION, slice: SLICE, bytes, boxes })
+            .encode(2, &mut encoded);
+        assert_eq!(Message::decode(2, &encoded).is_ok(), is_valid);
+    }
+}
+
 fn check_messages(
     golden: &mut Golden,
     version: u16,
@@ -108,6 +127,8 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
     let key = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
     let export = from_fields(json!({ "address": 1_u64 << 46, "len": 70_000, "key": key }));
     let ipc = from_fields(json!({ "handle": vec![0xcd; 64], "offset": 512, "len": 70_000 }));
+    let places = [Place { span: 0, offset: 300, strides: [6, 7, 8, 9] }];
+    let strided = Strided { run: 1, counts: [2, 3, 4, 5], places, window: 10..11 };
     every_variant!(Message {
         Pool {
             id: 1,
@@ -140,6 +161,8 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
         NoOffer { session: SESSION },
         Abort { request_id: "request-é".into(), remaining: Duration::from_micros(300) },
         Renew { request_id: "request-é".into() },
+        Readable(Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![strided] }),
+        Read { session: SESSION, chunks: 5 },
     })
 }
 
@@ -157,6 +180,10 @@ fn other_forms() -> impl IntoIterator<Item = (&'static str, Message)> {
         ("no_cause", Message::WriteDone(WriteDone { last: whole, ..progress })),
         ("ipv6", Message::Probe { session: SESSION, cause: stale }),
     ]
+}
+
+fn lanes() -> impl IntoIterator<Item = (&'static str, Lane)> {
+    every_variant!(Lane { Packed, Mapped, Put, Read })
 }
 
 fn causes() -> impl IntoIterator<Item = (&'static str, Cause)> {
@@ -191,7 +218,8 @@ fn layout() -> Arc<PoolLayout> {
 }
 
 fn request() -> RequestInfo {
-    let (keys, slots) = (["a", "bc"].into_iter().collect(), vec![Some(vec![5, 300]), None]);
+    let (keys, slots) =
+        (["a", "bc"].into_iter().collect(), vec![Some(vec![5, 300].into()), None].into());
     RequestInfo {
         session: SESSION,
         request_id: "request-é".into(),

@@ -1,28 +1,73 @@
 //! Sums a slice where it lies. Each end reads its own pool, so the whole way between is covered.
 
-use kvferry_transports::memory::{Region, gather};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use kvferry_transports::TransportError;
+use kvferry_transports::memory::{Checksum, Region, Strided, add_to_checksum};
+use kvferry_transports::reads::Chunk;
 
 use crate::formatter::{Cursor, Extent, Plan, Slice, SlotTable};
 
-/// Small enough to stay in a core's cache between gathering and summing.
-const STEP_BYTES: usize = 32 << 10;
+/// The CRC-32 of the first bytes of a slice, in packed order.
+pub(super) struct RunningSum(Cursor, Checksum);
 
-/// The CRC-32 of the slice's bytes in packed order.
-pub(crate) fn checksum(
-    plan: &Plan<1>,
-    extent: &Extent,
-    (region, slots): (&Region, &SlotTable),
-    slice: &Slice,
-) -> Option<u32> {
-    let (mut cursor, mut sum) = (Cursor::new(slice.clone()), crc32fast::Hasher::new());
-    let (mut boxes, mut bytes) = (Vec::new(), Vec::new());
-    loop {
-        let (_, over) = cursor.advance(plan, extent, [slots], STEP_BYTES, &mut boxes);
-        bytes.clear();
-        gather(region, &boxes, &mut bytes).ok()?;
-        sum.update(&bytes);
-        if over {
-            return Some(sum.finalize());
+impl RunningSum {
+    pub(super) fn new(slice: Slice) -> Self {
+        Self(Cursor::new(slice), Checksum::new())
+    }
+
+    /// Adds the slice's next `bytes`, or as many as it has left.
+    pub(super) fn add(
+        &mut self,
+        plan: &Plan<1>,
+        extent: &Extent,
+        (region, slots): (&Region, &SlotTable),
+        mut bytes: usize,
+        boxes: &mut Vec<Strided<1>>,
+    ) -> Result<(), TransportError> {
+        while bytes > 0 {
+            let (len, over) = self.0.advance(plan, extent, [slots], bytes, boxes);
+            add_to_checksum(&mut self.1, region, boxes)?;
+            bytes = if over { 0 } else { bytes - len };
         }
+        Ok(())
+    }
+
+    pub(super) fn finish(self) -> Checksum {
+        self.1
+    }
+}
+
+/// The sum of what one turn has moved.
+pub(super) enum TurnSum {
+    Known(Checksum),
+    /// Other threads sum the chunk as they send it.
+    OfChunk(Arc<Chunk>),
+}
+
+/// The sums of a source's slices that have yet to be reported as written.
+#[derive(Default)]
+pub(super) struct SliceSums {
+    current: Vec<TurnSum>,
+    posted: VecDeque<Vec<TurnSum>>,
+}
+
+impl SliceSums {
+    pub(super) fn push(&mut self, sum: Option<TurnSum>, ends_slice: bool) {
+        self.current.extend(sum);
+        self.posted.extend(ends_slice.then(|| std::mem::take(&mut self.current)));
+    }
+
+    /// The oldest slice's sum. It is known, unless the target has claimed bytes that were not sent.
+    pub(super) fn pop(&mut self) -> Option<u32> {
+        let mut whole = Checksum::new();
+        for turn in self.posted.pop_front()? {
+            whole.combine(&match turn {
+                TurnSum::Known(sum) => sum,
+                TurnSum::OfChunk(chunk) => chunk.checksum().ok()?,
+            });
+        }
+        Some(whole.finalize())
     }
 }

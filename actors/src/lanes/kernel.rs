@@ -74,7 +74,7 @@ impl Sender for Kernel {
         }
         let slice_over = self.unlaunched.is_empty();
         let blocked_until = (!slice_over).then(|| queue.next_landing(self.since));
-        Ok(Progress { bytes, slice_over, blocked_until })
+        Ok(Progress { bytes, slice_over, blocked_until, sum: None })
     }
 
     fn flush(&self, _: &Rc<Link>) -> Flush {

@@ -4,8 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_transports::TransportError;
-use kvferry_transports::memory::{Region, Stores};
+use kvferry_transports::memory::{Checksum, Region, Stores};
 
+use super::checksum::TurnSum;
 use super::remote_pool::Reach;
 use super::sender::{Pairing, Progress, Sender, Turn};
 use crate::Lane;
@@ -14,6 +15,7 @@ use crate::formatter::{Cost, Extent, Plan, SlotTable};
 struct Mapped {
     plan: Rc<Plan<2>>,
     target: Arc<Region>,
+    has_checksums: bool,
 }
 
 pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
@@ -22,7 +24,8 @@ pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
     else {
         return None;
     };
-    Some(Box::new(Mapped { plan: leg.direct_plan(), target: Arc::clone(target) }))
+    let (target, has_checksums) = (Arc::clone(target), leg.has_checksums);
+    Some(Box::new(Mapped { plan: leg.direct_plan(), target, has_checksums }))
 }
 
 impl Sender for Mapped {
@@ -42,8 +45,14 @@ impl Sender for Mapped {
         let Turn { cursor, extent, slots, scratch, .. } = turn;
         let (bytes, slice_over) =
             cursor.advance(&self.plan, extent, slots, self.turn_bytes(), &mut scratch.copies);
-        let stores = Stores::for_transfer(turn.request_bytes);
-        scratch.copy_pool.copy([turn.source, &self.target], &scratch.copies, stores)?;
-        Ok(Progress { bytes, slice_over, blocked_until: None })
+        let (stores, mut sum) =
+            (Stores::for_transfer(turn.request_bytes), self.has_checksums.then(Checksum::new));
+        scratch.copy_pool.copy(
+            [turn.source, &self.target],
+            &scratch.copies,
+            stores,
+            sum.as_mut(),
+        )?;
+        Ok(Progress { bytes, slice_over, blocked_until: None, sum: sum.map(TurnSum::Known) })
     }
 }

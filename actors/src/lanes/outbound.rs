@@ -5,10 +5,10 @@ use std::rc::Rc;
 use kvferry_transports::memory::cuda::Fence;
 use kvferry_transports::{Link, TransportError};
 
-use super::checksum::checksum;
+use super::checksum::{RunningSum, SliceSums, TurnSum};
 use super::remote_pool::{Reach, unavailable};
 use super::sender::{Flush, Pairing, Scratch, Sender, Turn};
-use super::{kernel, mapped, packed, put, staged};
+use super::{kernel, mapped, packed, put, read, staged};
 use crate::formatter::{Cost, Cursor, Extent, Plan, Slice, SlotTable};
 use crate::pool::PoolCore;
 use crate::wire::RequestInfo;
@@ -17,22 +17,27 @@ use crate::{Cause, Lane};
 type Open = fn(&Pairing<'_>) -> Option<Box<dyn Sender>>;
 
 /// A leg takes the first lane that works for its two pools.
-const LANES: &[Open] = &[mapped::open, kernel::open, put::open, packed::open, staged::open];
-
-/// Bytes between two `write_done`s with checksums, which each end works out in one turn.
-const CHECKED_BYTES: u64 = 1 << 20;
+const LANES: &[Open] =
+    &[mapped::open, kernel::open, put::open, read::open, packed::open, staged::open];
 
 /// The sending end of one leg.
 pub(crate) struct Outbound {
     sender: Box<dyn Sender>,
-    /// The order in which to sum a slice, if the connection uses checksums.
-    summing: Option<Rc<Plan<1>>>,
+    /// It is present if the connection uses checksums.
+    summing: Option<Box<Summing>>,
     pub(crate) extent: Extent,
     pub(crate) cost: Cost,
     /// The current slice's cursor, and whether all of it is posted.
     position: Option<(Cursor, bool)>,
     /// The next turn is of no use before this has passed.
     pub(crate) blocked_until: Option<Fence>,
+}
+
+struct Summing {
+    /// The order in which to sum a slice.
+    plan: Rc<Plan<1>>,
+    running: Option<RunningSum>,
+    slices: SliceSums,
 }
 
 impl Outbound {
@@ -42,18 +47,20 @@ impl Outbound {
         memory.mapped_by(gpu.device).is_none().then(|| Rc::clone(memory).map_for(gpu.device))
     }
 
-    pub(crate) fn open(leg: &Pairing<'_>, checksums: bool) -> Result<Self, Cause> {
+    pub(crate) fn open(leg: &Pairing<'_>) -> Result<Self, Cause> {
         let forced = leg.target.forced;
         let sender = LANES.iter().find_map(|open| open(leg));
         let sender = sender.filter(|sender| forced.is_none_or(|lane| lane == sender.lane()));
         let sender = sender.ok_or_else(|| unavailable(forced))?;
-        if checksums && (leg.gpu.is_some() || leg.target.on_device) {
+        if leg.has_checksums && (leg.gpu.is_some() || leg.target.on_device) {
             let reason = "checksums need host memory; turn them off at both ends";
             return Err(Cause::Refused(reason.into()));
         }
         let extent = leg.request.table.extent(leg.target.layout.block_tokens);
         let cost = sender.cost(&extent, &leg.request.table.slots);
-        let summing = checksums.then(|| leg.packing_plan());
+        let summing =
+            || Summing { plan: leg.packing_plan(), running: None, slices: SliceSums::default() };
+        let summing = leg.has_checksums.then(summing).map(Box::new);
         Ok(Self { sender, summing, extent, cost, position: None, blocked_until: None })
     }
 
@@ -74,10 +81,19 @@ impl Outbound {
         self.cost.bytes(&self.extent, u32::MAX, true)
     }
 
-    pub(crate) fn blocks_per_slice(&self) -> u32 {
-        let bytes =
-            if self.summing.is_some() { CHECKED_BYTES } else { self.sender.confirm_bytes() };
-        bytes.div_ceil(self.cost.bytes(&self.extent, 1, false).max(1)) as u32
+    /// The most blocks in a slice of a share with this many `layers`, and the most layers.
+    pub(crate) fn largest_slice(&self, layers: usize) -> [u32; 2] {
+        let block_bytes = self.cost.bytes(&self.extent, 1, false).max(1);
+        if self.summing.is_none() {
+            return [self.sender.confirm_bytes().div_ceil(block_bytes) as u32, u32::MAX];
+        }
+        let bytes = self.sender.checked_bytes();
+        [1, layers as u64]
+            .map(|parts| (bytes * parts).div_ceil(block_bytes).min(u32::MAX.into()) as u32)
+    }
+
+    pub(crate) fn set_unread(&mut self, unread: (usize, u64)) {
+        self.sender.set_unread(unread);
     }
 
     pub(crate) fn flush(&self, link: &Rc<Link>) -> Flush {
@@ -88,13 +104,9 @@ impl Outbound {
         self.sender.stop();
     }
 
-    pub(crate) fn checksum(
-        &self,
-        pool: &PoolCore,
-        slots: &SlotTable,
-        slice: &Slice,
-    ) -> Option<u32> {
-        checksum(self.summing.as_ref()?, &self.extent, (&pool.region, slots), slice)
+    /// The sum of the oldest slice for which this has not been called, if there are checksums.
+    pub(crate) fn take_checksum(&mut self) -> Option<u32> {
+        self.summing.as_mut()?.slices.pop()
     }
 
     /// Moves some of `slice` out of the source's `slots`. Returns the bytes, and whether the slice
@@ -124,6 +136,18 @@ impl Outbound {
             posted,
             scratch,
         })?;
+        if let Some(Summing { plan, running, slices }) = self.summing.as_deref_mut() {
+            let mut sum = progress.sum;
+            if sum.is_none() {
+                // The turn has just read these bytes, so they are in the cache.
+                let own = running.get_or_insert_with(|| RunningSum::new(slice.clone()));
+                let (source, boxes) = ((&*pool.region, slots), &mut scratch.gathers);
+                own.add(plan, &self.extent, source, progress.bytes, boxes)?;
+                sum =
+                    running.take_if(|_| progress.slice_over).map(|it| TurnSum::Known(it.finish()));
+            }
+            slices.push(sum, progress.slice_over);
+        }
         self.position.take_if(|_| progress.slice_over);
         self.blocked_until = progress.blocked_until;
         Ok((progress.bytes, progress.slice_over))

@@ -31,13 +31,13 @@ impl Sender for Packed {
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {
         let Turn { link, session, cursor, posted, extent, slots: [slots, _], scratch, .. } = turn;
         ChunkHeader { session, slice: cursor.slice().clone() }.encode(&mut scratch.header);
-        let mut bytes = 0;
+        let (mut bytes, chunk_bytes) = (0, link.chunk_bytes_for(turn.request_bytes));
         while !*posted && bytes < self.turn_bytes() && can_send(link) {
             let (len, is_last) =
-                cursor.advance(&self.0, extent, [slots], link.chunk_bytes(), &mut scratch.gathers);
+                cursor.advance(&self.0, extent, [slots], chunk_bytes, &mut scratch.gathers);
             link.send_data(&scratch.header, turn.source, &scratch.gathers);
             (bytes, *posted) = (bytes + len, is_last);
         }
-        Ok(Progress { bytes, slice_over: *posted && link.is_drained(), blocked_until: None })
+        Ok(Progress { bytes, slice_over: *posted && link.is_drained(), ..Progress::default() })
     }
 }

@@ -54,6 +54,6 @@ impl Sender for Put {
         let (bytes, slice_over) =
             cursor.advance(&self.plan, extent, slots, self.turn_bytes, &mut scratch.copies);
         link.put((turn.source, &self.target), &scratch.copies);
-        Ok(Progress { bytes, slice_over, blocked_until: None })
+        Ok(Progress { bytes, slice_over, ..Progress::default() })
     }
 }

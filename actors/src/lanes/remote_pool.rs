@@ -62,6 +62,8 @@ pub(super) enum Reach {
     Mapped(Arc<Region>),
     Device(Rc<DeviceMemory>),
     Put(Rc<RemoteRegion>),
+    /// The target can read this process's memory.
+    Read,
     Packed,
 }
 
@@ -107,8 +109,9 @@ async fn map_in_background(
 }
 
 /// The lanes that a target allows, best first.
-pub(crate) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool) -> Vec<Lane> {
-    let lanes = [Lane::Mapped, Lane::Put, Lane::Packed].into_iter();
+pub(crate) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool, can_read: bool) -> Vec<Lane> {
+    let lanes = [Lane::Mapped, Lane::Put, Lane::Read, Lane::Packed].into_iter();
+    let lanes = lanes.filter(|&lane| lane != Lane::Read || can_read);
     // Without a way to see the source exit, a quarantine might never end (S3).
     let safe = lanes.filter(|&lane| lane != Lane::Mapped || sees_exit);
     safe.filter(|&lane| forced.is_none_or(|forced| forced == lane)).collect()
@@ -137,6 +140,8 @@ impl RemotePool {
             reach =
                 ours.attach(&pool, forced == Some(Lane::Put)).await.map(Rc::new).map(Reach::Put);
         }
+        let reach = reach
+            .or_else(|| (is_allowed(Lane::Read) && ours.shares_memory()).then_some(Reach::Read));
         let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
             return Err(unmapped_because.map_or_else(
                 || unavailable(forced),
@@ -165,17 +170,22 @@ impl RemotePool {
         match self.reach {
             Reach::Mapped(_) | Reach::Device(_) => Lane::Mapped,
             Reach::Put(_) => Lane::Put,
+            Reach::Read => Lane::Read,
             Reach::Packed => Lane::Packed,
         }
     }
 }
 
 impl Reachability<'_> {
-    /// The pool's one span, if it is shared memory on this host and UCX here may use that.
-    fn shared<'a>(&self, exports: &'a [Export]) -> Option<&'a Export> {
-        let is_allowed = self.on_this_host && self.link.one_sided()?.allows_shared_memory();
-        let [export] = exports else { return None };
-        (is_allowed && export.is_shared_memory()).then_some(export)
+    /// Whether the peer is on this host, and UCX here may use shared memory.
+    fn shares_memory(&self) -> bool {
+        self.on_this_host && self.link.one_sided().is_some_and(|link| link.allows_shared_memory())
+    }
+
+    /// The pool's spans, if all are shared memory that this end may use.
+    fn shared<'a>(&self, exports: &'a [Export]) -> Option<&'a [Export]> {
+        let are_shared = !exports.is_empty() && exports.iter().all(Export::is_shared_memory);
+        (are_shared && self.shares_memory()).then_some(exports)
     }
 
     fn unwatched(&self, exports: &[Export]) -> Option<String> {
@@ -185,8 +195,11 @@ impl Reachability<'_> {
 
     /// `None` if the pool was not made to be mapped from here.
     async fn map_host(&self, exports: &[Export]) -> Option<Mapping> {
-        let (export, pid, permit) = (self.shared(exports)?.clone(), self.pid?, self.permit);
-        Some(map_in_background(&self.queue, move || export.map(pid, permit), HOST_REMEDY).await)
+        let (exports, pid, permit) = (self.shared(exports)?.to_vec(), self.pid?, self.permit);
+        Some(
+            map_in_background(&self.queue, move || Export::map(&exports, pid, permit), HOST_REMEDY)
+                .await,
+        )
     }
 
     /// Every device maps the pool now, so that its first transfer need not. One is enough.
@@ -225,10 +238,14 @@ pub(crate) fn unavailable(forced: Option<Lane>) -> Cause {
     let lane = forced.unwrap_or(Lane::Mapped);
     let needs = match lane {
         Lane::Mapped => {
-            "UCX's shared memory, one host and PID namespace, a target pool that the engine \
-             allocated or else both pools on GPUs, and "
+            "UCX's shared memory, one host and PID namespace, a target pool in memory that the \
+             engine allocated or else both pools on GPUs, and "
         }
         Lane::Put => "UCX, with CUDA support for a pool on a GPU, and ",
+        Lane::Read => {
+            "UCX's shared memory, one host and PID namespace, ordinary host memory at both ends, \
+             the right to call `process_vm_readv`, wire version 2, and "
+        }
         Lane::Packed => "",
     };
     Cause::Refused(format!(

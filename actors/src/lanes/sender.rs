@@ -8,7 +8,9 @@ use kvferry_transports::memory::cuda::Fence;
 use kvferry_transports::memory::{CopyPool, Region, Strided};
 use kvferry_transports::{Link, TransportError};
 
+use super::checksum::TurnSum;
 use super::gpus::Gpu;
+use super::read_channel::ReadChannel;
 use super::remote_pool::RemotePool;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Share, Side, SlotTable};
 use crate::pool::PoolCore;
@@ -17,6 +19,8 @@ use crate::{Lane, Shard};
 
 /// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
 const CONFIRM_BYTES: u64 = 16 << 20;
+/// Bytes in a slice with checksums, which stay in a cache until the target has summed them.
+const CHECKED_BYTES: u64 = 1 << 20;
 
 pub(super) type Flush = Pin<Box<dyn Future<Output = Result<(), TransportError>>>>;
 
@@ -41,12 +45,20 @@ pub(super) trait Sender {
         CONFIRM_BYTES
     }
 
+    /// Bytes in a slice with checksums.
+    fn checked_bytes(&self) -> u64 {
+        CHECKED_BYTES
+    }
+
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError>;
 
     /// Resolves once every write so far has landed (S2). Only the put lane's rules call for it.
     fn flush(&self, link: &Rc<Link>) -> Flush {
         Box::pin(flush_puts(link))
     }
+
+    /// Takes the count and the bytes of the leg's chunks that its target has yet to read.
+    fn set_unread(&mut self, _: (usize, u64)) {}
 
     /// Keeps work that is still under way from following the leg's last `write_done`.
     fn stop(&mut self) {}
@@ -62,12 +74,17 @@ pub(crate) struct Pairing<'a> {
     pub(crate) target: &'a RemotePool,
     pub(crate) share: &'a Share,
     pub(crate) request: &'a RequestInfo,
+    pub(crate) channel: &'a Rc<ReadChannel>,
+    pub(crate) has_checksums: bool,
 }
 
 impl Pairing<'_> {
-    /// The plan that copies straight from pool to pool.
+    /// The plan that copies straight from pool to pool. With checksums it keeps the packed order.
     pub(super) fn direct_plan(&self) -> Rc<Plan<2>> {
-        let make = || Plan::between(&self.source.model, self.share, self.sides()).fused();
+        let make = || {
+            let plan = Plan::between(&self.source.model, self.share, self.sides());
+            if self.has_checksums { plan } else { plan.fused() }
+        };
         self.target.direct.get_or((self.source.id, self.request.turn), make)
     }
 
@@ -109,6 +126,8 @@ pub(super) struct Progress {
     pub(super) slice_over: bool,
     /// The next turn is of no use before this has passed.
     pub(super) blocked_until: Option<Fence>,
+    /// A lane that has not summed its bytes itself leaves that to its caller.
+    pub(super) sum: Option<TurnSum>,
 }
 
 /// The threads and lists that every leg uses in its turn.

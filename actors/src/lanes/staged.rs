@@ -60,7 +60,7 @@ impl Sender for Staged {
         let slice_over = *posted && self.unsent.get() == 0;
         let is_blocked = !slice_over && (*posted || !queue.has_room());
         let blocked_until = is_blocked.then(|| queue.next_landing(self.since));
-        Ok(Progress { bytes, slice_over, blocked_until })
+        Ok(Progress { bytes, slice_over, blocked_until, sum: None })
     }
 
     fn stop(&mut self) {

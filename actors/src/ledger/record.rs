@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::{Outcome, Phases, Role};
 use crate::{Cause, Status};
 
@@ -21,12 +23,12 @@ pub(crate) struct Record {
     started: Instant,
     points: [Option<Instant>; 5],
     /// The intervals in which bytes moved. They are disjoint and in order.
-    moving: Vec<Range<Instant>>,
+    moving: SmallVec<[Range<Instant>; 1]>,
 }
 
 impl Record {
     pub(crate) fn new(started: Instant) -> Self {
-        Self { started, points: [None; 5], moving: Vec::new() }
+        Self { started, points: [None; 5], moving: SmallVec::new() }
     }
 
     pub(crate) fn started(&self) -> Instant {

@@ -1,9 +1,7 @@
 //! Takes what arrives on a link. Messages go to the peer's actor, and chunks into their slots.
 
-use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
-use kvferry_transports::memory::Strided;
 use kvferry_transports::{Receiver, TransportError};
 
 use super::connection::Connection;
@@ -22,13 +20,11 @@ impl actix::Message for PeerInput {
     type Result = ();
 }
 
-/// Chunks skip the mailbox, since they last only as long as the transport's call.
 pub(super) struct Arrivals {
     pub(super) peer: Rc<dyn Inbox<PeerInput>>,
     pub(super) version: u16,
     pub(super) dispatcher: Weak<dyn Dispatcher>,
     pub(super) connection: Weak<Connection>,
-    pub(super) boxes: RefCell<Vec<Strided<1>>>,
 }
 
 impl Receiver for Arrivals {
@@ -47,18 +43,12 @@ impl Receiver for Arrivals {
 
     fn data(&self, header: &[u8], body: &[u8]) {
         let Some(connection) = self.connection.upgrade() else { return };
-        let placed = ChunkHeader::decode(header).is_some_and(|ChunkHeader { session, slice }| {
-            let mut deliveries = connection.deliveries.borrow_mut();
-            let receiver = deliveries.get_mut(&session).and_then(|route| route.receiver.as_mut());
-            receiver.is_none_or(|receiver| {
-                receiver.place(&connection.link, slice, body, &mut self.boxes.borrow_mut())
-            })
-        });
-        if !placed {
-            connection
-                .link
-                .close(TransportError::Malformed("a chunk that does not fit its request"));
-        }
+        let placed = match ChunkHeader::decode(header) {
+            Some(ChunkHeader { session, slice }) => (connection.route(session))
+                .map_or(Ok(()), |it| it.session.place((it.leg, &connection), slice, body)),
+            None => Err(TransportError::Malformed("a chunk that does not fit its request")),
+        };
+        placed.unwrap_or_else(|error| connection.link.close(error));
     }
 
     fn closed(&self, reason: TransportError) {

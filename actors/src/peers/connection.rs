@@ -10,14 +10,14 @@ use std::time::Duration;
 use foldhash::HashMap;
 use kvferry_transports::background::Queue;
 use kvferry_transports::memory::Region;
-use kvferry_transports::{ExitWatch, Link};
+use kvferry_transports::{ExitWatch, Link, TransportError};
 use tokio::sync::watch;
 
-use super::events::{FromSource, Inbox};
-use crate::formatter::{Plan, Share};
-use crate::lanes::{Cache, PackedReceiver, RemotePool, allowed_lanes, unavailable};
+use super::events::FromSource;
+use crate::formatter::{Plan, Share, Slice};
+use crate::lanes::{Cache, ReadChannel, RemotePool, allowed_lanes, unavailable};
 use crate::pool::PoolCore;
-use crate::wire::{Message, SessionId};
+use crate::wire::{Message, Readable, SessionId};
 use crate::{Cause, Lane, Shard, Transmission, Transport};
 
 /// An encoding buffer larger than this is not kept between messages.
@@ -55,6 +55,7 @@ pub(crate) struct Connection {
     pub(crate) id: u64,
     pub(crate) link: Rc<Link>,
     pub(crate) peer: PeerInfo,
+    pub(crate) reads: Rc<ReadChannel>,
     pub(super) said_goodbye: Cell<bool>,
     /// Our deliveries that have asked this peer.
     pub(crate) deliveries: RefCell<HashMap<SessionId, Route>>,
@@ -69,23 +70,37 @@ pub(crate) struct Connection {
     buffer: RefCell<Vec<u8>>,
 }
 
+/// A delivery, as its sources' connections see it. A number is that of a leg.
+///
+/// Chunks skip its mailbox: a packed one lasts only as long as the transport's call, and those of a
+/// link's streams must be taken in order. One that comes too late is ignored (S3).
+pub(crate) trait DeliveryInbox {
+    fn tell(&self, leg: usize, event: FromSource);
+    fn place(
+        &self,
+        from: (usize, &Connection),
+        slice: Slice,
+        body: &[u8],
+    ) -> Result<(), TransportError>;
+    fn read(&self, from: (usize, &Connection), chunk: Readable) -> Result<(), TransportError>;
+}
+
 /// The way from a source's messages to one leg of a delivery.
+#[derive(Clone)]
 pub(crate) struct Route {
-    session: Rc<dyn Inbox<(usize, FromSource)>>,
-    leg: usize,
-    /// Chunks are placed only while this is here (S3).
-    pub(crate) receiver: Option<PackedReceiver>,
+    pub(super) session: Rc<dyn DeliveryInbox>,
+    pub(super) leg: usize,
     /// The source waits for a `Confirm`, which must follow any probe that the session has yet to send.
     pub(crate) owes_confirmation: bool,
 }
 
 impl Route {
-    pub(crate) fn new(session: Rc<dyn Inbox<(usize, FromSource)>>, leg: usize) -> Self {
-        Self { session, leg, receiver: None, owes_confirmation: false }
+    pub(crate) fn new(session: Rc<dyn DeliveryInbox>, leg: usize) -> Self {
+        Self { session, leg, owes_confirmation: false }
     }
 
     pub(super) fn tell(&self, event: FromSource) {
-        self.session.tell((self.leg, event));
+        self.session.tell(self.leg, event);
     }
 }
 
@@ -96,12 +111,13 @@ impl PartialEq for Connection {
 }
 
 impl Connection {
-    pub(super) fn new(link: Rc<Link>, peer: PeerInfo) -> Rc<Self> {
+    pub(super) fn new(link: Rc<Link>, peer: PeerInfo, reads: ReadChannel) -> Rc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Rc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             link,
             peer,
+            reads: Rc::new(reads),
             said_goodbye: Cell::new(false),
             deliveries: RefCell::default(),
             announced: RefCell::default(),
@@ -130,8 +146,9 @@ impl Connection {
         pool: &PoolCore,
         forced: Option<Lane>,
     ) -> impl Future<Output = Result<Lane, Cause>> + use<> {
+        let can_read = self.reads.reads_memory() && pool.region.device().is_none();
         let announce = || {
-            let lanes = allowed_lanes(forced, self.peer.exit.is_some());
+            let lanes = allowed_lanes(forced, self.peer.exit.is_some(), can_read);
             let exports = if lanes == [Lane::Packed] { Vec::new() } else { pool.region.exports() };
             let ipc = if lanes.contains(&Lane::Mapped) { pool.region.ipc_exports() } else { &[] };
             if !ipc.is_empty() {
@@ -154,6 +171,9 @@ impl Connection {
         let (connection, region) = (Rc::clone(self), Arc::clone(&pool.region));
         async move {
             let mut answer = answer.ok_or_else(|| connection.closed())?;
+            if forced == Some(Lane::Read) && !can_read {
+                return Err(unavailable(forced));
+            }
             let answer = answer.wait_for(Option::is_some).await.ok().and_then(|lane| lane.clone());
             let fenced =
                 || connection.link.one_sided().is_some_and(|link| link.closing_stops_puts());
@@ -170,6 +190,11 @@ impl Connection {
             }
             Ok(lane)
         }
+    }
+
+    /// The route of a delivery that is still running.
+    pub(super) fn route(&self, session: SessionId) -> Option<Route> {
+        self.deliveries.borrow().get(&session).cloned()
     }
 
     pub(crate) fn retire_pool(&self, id: u64) {

@@ -24,7 +24,7 @@ pub(crate) trait Dispatcher {
 pub(crate) enum FromTarget {
     Request(PeerRequest),
     Confirm(SessionId),
-    /// A `Received` or a `Grant`.
+    /// A `Received`, a `Grant` or a `Read`.
     Leg(SessionId, LegEvent),
     Probe(SessionId, Cause),
     Renew(String),

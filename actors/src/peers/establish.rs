@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::background::Queue;
-use kvferry_transports::{Network, ProcessIdentity, network_namespace};
+use kvferry_transports::reads::ProcessReader;
+use kvferry_transports::{Link, Network, ProcessIdentity, network_namespace};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::connection::{Connection, PeerInfo};
-use super::handshake::{Greeting, Hello, greet, lost};
+use super::data_streams;
+use super::handshake::{Greeting, Hello, greet, lost, swap};
 use super::link_setup::{LinkSetup, Settled, Terms};
 use super::peer::{Peer, PeerContext};
 use super::warnings::Fallback;
+use crate::lanes::{ReadChannel, Reader};
 use crate::settings::Settings;
 use crate::{Cause, Lane, Transport};
 
@@ -22,6 +25,9 @@ use crate::{Cause, Lane, Transport};
 pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// An admitted peer gets longer, since both ends may have many other workers to create first.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+
+const NO_STREAMS: &str = "its further connections failed or reached another engine; hint at each \
+                          engine's own address, and leave both some descriptors";
 
 /// Why no connection was made.
 pub(super) struct Failure {
@@ -73,6 +79,15 @@ pub(super) async fn establish(
     let decides = ours.incarnation < theirs.incarnation;
     let reservation = decides.then(|| local.connections.reserve(theirs.incarnation));
     let duplicate = matches!(reservation, Some(None));
+    let terms = own_terms(local, duplicate);
+    let their_terms = match version {
+        1 => Terms::default(),
+        _ => within(SETUP_TIMEOUT, remote, swap(&mut socket, &terms)).await?,
+    };
+    if let Some(stream_of) = their_terms.stream_of {
+        local.awaited_streams.arrive(stream_of, socket);
+        return Ok(theirs.incarnation);
+    }
     let address = SocketAddr::new(remote.ip(), theirs.port);
     let processes = ours.process.as_ref().zip(theirs.process.as_ref());
     let on_this_host = processes.map(|(own, peer)| own.shares_host_with(peer));
@@ -87,14 +102,11 @@ pub(super) async fn establish(
         report_delay: &|why| report_delay(if dialed { remote } else { address }, unreached(why)),
     };
     let settling = async {
-        let terms = Terms {
-            duplicate,
-            may_fall_back: settings.transport.is_none()
-                && settings.lane.is_none_or(|lane| lane == Lane::Packed),
-            has_rdma: local.network.has_rdma(),
-            network_namespace: network_namespace(),
-        };
-        if version == 1 { setup.version_1(duplicate).await } else { setup.version_2(terms).await }
+        if version == 1 {
+            setup.version_1(duplicate).await
+        } else {
+            setup.version_2(&terms, &their_terms).await
+        }
     };
     let (ucx, fallback) = match within(SETUP_TIMEOUT, remote, settling).await? {
         Settled::Duplicate => return Ok(theirs.incarnation),
@@ -105,6 +117,17 @@ pub(super) async fn establish(
         Settled::Socket => (None, None),
         Settled::FellBack(why) => (None, Some(why)),
     };
+
+    let count = if ucx.is_some() { 0 } else { terms.streams.min(their_terms.streams) };
+    let connecting_streams = async {
+        let credentials = (&settings.authentication, ours, theirs.incarnation);
+        match (count, dialed) {
+            (0, _) => Ok(None),
+            (_, true) => data_streams::dial(&mut socket, credentials, count).await,
+            (_, false) => local.awaited_streams.accept(&mut socket, count).await,
+        }
+    };
+    let streams = within(SETUP_TIMEOUT, remote, connecting_streams).await?;
 
     let (processes, queue) = (processes.filter(|_| ucx.is_some()), Rc::new(Queue::new("peer")));
     let watching = async {
@@ -124,10 +147,51 @@ pub(super) async fn establish(
         version,
     };
     fallback.inspect(|why| local.warnings.warn_once(&peer, Fallback::Transport, why));
-    let connection = Connection::new(local.network.open(socket, ucx), peer);
+    if count > 0 && streams.is_none() {
+        local.warnings.warn_once(&peer, Fallback::Streams, NO_STREAMS);
+    }
+    let probed = within(SETUP_TIMEOUT, remote, async { Ok(probe(&peer).await) }).await?;
+    let link = local.network.open(socket, ucx);
+    let reader = match streams {
+        Some(streams) => Ok(Reader::Streams(streams)),
+        None => process_reader(&link, probed, settings.copy_threads),
+    };
+    let connection = Connection::new(link, peer, ReadChannel::new(reader));
     Peer::launch(local, &connection);
     local.connections.insert(connection, theirs.incarnation == ours.incarnation && !dialed);
     Ok(theirs.incarnation)
+}
+
+/// The peer's PID, or why the kernel does not let us read it. `None` if the read lane does not apply.
+async fn probe(peer: &PeerInfo) -> Option<std::io::Result<i32>> {
+    // Only a watched PID is known to be the peer's.
+    let pid = peer.pid.filter(|_| peer.exit.is_some() && peer.has_version_2())?;
+    peer.queue.run(move || ProcessReader::probe(pid).map(|()| pid)).await
+}
+
+fn process_reader(
+    link: &Link,
+    probed: Option<std::io::Result<i32>>,
+    threads: usize,
+) -> Result<Reader, String> {
+    // A user who has kept UCX from shared memory wants every byte to cross the network.
+    match probed.filter(|_| link.one_sided().is_some_and(|link| link.allows_shared_memory())) {
+        None => Ok(Reader::None),
+        Some(Ok(pid)) => Ok(Reader::Process(ProcessReader::new(pid, threads))),
+        Some(Err(error)) => Err(format!("the kernel refuses to let this process read it: {error}")),
+    }
+}
+
+fn own_terms(local: &PeerContext, duplicate: bool) -> Terms {
+    let Settings { transport, lane, tcp_streams, .. } = *local.settings;
+    Terms {
+        duplicate,
+        may_fall_back: transport.is_none() && lane.is_none_or(|lane| lane == Lane::Packed),
+        has_rdma: local.network.has_rdma(),
+        network_namespace: network_namespace(),
+        streams: tcp_streams as u32,
+        stream_of: None,
+    }
 }
 
 pub(super) fn own_hello(settings: &Settings, incarnation: u64, port: u16, has_ucx: bool) -> Hello {

@@ -42,7 +42,7 @@ pub(crate) enum Settled {
     /// Another connection between the two is the one to keep.
     Duplicate,
     Ucx(Box<PendingLink>),
-    /// The link uses the socket, as one side asked.
+    /// The link uses the socket, as one side asked, or since UCX has no better way than TCP.
     Socket,
     /// The link uses the socket, since UCX failed. The text gives the reason and the remedy.
     FellBack(String),
@@ -92,17 +92,26 @@ impl LinkSetup<'_> {
         Ok(Settled::Ucx(pending.into()))
     }
 
-    pub(crate) async fn version_2(mut self, ours: Terms) -> Result<Settled, Cause> {
-        let theirs = swap(self.socket, &ours).await?;
+    pub(crate) async fn version_2(
+        mut self,
+        ours: &Terms,
+        theirs: &Terms,
+    ) -> Result<Settled, Cause> {
         if ours.duplicate || theirs.duplicate {
             return Ok(Settled::Duplicate);
         }
-        if !self.wants_ucx {
+        let may_fall_back = ours.may_fall_back && theirs.may_fall_back;
+        let mut shared = ours.has_rdma && theirs.has_rdma && !self.is_neighbour;
+        // The built-in transport is faster than UCX's TCP, and needs no other port.
+        if !self.wants_ucx || (may_fall_back && !shared && !self.is_neighbour) {
             return Ok(Settled::Socket);
         }
-        let mut shared = ours.has_rdma && theirs.has_rdma && !self.is_neighbour;
         let failure = loop {
             match self.try_ucx(shared).await? {
+                Tested::Works(link) if may_fall_back && link.route_kind() == RouteKind::Tcp => {
+                    return Ok(Settled::Socket);
+                }
+                Tested::NotRdma if may_fall_back && shared => return Ok(Settled::Socket),
                 Tested::Works(mut pending) => {
                     if ours.network_namespace != theirs.network_namespace {
                         pending.cross_network_namespaces();
@@ -114,7 +123,6 @@ impl LinkSetup<'_> {
                 Tested::Fails(failure) => break failure,
             }
         };
-        let may_fall_back = ours.may_fall_back && theirs.may_fall_back;
         Ok(if may_fall_back { Settled::FellBack } else { Settled::Failed }(self.explain(failure)))
     }
 

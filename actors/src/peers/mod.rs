@@ -6,6 +6,7 @@
 mod arrivals;
 mod connection;
 mod connections;
+mod data_streams;
 mod dialer;
 mod dispatcher;
 mod establish;
@@ -19,7 +20,7 @@ mod router;
 mod routes;
 mod warnings;
 
-pub(crate) use connection::{Connection, Route};
+pub(crate) use connection::{Connection, DeliveryInbox, Route};
 pub(crate) use connections::Connections;
 pub(crate) use dialer::Dialer;
 pub(crate) use dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};

@@ -1,12 +1,12 @@
 //! The peer actor, which checks what one peer says (S6) and passes it on.
 
-use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Instant;
 
 use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 use foldhash::HashMap;
+use kvferry_transports::reads::Streams;
 use kvferry_transports::tasks::{self, AbortHandle};
 use kvferry_transports::{Network, TransportError};
 use tokio::sync::watch;
@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use super::arrivals::{Arrivals, PeerInput};
 use super::connection::Connection;
 use super::connections::Connections;
+use super::data_streams::AwaitedStreams;
 use super::dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};
 use super::events::{FromSource, Inbox};
 use super::warnings::{Fallback, PeerWarnings};
@@ -33,6 +34,7 @@ pub(crate) struct PeerContext {
     pub(crate) gpus: Rc<Gpus>,
     pub(crate) connections: Rc<Connections>,
     pub(crate) warnings: PeerWarnings,
+    pub(crate) awaited_streams: AwaitedStreams,
     pub(crate) dispatcher: Weak<dyn Dispatcher>,
 }
 
@@ -69,7 +71,6 @@ impl Peer {
             peer: context.address(),
             version: connection.peer.version,
             connection: Rc::downgrade(connection),
-            boxes: RefCell::default(),
         });
         // A forked child can keep a dead peer's socket open, so its exit is watched too.
         if let Some(exit) = connection.peer.exit.clone() {
@@ -80,6 +81,11 @@ impl Peer {
                 link.close(TransportError::Closed);
             };
             context.spawn(watch.into_actor(&peer));
+        }
+        if let Some(failed) = connection.reads.with_streams(Streams::failed) {
+            context.spawn(
+                failed.into_actor(&peer).map(|error, peer, _| peer.connection.link.close(error)),
+            );
         }
         context.run(peer);
     }
@@ -127,6 +133,16 @@ impl Peer {
             Message::Confirm { session } => dispatch(FromTarget::Confirm(session)),
             Message::Grant { session } => dispatch(FromTarget::Leg(session, LegEvent::Granted)),
             Message::Received { session } => dispatch(FromTarget::Leg(session, LegEvent::Received)),
+            Message::Read { session, chunks } => {
+                dispatch(FromTarget::Leg(session, LegEvent::Read(chunks)))
+            }
+            Message::Readable(chunk) => {
+                let started = match connection.route(chunk.session) {
+                    Some(route) => route.session.read((route.leg, connection), chunk),
+                    None => connection.reads.discard(chunk.bytes),
+                };
+                started.unwrap_or_else(|error| connection.link.close(error));
+            }
             Message::Probe { session, cause } => dispatch(FromTarget::Probe(session, cause)),
             Message::Renew { request_id } => dispatch(FromTarget::Renew(request_id)),
             Message::Abort { request_id, remaining } => engine.abort(&request_id, remaining),
@@ -253,6 +269,7 @@ impl Drop for Peer {
     fn drop(&mut self) {
         let connection = &self.connection;
         connection.link.close(TransportError::Closed);
+        connection.reads.close();
         let left = connection.said_goodbye.get();
         let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));

@@ -20,6 +20,10 @@ use crate::pool::PoolCore;
 use crate::wire::Message;
 use crate::{Cause, limits};
 
+const READ_REMEDY: &str = "take the pool's memory from `Engine::allocate_shared`, or allow \
+                           `process_vm_readv`: run both as one user, with kernel.yama.ptrace_scope=0 \
+                           or CAP_SYS_PTRACE";
+
 pub(crate) enum Routing {
     Known(Routes),
     Pending(Pin<Box<dyn Future<Output = Result<Routes, Cause>>>>),
@@ -75,6 +79,19 @@ impl Router {
         });
         let find = || Rc::clone(self).find_routes(Arc::clone(hint), Arc::clone(pool), delivery);
         routes.map_or_else(|| Routing::Pending(Box::pin(find())), Routing::Known)
+    }
+
+    /// Says once why a large delivery from a source on this host takes the packed lane, if it must.
+    pub(crate) fn explain_two_copies(&self, source: &Source) {
+        let Connection { peer, reads, .. } = &*source.connection;
+        let by_choice = self.local.settings.lane.is_some();
+        if let Some(reason) = reads.refusal().filter(|_| !by_choice) {
+            self.local.warnings.warn_once(
+                peer,
+                Fallback::Read,
+                &format!("{reason}; {READ_REMEDY}"),
+            );
+        }
     }
 
     /// What is holding up the connections to a hint's sources.

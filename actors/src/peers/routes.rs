@@ -49,6 +49,14 @@ pub(crate) struct Source {
     pub(crate) lane: Lane,
 }
 
+impl Source {
+    /// The lane that was agreed, unless reading has failed since.
+    pub(crate) fn lane_now(&self) -> Lane {
+        let is_lost = self.lane == Lane::Read && !self.connection.reads.reads_memory();
+        if is_lost { Lane::Packed } else { self.lane }
+    }
+}
+
 type PoolAndTurn = (u64, u32);
 
 /// The ranks of a source group that this one deals with.

@@ -16,6 +16,10 @@ pub(super) enum Fallback {
     Transport,
     /// From the mapped lane to another.
     Lane,
+    /// From the read lane to the packed one.
+    Read,
+    /// From the link's data streams to its one socket.
+    Streams,
     /// From wire version 2 to 1.
     Version,
 }
@@ -40,6 +44,8 @@ impl PeerWarnings {
                 "UCX does not reach a peer, so it gets the built-in TCP transport"
             }
             Fallback::Lane => "a peer on this host gets a slower lane than the mapped one",
+            Fallback::Read => "a peer on this host cannot be read, so its bytes are copied twice",
+            Fallback::Streams => "a peer gets one TCP stream in place of several",
             Fallback::Version => "a peer is not told of aborts and renewals",
         };
         background::log(move || tracing::warn!(%address, %reason, "{what}"));

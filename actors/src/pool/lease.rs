@@ -63,7 +63,7 @@ impl Lease {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.slots.iter().flatten().map(Vec::len).sum()
+        self.slots.iter().flatten().map(|slots| slots.len()).sum()
     }
 
     /// The pool that the slots belong to.
@@ -85,7 +85,9 @@ impl Lease {
     /// The slots held, by the name of their component.
     pub(crate) fn named_slots(&self) -> Vec<(String, Vec<u32>)> {
         let named = self.pool.model.components().iter().zip(&self.slots);
-        named.map(|(c, slots)| (c.name().to_owned(), slots.clone().unwrap_or_default())).collect()
+        named
+            .map(|(c, slots)| (c.name().to_owned(), slots.as_deref().unwrap_or_default().to_vec()))
+            .collect()
     }
 }
 

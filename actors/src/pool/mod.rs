@@ -7,6 +7,8 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use kvferry_transports::memory::Region;
+use kvferry_transports::reads::ProcessReader;
+use smallvec::smallvec;
 
 use crate::Error;
 pub use crate::SlotUse;
@@ -24,6 +26,8 @@ pub struct PoolCore {
     pub(crate) model: Arc<Model>,
     pub(crate) layout: Arc<PoolLayout>,
     pub(crate) region: Arc<Region>,
+    /// Whether the read lane works on this kind of memory.
+    pub(crate) peers_can_read: bool,
     /// The plans that copy from this pool into the engine's store, and back.
     pub(crate) store_plans: OnceLock<[Plan<2>; 2]>,
     /// By component, then by slot.
@@ -48,6 +52,7 @@ impl PoolCore {
             id,
             model,
             layout,
+            peers_can_read: ProcessReader::reaches(&region),
             region,
             store_plans: OnceLock::new(),
             states,
@@ -84,14 +89,14 @@ impl PoolCore {
         slot: u32,
         access: Access,
     ) -> Result<Lease, Error> {
-        let mut slots: SlotTable = vec![None; self.layout.components.len()];
-        slots[component] = Some(vec![slot]);
+        let mut slots: SlotTable = smallvec![None; self.layout.components.len()];
+        slots[component] = Some(smallvec![slot]);
         Lease::take(self, slots, access)
     }
 
     /// A lease on no slot.
     pub(crate) fn lease_nothing(self: &Arc<Self>) -> Result<Lease, Error> {
-        Lease::take(self, Vec::new(), Access::Read)
+        Lease::take(self, SlotTable::new(), Access::Read)
     }
 
     /// Checks a caller's table, and takes all or none of the slots that `earlier` does not have.

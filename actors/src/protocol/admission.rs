@@ -49,9 +49,13 @@ impl<H: Clone> Admission<H> {
         needs_hint: bool,
         now: Instant,
     ) -> Result<Option<H>, Error> {
-        self.check(needs_hint.then_some(id), now)?;
+        self.check(None, now)?;
+        let hint = self.take_hint(id, now).or_else(|| self.aborted_hints.remove(id, now));
+        if needs_hint && hint.is_none() {
+            return Err(Error::NoHint(id.into()));
+        }
         self.sessions += 1;
-        Ok(self.take_hint(id, now).or_else(|| self.aborted_hints.remove(id, now)))
+        Ok(hint)
     }
 
     pub(crate) fn close_session(&mut self) {

@@ -2,23 +2,26 @@
 
 use std::time::{Duration, Instant};
 
+use foldhash::fast::RandomState;
 use hashlink::LinkedHashMap;
+
+use crate::RequestId;
 
 #[derive(Debug)]
 pub(crate) struct Expiring<V> {
     /// Each value has the time of its insertion, and the oldest comes first.
-    entries: LinkedHashMap<String, (V, Instant)>,
+    entries: LinkedHashMap<RequestId, (V, Instant), RandomState>,
     lifetime: Duration,
     capacity: usize,
 }
 
 impl<V> Expiring<V> {
     pub(crate) fn new(lifetime: Duration, capacity: usize) -> Self {
-        Self { entries: LinkedHashMap::new(), lifetime, capacity }
+        Self { entries: LinkedHashMap::default(), lifetime, capacity }
     }
 
     /// A full map forgets its oldest entry.
-    pub(crate) fn insert(&mut self, id: String, value: V, now: Instant) {
+    pub(crate) fn insert(&mut self, id: RequestId, value: V, now: Instant) {
         self.expire(self.lifetime, now);
         self.entries.insert(id, (value, now));
         if self.entries.len() > self.capacity {
@@ -34,6 +37,10 @@ impl<V> Expiring<V> {
     pub(crate) fn remove(&mut self, id: &str, now: Instant) -> Option<V> {
         self.expire(self.lifetime, now);
         self.entries.remove(id).map(|(value, _)| value)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
     }
 
     pub(crate) fn len(&mut self, now: Instant) -> usize {

@@ -3,6 +3,7 @@
 //! The actors feed them and carry out the actions that come back, and so does the simulator.
 
 mod admission;
+mod by_layer;
 mod expiring;
 mod handover;
 mod matcher;
@@ -16,6 +17,7 @@ mod target;
 mod watermarks;
 
 pub(crate) use admission::Admission;
+pub(crate) use by_layer::ByLayer;
 pub(crate) use expiring::Expiring;
 pub(crate) use handover::Handover;
 pub(crate) use matcher::{

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::by_layer::ByLayer;
 use super::matcher::{LegEvent, OfferEvent};
 use super::watermarks::Watermarks;
 use crate::formatter::Slice;
@@ -23,12 +24,12 @@ pub(crate) struct Demand {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Supply {
     /// Target blocks that are ready, for each of the demand's layers.
-    pub(crate) blocks: Vec<u32>,
+    pub(crate) blocks: ByLayer,
     pub(crate) state: bool,
     /// Nothing more will come.
     pub(crate) finished: bool,
-    /// Blocks between two `write_done`s.
-    pub(crate) blocks_per_slice: u32,
+    /// The most blocks in a slice, and so between two `write_done`s, and the most layers.
+    pub(crate) largest_slice: [u32; 2],
     /// The payload is so large that the last `write_done` must wait for room on the link (S8).
     pub(crate) needs_room: bool,
 }
@@ -79,10 +80,22 @@ struct Leg {
     supply: Supply,
     sent: Watermarks,
     bytes: u64,
+    /// It is present if the target reads the leg's chunks for itself.
+    reads: Option<Box<Reads>>,
     receipts_due: u32,
     cause: Option<Cause>,
     /// Its request was a leftover, so it does not decide the offer's outcome.
     discarded: bool,
+}
+
+/// A chunk counts as sent only once the target says that it has read it, and only while the leg
+/// runs. So no `write_done` covers a byte that was read after the pins were released (S4).
+#[derive(Debug)]
+struct Reads {
+    announced: Watermarks,
+    /// Each chunk has its bytes, and the slice that it ends, if any.
+    unread: VecDeque<(u64, Option<Slice>)>,
+    read: u64,
 }
 
 #[derive(Debug, Default)]
@@ -100,6 +113,15 @@ impl SourceMachine {
         self.actions.pop_front()
     }
 
+    /// Takes over the memory of a machine that is done with, unless this one has its own.
+    pub(crate) fn reuse(&mut self, mut old: Self) {
+        if self.legs.is_empty() && self.actions.is_empty() {
+            old.legs.clear();
+            old.actions.clear();
+            (self.legs, self.actions) = (old.legs, old.actions);
+        }
+    }
+
     /// Adds the next leg. Legs are numbered from 0 in the order of these calls.
     pub(crate) fn add_leg(&mut self, demand: Demand) {
         debug_assert!(!self.ended);
@@ -113,6 +135,7 @@ impl SourceMachine {
             supply,
             sent,
             bytes: 0,
+            reads: None,
             receipts_due: 0,
             cause: None,
             discarded: false,
@@ -125,6 +148,7 @@ impl SourceMachine {
             OfferEvent::Stop(cause) => self.abort(cause),
             OfferEvent::Leg(leg, LegEvent::Received) => self.received(leg),
             OfferEvent::Leg(leg, LegEvent::Granted) => self.granted(leg),
+            OfferEvent::Leg(leg, LegEvent::Read(chunks)) => self.read(leg, chunks),
             OfferEvent::Leg(leg, LegEvent::Stop(cause)) => self.stop_leg(leg, cause),
             OfferEvent::Leg(leg, LegEvent::Discard(cause)) => {
                 self.legs[leg].discarded = true;
@@ -137,7 +161,11 @@ impl SourceMachine {
     /// `lane` is the one whose rules the leg's writes follow.
     pub(crate) fn formatted(&mut self, leg: usize, lane: Lane) {
         if self.legs[leg].stage == Stage::Formatting {
-            (self.legs[leg].stage, self.legs[leg].lane) = (Stage::Waiting, lane);
+            let state = &mut self.legs[leg];
+            let reads =
+                || Reads { announced: state.sent.clone(), unread: VecDeque::new(), read: 0 };
+            state.reads = (lane == Lane::Read).then(reads).map(Box::new);
+            (state.stage, state.lane) = (Stage::Waiting, lane);
             self.actions.push_back(SourceAction::Preprocess(leg));
         }
     }
@@ -156,13 +184,25 @@ impl SourceMachine {
     }
 
     /// `slice_over` promises that a packed slice is out of the pool (S4), that a mapped one is
-    /// visible (S2), or that all of its puts are posted.
+    /// visible (S2), or that all of its puts or chunks to read are posted.
+    /// A turn that moves bytes or ends a slice announces one such chunk.
     pub(crate) fn transmitted(&mut self, leg: usize, bytes: u64, slice_over: bool) {
         let state = &mut self.legs[leg];
         let Stage::Sending(slice) = state.stage.clone() else { return };
-        state.bytes += bytes;
+        match &mut state.reads {
+            Some(reads) if slice_over => {
+                reads.announced.record(&slice);
+                reads.unread.push_back((bytes, Some(slice.clone())));
+            }
+            Some(reads) => reads.unread.extend((bytes > 0).then_some((bytes, None))),
+            None => state.bytes += bytes,
+        }
         match (slice_over, state.lane) {
             (false, _) => self.actions.push_back(SourceAction::Transmit(leg)),
+            (true, Lane::Read) => {
+                state.stage = Stage::Waiting;
+                self.proceed(leg, None);
+            }
             (true, Lane::Put) => {
                 state.stage = Stage::Flushing(slice);
                 self.actions.push_back(SourceAction::Flush(leg));
@@ -189,6 +229,25 @@ impl SourceMachine {
         if self.legs[leg].stage == Stage::AwaitingGrant {
             (self.legs[leg].stage, self.legs[leg].demand.needs_grant) = (Stage::Waiting, false);
             self.proceed(leg, None);
+        }
+    }
+
+    fn read(&mut self, leg: usize, chunks: u64) {
+        let Leg { reads: Some(reads), sent, bytes, stage, .. } = &mut self.legs[leg] else {
+            return;
+        };
+        let (completed_before, read_before) = (sent.completed(), reads.read);
+        while *stage != Stage::Ended
+            && let Some((len, ended)) = reads.unread.pop_front_if(|_| reads.read < chunks)
+        {
+            (*bytes, reads.read) = (*bytes + len, reads.read + 1);
+            ended.iter().for_each(|slice| sent.record(slice));
+            self.actions.extend(ended.map(|slice| SourceAction::Written(leg, slice)));
+        }
+        if reads.read > read_before && reads.unread.is_empty() && *stage == Stage::Waiting {
+            self.proceed(leg, Some(completed_before));
+        } else if sent.completed() > completed_before {
+            self.report(leg, false, None);
         }
     }
 
@@ -234,6 +293,13 @@ impl SourceMachine {
         (self.legs[leg].sent.completed(), self.legs[leg].bytes)
     }
 
+    /// The chunks that a running leg has announced and its target has yet to read, and their bytes.
+    pub(crate) fn unread(&self, leg: usize) -> (usize, u64) {
+        let reads = self.legs[leg].reads.iter().filter(|_| self.legs[leg].stage != Stage::Ended);
+        let unread = reads.flat_map(|reads| &reads.unread);
+        unread.fold((0, 0), |(chunks, all), (bytes, _)| (chunks + 1, all + bytes))
+    }
+
     /// Whether the leg counts towards the offer's outcome.
     pub(crate) fn counts(&self, leg: usize) -> bool {
         !self.legs[leg].discarded
@@ -254,11 +320,12 @@ impl SourceMachine {
 
     /// `completed_before` is the count before the slice that has just ended, if one has.
     fn proceed(&mut self, leg: usize, completed_before: Option<u32>) {
-        let Leg { demand, supply, sent, lane, .. } = &self.legs[leg];
+        let Leg { demand, supply, sent, lane, reads, .. } = &self.legs[leg];
+        let sent = reads.as_ref().map_or(sent, |reads| &reads.announced);
         let whole = sent.completed() == demand.blocks;
         let state_lacking = demand.state && !sent.has_state();
         let state_next = supply.finished && whole && state_lacking && supply.state;
-        let paged = sent.next_slice(&supply.blocks, supply.blocks_per_slice);
+        let paged = sent.next_slice(&supply.blocks, supply.largest_slice);
         match paged.or(state_next.then_some(Slice::State)) {
             Some(_) if demand.needs_grant && *lane == Lane::Put => {
                 self.legs[leg].stage = Stage::AwaitingGrant;
@@ -271,6 +338,7 @@ impl SourceMachine {
                 self.legs[leg].stage = Stage::Sending(slice);
                 self.actions.push_back(SourceAction::Transmit(leg));
             }
+            None if self.unread(leg).0 > 0 => {}
             None if supply.finished && whole && !state_lacking && supply.needs_room => {
                 let after_slice = completed_before.is_some();
                 self.legs[leg].stage = Stage::AwaitingRoom { after_slice };
@@ -288,8 +356,8 @@ impl SourceMachine {
     }
 
     fn end_leg(&mut self, leg: usize, cause: Option<Cause>, after_slice: bool) {
-        let state = &mut self.legs[leg];
-        let mid_slice = matches!(state.stage, Stage::Sending(_) | Stage::Flushing(_));
+        let (has_unread, state) = (self.unread(leg).0 > 0, &mut self.legs[leg]);
+        let mid_slice = has_unread || matches!(state.stage, Stage::Sending(_) | Stage::Flushing(_));
         let after_slice = after_slice || state.stage == Stage::AwaitingRoom { after_slice: true };
         (state.stage, state.cause) = (Stage::Ended, cause.clone());
         // Only puts can still be on their way. The target then asks again, with a probe (S3).
@@ -311,7 +379,7 @@ impl SourceMachine {
             (false, _) => {}
             // Bytes in a socket's buffer have not moved yet.
             (true, Lane::Packed) => self.legs[leg].receipts_due += 1,
-            (true, Lane::Mapped | Lane::Put) => {
+            (true, Lane::Mapped | Lane::Put | Lane::Read) => {
                 self.actions.push_back(SourceAction::BurstOver(leg))
             }
         }

@@ -1,6 +1,6 @@
 //! The target's state machine: one delivery, and a leg for each source rank that feeds it.
 
-use std::collections::VecDeque;
+use smallvec::SmallVec;
 
 use super::watermarks::Watermarks;
 use crate::wire::WriteDone;
@@ -30,7 +30,7 @@ impl LegTerms {
     pub(crate) fn new(lane: Lane, has_version_2: bool, owes_state: bool, silent: bool) -> Self {
         let exposure = match lane {
             _ if silent => Exposure::Never,
-            Lane::Packed => Exposure::Never,
+            Lane::Packed | Lane::Read => Exposure::Never,
             Lane::Put if has_version_2 => Exposure::OnceGranted,
             Lane::Put | Lane::Mapped => Exposure::Now,
         };
@@ -48,6 +48,8 @@ pub(crate) enum TargetAction {
     Grant(usize),
     /// Tell the leg's source to stop, and to say when its writes have landed.
     Probe(usize, Cause),
+    /// Close the leg's gate, and call `reads_stopped` once no thread of ours is inside.
+    StopReading(usize),
     /// The leg's source is unreachable and may still write: watch for its exit, or reconnect.
     SeekProof(usize),
     /// Call `grace_over` soon, unless the delivery has ended by then.
@@ -92,6 +94,21 @@ struct Leg {
     unanswered: bool,
     /// The pin provider or the store serves the request.
     no_offer: bool,
+    reading: Reading,
+}
+
+/// Whether this end's own threads can be writing a source's chunks to the slots (S3).
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Reading {
+    No,
+    Yes,
+    Stopping,
+}
+
+impl Leg {
+    fn can_write(&self) -> bool {
+        self.exposed || self.reading != Reading::No
+    }
 }
 
 #[derive(Debug)]
@@ -99,9 +116,9 @@ pub(crate) struct TargetMachine {
     requested: u32,
     stage: Stage,
     /// `None` until the requests are sent.
-    legs: Option<Vec<Leg>>,
+    legs: Option<SmallVec<[Leg; 1]>>,
     cause: Option<Cause>,
-    actions: VecDeque<TargetAction>,
+    actions: SmallVec<[TargetAction; 1]>,
 }
 
 impl TargetMachine {
@@ -111,12 +128,12 @@ impl TargetMachine {
             stage: Stage::RequestInfo,
             legs: None,
             cause: None,
-            actions: VecDeque::new(),
+            actions: SmallVec::new(),
         }
     }
 
     pub(crate) fn next_action(&mut self) -> Option<TargetAction> {
-        self.actions.pop_front()
+        (!self.actions.is_empty()).then(|| self.actions.remove(0))
     }
 
     /// Whether requests may still be sent.
@@ -133,6 +150,7 @@ impl TargetMachine {
             exposed: terms.exposure == Exposure::Now,
             unanswered: true,
             no_offer: false,
+            reading: Reading::No,
         };
         self.legs = Some(legs.into_iter().map(leg).collect());
         self.step(Stage::RequestInfo, Stage::Formatter, Some(TargetAction::Format));
@@ -152,8 +170,25 @@ impl TargetMachine {
         let (is_running, state) = (self.stage == Stage::Transmission, self.leg(leg));
         if is_running && !state.ended && state.terms.exposure == Exposure::OnceGranted {
             state.exposed = true;
-            self.actions.push_back(TargetAction::Grant(leg));
+            self.actions.push(TargetAction::Grant(leg));
         }
+    }
+
+    /// Whether the leg still takes chunks to read.
+    pub(crate) fn may_read(&self, leg: usize) -> bool {
+        let leg = self.legs.as_ref().and_then(|legs| legs.get(leg));
+        self.stage == Stage::Transmission && leg.is_some_and(|leg| !leg.ended)
+    }
+
+    /// The leg's source has announced a chunk. Returns whether to read it.
+    #[must_use]
+    pub(crate) fn begin_reading(&mut self, leg: usize) -> bool {
+        self.may_read(leg).then(|| self.leg(leg).reading = Reading::Yes).is_some()
+    }
+
+    pub(crate) fn reads_stopped(&mut self, leg: usize) {
+        self.leg(leg).reading = Reading::No;
+        self.settle();
     }
 
     pub(crate) fn no_offer(&mut self, leg: usize) {
@@ -190,7 +225,7 @@ impl TargetMachine {
         let unproven = state.exposed && done.last.is_some();
         if unproven && matches!(self.stage, Stage::Draining | Stage::Quarantined) {
             let cause = self.cause.clone().unwrap_or(Cause::Cancelled);
-            self.actions.push_back(TargetAction::Probe(leg, cause));
+            self.actions.push(TargetAction::Probe(leg, cause));
         }
         match done.last.as_ref().and_then(|last| last.cause.clone()).filter(|_| counts) {
             _ if counts && !credible => {
@@ -214,7 +249,7 @@ impl TargetMachine {
         let (was_running, exposed) = (!std::mem::replace(&mut state.ended, true), state.exposed);
         state.unanswered = false;
         if exposed {
-            self.actions.push_back(TargetAction::SeekProof(leg));
+            self.actions.push(TargetAction::SeekProof(leg));
         }
         if was_running {
             self.abort(cause);
@@ -235,12 +270,12 @@ impl TargetMachine {
         self.stage = Stage::Draining;
         for (index, leg) in self.legs.iter().flatten().enumerate() {
             if !leg.ended || leg.exposed || leg.unanswered {
-                self.actions.push_back(TargetAction::Probe(index, cause.clone()));
+                self.actions.push(TargetAction::Probe(index, cause.clone()));
             }
         }
         self.cause = Some(cause);
         if self.awaits_a_source() {
-            self.actions.push_back(TargetAction::StartGrace);
+            self.actions.push(TargetAction::StartGrace);
         }
         self.settle();
     }
@@ -255,16 +290,16 @@ impl TargetMachine {
         }
     }
 
-    /// Whether a write could still land in the delivery's slots without this end's help.
+    /// Whether a write could still land in the delivery's slots without this session's help.
     pub(crate) fn is_exposed(&self) -> bool {
-        self.legs.iter().flatten().any(|leg| leg.exposed)
+        self.legs.iter().flatten().any(Leg::can_write)
     }
 
     fn awaits_a_source(&self) -> bool {
         self.legs
             .iter()
             .flatten()
-            .any(|leg| leg.exposed || (leg.unanswered && leg.terms.answers_probes))
+            .any(|leg| leg.can_write() || (leg.unanswered && leg.terms.answers_probes))
     }
 
     fn leg(&mut self, leg: usize) -> &mut Leg {
@@ -279,7 +314,14 @@ impl TargetMachine {
     }
 
     fn settle(&mut self) {
-        let all_ended = self.legs.iter().flatten().all(|leg| leg.ended);
+        for (index, leg) in self.legs.iter_mut().flatten().enumerate() {
+            if leg.reading == Reading::Yes && (leg.ended || self.stage != Stage::Transmission) {
+                leg.reading = Reading::Stopping;
+                self.actions.push(TargetAction::StopReading(index));
+            }
+        }
+        let all_ended =
+            self.legs.iter().flatten().all(|leg| leg.ended && leg.reading == Reading::No);
         match (self.stage, self.is_exposed()) {
             (Stage::Transmission, _) if all_ended => self.conclude(),
             (Stage::Draining, _) if !self.awaits_a_source() => self.conclude(),
@@ -304,10 +346,10 @@ impl TargetMachine {
             self.withdraw_from_replicas();
         }
         let shortest =
-            |legs: &Vec<Leg>| legs.iter().map(|leg| leg.completed).fold(self.requested, u32::min);
-        let blocks = self.legs.as_ref().map_or(0, shortest);
+            |legs: &[Leg]| legs.iter().map(|leg| leg.completed).fold(self.requested, u32::min);
+        let blocks = self.legs.as_deref().map_or(0, shortest);
         let (cause, quarantine) = (self.cause.clone(), self.is_exposed());
         self.stage = if quarantine { Stage::Quarantined } else { Stage::Ended };
-        self.actions.push_back(TargetAction::Postprocess(Verdict { blocks, cause, quarantine }));
+        self.actions.push(TargetAction::Postprocess(Verdict { blocks, cause, quarantine }));
     }
 }

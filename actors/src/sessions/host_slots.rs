@@ -12,6 +12,6 @@ pub(crate) fn in_host_slots(table: &BlockTable, host: &PoolCore, slots: &[u32]) 
         keys: table.keys.iter().take(slots.len()).collect(),
         key_tokens: table.key_tokens,
         tokens: start..table.tokens.end.min(start + slots.len() as u32 * table.key_tokens),
-        slots: paged.map(|paged| paged.then(|| slots.to_vec())).collect(),
+        slots: paged.map(|paged| paged.then(|| slots.into())).collect(),
     }
 }

@@ -60,12 +60,13 @@ impl Matching {
 
     /// An offer that answers a pin `query` serves that request alone.
     pub(crate) fn offer(self: &Rc<Self>, offer: Offer, query: Option<u64>) {
+        let made = offer.responder.record.started();
         let new = SourceSession::launch(&self.sources, offer, None);
         // A stage without layers has no counterparts.
         if self.accounting.settings.shard.layers().is_empty() {
             new.handle.tell(OfferEvent::AllClaimed);
         }
-        self.feed(|matcher| matcher.add_offer(new, query, Instant::now()));
+        self.feed(|matcher| matcher.add_offer(new, query, made));
     }
 
     pub(crate) fn update(&self, id: u64, update: OfferUpdate) {
@@ -90,7 +91,8 @@ impl Matching {
     }
 
     pub(crate) fn abort_of(&self, request_id: &str) -> Option<Message> {
-        self.sources.matcher.borrow_mut().abort_of(request_id, Instant::now())
+        let mut matcher = self.sources.matcher.borrow_mut();
+        matcher.has_aborts().then(|| matcher.abort_of(request_id, Instant::now()))?
     }
 
     pub(crate) fn answer_pin(self: &Rc<Self>, query: u64, answer: PinAnswer) {
@@ -179,7 +181,7 @@ impl Matching {
         let Some((store, no_pins)) = store.zip(no_pins.map(Arc::new)) else {
             return self.fail(&request, Cause::NotFound);
         };
-        let (request_id, timeout) = (info.request_id.clone(), Some(info.timeout));
+        let (request_id, timeout) = (info.request_id.to_string(), Some(info.timeout));
         let options = RequestOptions { request_id, timeout, ..RequestOptions::default() };
         let Ok(mut responder) =
             Responder::admit(accounting, Role::Source, options, request.arrived)
@@ -207,7 +209,7 @@ impl Matching {
         }
         let (info, target) = (&request.info, &request.peer);
         let options =
-            RequestOptions { request_id: info.request_id.clone(), ..RequestOptions::default() };
+            RequestOptions { request_id: info.request_id.to_string(), ..RequestOptions::default() };
         let mut responder =
             Responder::uncounted(&self.accounting, Role::Source, options, request.arrived);
         responder.requested_blocks = info.table.extent(target.pool.layout.block_tokens).blocks();

@@ -57,6 +57,7 @@ impl Completion {
 /// responder declares it after its leases, so that those are given back first.
 pub(crate) struct Responder {
     pub(crate) completion: Completion,
+    /// It moves into the outcome.
     pub(crate) request_id: String,
     pub(crate) priority: i8,
     pub(crate) stored: bool,
@@ -206,7 +207,8 @@ impl Responder {
         if self.answered.is_some() {
             return;
         }
-        let mut outcome = self.record.conclude(self.request_id.clone(), self.role, blocks, cause);
+        let mut outcome =
+            self.record.conclude(std::mem::take(&mut self.request_id), self.role, blocks, cause);
         outcome.requested_blocks = self.requested_blocks;
         // A fetch's slots are the store's, so the caller has none to wait for.
         outcome.quarantine = self.quarantine.clone().filter(|_| self.role != Role::Fetch);

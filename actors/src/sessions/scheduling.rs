@@ -22,8 +22,11 @@ pub(super) trait Scheduled {
 
 type Leg = (Rc<dyn Scheduled>, usize);
 
+/// A connection, and whether its target reads the chunks for itself. Each kind has its own window.
+type Way = (Rc<Connection>, bool);
+
 pub(crate) struct Scheduling {
-    scheduler: RefCell<Scheduler<Rc<Connection>, Leg>>,
+    scheduler: RefCell<Scheduler<Way, Leg>>,
     /// These sessions end once their last `write_done` has left its batch, since a caller may exit
     /// as soon as it has the outcome.
     finished: RefCell<Vec<Rc<dyn Scheduled>>>,
@@ -43,8 +46,8 @@ impl Scheduling {
         self.scheduler.borrow().is_empty()
     }
 
-    pub(super) fn queue(&self, connection: &Rc<Connection>, turn: Turn<Leg>) {
-        self.scheduler.borrow_mut().push(connection, turn);
+    pub(super) fn queue(&self, way: &Way, turn: Turn<Leg>) {
+        self.scheduler.borrow_mut().push(way, turn);
         self.wake_loop();
     }
 
@@ -65,10 +68,12 @@ impl Scheduling {
     /// Returns whether any leg could take a turn.
     pub(crate) fn grant(&self, now: Instant) -> bool {
         let (mut scheduler, mut granted) = (self.scheduler.borrow_mut(), 0);
-        scheduler.retain_links(|connection| connection.link.is_open());
+        let has_room =
+            |(to, is_read): &Way| if *is_read { to.reads.has_room() } else { can_send(&to.link) };
+        scheduler.retain_links(|(connection, _)| connection.link.is_open());
         while granted < PASS_BYTES
             && let Some(Turn { leg: (session, leg), bytes_left, .. }) =
-                scheduler.pop(now, |to| can_send(&to.link), |(session, _)| session.has_ended())
+                scheduler.pop(now, has_room, |(session, _)| session.has_ended())
         {
             session.transmit(leg);
             granted += bytes_left + TURN_OVERHEAD;

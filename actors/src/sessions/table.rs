@@ -2,27 +2,28 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::future::poll_fn;
+use std::collections::hash_map;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 use tokio::sync::Notify;
-use tokio_util::time::{DelayQueue, delay_queue};
+use tokio::time::timeout_at;
 
 use super::responder::Responder;
 use crate::peers::{Hint, Inbox};
 use crate::protocol::Expiring;
-use crate::{Cause, limits};
+use crate::{Cause, RequestId, limits};
 
 /// How long a stopping session waits for its peers before it gives its outcome. A healthy source
 /// answers far sooner, so an ordinary cancel leaves no quarantine.
 pub(crate) const GRACE: Duration = Duration::from_millis(250);
 /// Moving this many bytes takes several times as long as waking the engine's thread.
 pub(super) const LONG_BYTES: u64 = 2 << 20;
-/// The tick also keeps the queue's one timer set. A session with a later deadline, as nearly all
+/// The one timer is never set for later than this. A session with a later deadline, as nearly all
 /// have, then comes and goes without moving it.
 const TICK: Duration = Duration::from_secs(1);
 
@@ -38,13 +39,17 @@ pub(crate) enum Due {
 pub(crate) struct SessionTable {
     state: RefCell<State>,
     emptied: Notify,
+    /// It fires when a deadline comes before the timer.
+    sooner: Notify,
 }
 
 struct State {
     sessions: HashMap<u64, Entry>,
-    timers: DelayQueue<Due>,
-    /// The request id and session id of each delivery and fetch.
-    by_request: BTreeSet<(Rc<str>, u64)>,
+    /// Those that have not passed, each with its session.
+    deadlines: BTreeSet<(Instant, u64)>,
+    next_tick: Instant,
+    /// The deliveries and fetches of each request.
+    by_request: HashMap<RequestId, SmallVec<[u64; 2]>>,
     /// A request may be aborted after its delivery has failed, and its sources must then be told.
     sources_of_failed: Expiring<Addresses>,
     waiting_long: usize,
@@ -55,7 +60,7 @@ struct Entry {
     inbox: Option<Rc<dyn Inbox<Cause>>>,
     timeout: Duration,
     /// It is `None` once the deadline has passed.
-    timer: Option<delay_queue::Key>,
+    deadline: Option<Instant>,
     sources: Option<Addresses>,
 }
 
@@ -63,18 +68,19 @@ struct Entry {
 pub(super) struct Registration {
     table: Rc<SessionTable>,
     id: u64,
-    request_id: Option<Rc<str>>,
+    request_id: Option<RequestId>,
     waits_long: bool,
 }
 
 impl SessionTable {
     /// The sources of a failed delivery are remembered for `timeout`.
     pub(crate) fn new(timeout: Duration) -> Self {
-        let (sessions, by_request, mut timers): (_, _, DelayQueue<_>) = Default::default();
-        timers.insert(Due::Tick, TICK);
-        let sources_of_failed = Expiring::new(timeout, limits::REMEMBERED_IDS);
-        let state = State { sessions, timers, by_request, sources_of_failed, waiting_long: 0 };
-        Self { state: RefCell::new(state), emptied: Notify::new() }
+        let (sessions, deadlines, by_request, waiting_long) = Default::default();
+        let (next_tick, sources_of_failed) =
+            (Instant::now() + TICK, Expiring::new(timeout, limits::REMEMBERED_IDS));
+        let state =
+            State { sessions, deadlines, next_tick, by_request, sources_of_failed, waiting_long };
+        Self { state: RefCell::new(state), emptied: Notify::new(), sooner: Notify::new() }
     }
 
     pub(super) fn add(
@@ -82,10 +88,7 @@ impl SessionTable {
         session: &Responder,
         inbox: Option<Rc<dyn Inbox<Cause>>>,
     ) -> Registration {
-        let (mut state, id) = (self.state.borrow_mut(), session.id());
-        let timer = Some(state.timers.insert_at(Due::Deadline(id), session.deadline.into()));
-        state.sessions.insert(id, Entry { inbox, timeout: session.timeout, timer, sources: None });
-        Registration { table: Rc::clone(self), id, request_id: None, waits_long: false }
+        self.insert(session, inbox, None)
     }
 
     /// Adds a delivery or a fetch, which an abort must find by its request id.
@@ -95,13 +98,33 @@ impl SessionTable {
         inbox: Rc<dyn Inbox<Cause>>,
         hint: Option<&Hint>,
     ) -> Registration {
-        let (mut registration, id) = (self.add(session, Some(inbox)), session.id());
+        let mut registration =
+            self.insert(session, Some(inbox), hint.map(|it| Arc::clone(&it.addresses)));
         let request_id = registration.request_id.insert(session.request_id.as_str().into());
-        let (mut state, sources) =
-            (self.state.borrow_mut(), hint.map(|it| Arc::clone(&it.addresses)));
-        state.by_request.insert((Rc::clone(request_id), id));
-        state.sessions.entry(id).and_modify(|entry| entry.sources = sources);
+        self.state
+            .borrow_mut()
+            .by_request
+            .entry(request_id.clone())
+            .or_default()
+            .push(session.id());
         registration
+    }
+
+    fn insert(
+        self: &Rc<Self>,
+        session: &Responder,
+        inbox: Option<Rc<dyn Inbox<Cause>>>,
+        sources: Option<Addresses>,
+    ) -> Registration {
+        let (mut state, id, timeout) = (self.state.borrow_mut(), session.id(), session.timeout);
+        state
+            .sessions
+            .insert(id, Entry { inbox, timeout, deadline: Some(session.deadline), sources });
+        state.deadlines.insert((session.deadline, id));
+        if session.deadline < state.next_tick {
+            self.sooner.notify_one();
+        }
+        Registration { table: Rc::clone(self), id, request_id: None, waits_long: false }
     }
 
     pub(crate) fn ids(&self) -> Vec<u64> {
@@ -134,9 +157,9 @@ impl SessionTable {
 
     /// The deliveries and fetches of a request, each with its sources.
     pub(crate) fn requests(&self, request_id: &str) -> Vec<(u64, Option<Addresses>)> {
-        let (state, request_id) = (self.state.borrow(), Rc::<str>::from(request_id));
-        let same = state.by_request.range((Rc::clone(&request_id), 0)..=(request_id, u64::MAX));
-        same.filter_map(|&(_, id)| Some((id, state.sessions.get(&id)?.sources.clone()))).collect()
+        let state = self.state.borrow();
+        let same = state.by_request.get(request_id).into_iter().flatten();
+        same.filter_map(|&id| Some((id, state.sessions.get(&id)?.sources.clone()))).collect()
     }
 
     /// The sources of a request whose delivery has recently failed.
@@ -146,28 +169,45 @@ impl SessionTable {
 
     /// Restarts a session's timeout, unless that has already run out.
     pub(super) fn renew(&self, id: u64) {
-        let State { sessions, timers, .. } = &mut *self.state.borrow_mut();
-        if let Some(Entry { timer: Some(timer), timeout, .. }) = sessions.get(&id) {
-            timers.reset(timer, *timeout);
+        let State { sessions, deadlines, .. } = &mut *self.state.borrow_mut();
+        if let Some(Entry { deadline: Some(deadline), timeout, .. }) = sessions.get_mut(&id) {
+            deadlines.remove(&(std::mem::replace(deadline, Instant::now() + *timeout), id));
+            deadlines.insert((*deadline, id));
         }
     }
 
     pub(super) fn deadline(&self, id: u64) -> Option<Instant> {
-        let state = self.state.borrow();
-        Some(state.timers.deadline(state.sessions.get(&id)?.timer.as_ref()?).into_std())
+        self.state.borrow().sessions.get(&id)?.deadline
     }
 
     pub(crate) async fn next_due(&self) -> Due {
-        let expired = poll_fn(|context| self.state.borrow_mut().timers.poll_expired(context)).await;
-        let (due, mut state) =
-            (expired.map_or(Due::Tick, |it| it.into_inner()), self.state.borrow_mut());
-        match due {
-            Due::Deadline(id) => {
-                _ = state.sessions.entry(id).and_modify(|entry| entry.timer = None)
+        loop {
+            let due = self.state.borrow_mut().take_due(Instant::now());
+            match due {
+                Ok(due) => return due,
+                Err(next) => drop(timeout_at(next.into(), self.sooner.notified()).await),
             }
-            Due::Tick => _ = state.timers.insert(Due::Tick, TICK),
         }
-        due
+    }
+}
+
+impl State {
+    /// What is due, or else when to look again.
+    fn take_due(&mut self, now: Instant) -> Result<Due, Instant> {
+        match self.deadlines.first() {
+            Some(&(deadline, id)) if deadline <= now => {
+                self.deadlines.pop_first();
+                self.sessions.entry(id).and_modify(|entry| entry.deadline = None);
+                Ok(Due::Deadline(id))
+            }
+            _ if self.next_tick <= now => {
+                self.next_tick = now + TICK;
+                Ok(Due::Tick)
+            }
+            first => {
+                Err(first.map_or(self.next_tick, |&(deadline, _)| deadline.min(self.next_tick)))
+            }
+        }
     }
 }
 
@@ -193,10 +233,17 @@ impl Drop for Registration {
     fn drop(&mut self) {
         self.set_waits_long(false);
         let mut state = self.table.state.borrow_mut();
-        if let Some(Entry { timer: Some(timer), .. }) = state.sessions.remove(&self.id) {
-            state.timers.remove(&timer);
+        if let Some(Entry { deadline: Some(deadline), .. }) = state.sessions.remove(&self.id) {
+            state.deadlines.remove(&(deadline, self.id));
         }
-        self.request_id.take().map(|request_id| state.by_request.remove(&(request_id, self.id)));
+        if let Some(hash_map::Entry::Occupied(mut same)) =
+            self.request_id.take().map(|id| state.by_request.entry(id))
+        {
+            same.get_mut().retain(|other| *other != self.id);
+            if same.get().is_empty() {
+                same.remove();
+            }
+        }
         if state.sessions.is_empty() {
             self.table.emptied.notify_waiters();
         }

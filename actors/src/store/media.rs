@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::memory::{AXES, CopyPool, Place, Region, Stores, Strided, cuda};
+use smallvec::smallvec;
 
 use super::disk::Disk;
 use super::index::{Location, Move, Tag};
 use super::job::Leased;
 use crate::formatter::layout::StoredBlock;
-use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice};
+use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::ledger::Traffic;
 use crate::pool::PoolCore;
 use crate::{Cause, Shard, Tier};
@@ -87,8 +88,8 @@ impl Media {
             [tokens.start, tokens.end - 1].map(|at| ((at - table.tokens.start) / block) as usize);
         let paged = table.slots.iter().zip(&self.host.layout.components);
         let paged = paged.map(|(slots, stored)| slots.as_ref().filter(|_| stored.slots > 0));
-        let in_pool: Vec<_> = paged.map(|slots| Some(slots?[first..=last].to_vec())).collect();
-        let in_store = vec![Some(vec![location.slot]); in_pool.len()];
+        let in_pool: SlotTable = paged.map(|slots| Some(slots?[first..=last].into())).collect();
+        let in_store = smallvec![Some(smallvec![location.slot]); in_pool.len()];
         let (mut slots, mut regions) =
             ([&in_pool, &in_store], [&*pool.region, self.region(location.tier)]);
         if direction == Direction::IntoPool {
@@ -171,7 +172,7 @@ fn copy(
     match regions.iter().any(|region| region.device().is_some()) {
         true => cuda::copy(regions, boxes).map_err(|error| Cause::Device(error.to_string())),
         false => copy_pool
-            .copy(regions, boxes, stores)
+            .copy(regions, boxes, stores, None)
             .map_err(|error| Cause::Storage(error.to_string())),
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bincode::config::{Config, standard};
+use bincode::de::read::Reader;
 use bincode::de::{Decode, Decoder};
 use bincode::enc::{Encode, Encoder};
 use bincode::error::{DecodeError, EncodeError};
@@ -17,6 +18,10 @@ use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::ucx::Export;
 use kvferry_transports::{Invitation, MAX_MESSAGE_BYTES, ProcessIdentity};
 use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
+
+use crate::RequestId;
+use crate::formatter::KeyBytes;
 
 /// The most memory that a list's claimed length reserves before its items have been read.
 const MAX_RESERVED_BYTES: usize = 1 << 20;
@@ -191,10 +196,9 @@ impl<T: Wire, E: Wire> Wire for Result<T, E> {
     }
 }
 
-impl<T: Wire> Wire for Vec<T> {
+impl<T: Wire, const N: usize> Wire for SmallVec<[T; N]> {
     fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
-        self.len().encode(to)?;
-        self.iter().try_for_each(|item| item.write(to))
+        write_list(self, to)
     }
 
     fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
@@ -204,5 +208,46 @@ impl<T: Wire> Wire for Vec<T> {
             items.push(T::read(from)?);
         }
         Ok(items)
+    }
+}
+
+impl<T: Wire> Wire for Vec<T> {
+    fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
+        write_list(self, to)
+    }
+
+    fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
+        SmallVec::<[T; 0]>::read(from).map(SmallVec::into_vec)
+    }
+}
+
+fn write_list(items: &[impl Wire], to: &mut impl Encoder) -> Result<(), EncodeError> {
+    items.len().encode(to)?;
+    items.iter().try_for_each(|item| item.write(to))
+}
+
+impl Wire for KeyBytes {
+    fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
+        self[..].encode(to)
+    }
+
+    fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
+        let len = usize::decode(from)?;
+        from.claim_bytes_read(len)?;
+        let bytes = from.reader().peek_read(len).map(Self::from_slice);
+        let bytes = bytes.ok_or(DecodeError::UnexpectedEnd { additional: len })?;
+        from.reader().consume(len);
+        Ok(bytes)
+    }
+}
+
+impl Wire for RequestId {
+    fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
+        self.as_str().encode(to)
+    }
+
+    fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
+        let bytes = KeyBytes::read(from)?;
+        str::from_utf8(&bytes).map(Self::new).map_err(|inner| DecodeError::Utf8 { inner })
     }
 }

@@ -27,14 +27,25 @@ pub(crate) struct Attach {
 }
 
 /// The step after `Hello` from wire version 2 on.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Terms {
     /// The same as [`Attach::duplicate`]. If it is set, neither side makes a UCX worker.
     pub(crate) duplicate: bool,
-    /// Whether this side takes the socket if UCX fails.
+    /// Whether this side takes the socket if UCX fails, or has no better way than TCP.
     pub(crate) may_fall_back: bool,
     pub(crate) has_rdma: bool,
     pub(crate) network_namespace: Option<u64>,
+    /// The most data streams that this side wants, if the link uses the socket.
+    pub(crate) streams: u32,
+    /// It is set if this socket is no link of its own.
+    pub(crate) stream_of: Option<StreamOf>,
+}
+
+/// Names one data stream of a link that is being set up.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct StreamOf {
+    pub(crate) token: u64,
+    pub(crate) index: u32,
 }
 
 /// What one side knows of the path in a round.

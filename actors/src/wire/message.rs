@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_transports::memory::Strided;
 use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::ucx::Export;
 
 use crate::formatter::layout::PoolLayout;
 use crate::formatter::{BlockTable, Slice};
 use crate::vocabulary::TraceContext;
-use crate::{Cause, Lane};
+use crate::{Cause, Lane, RequestId};
 
 /// Bytes that are not a valid message in the connection's wire version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -96,12 +97,29 @@ pub(crate) enum Message {
     Renew {
         request_id: String,
     },
+    /// Source to target: read this chunk.
+    Readable(Readable),
+    /// Target to source: the session's first `chunks` have been read.
+    Read {
+        session: SessionId,
+        chunks: u64,
+    },
+}
+
+/// The next bytes of a slice, in packed order, which the target is to read for itself.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Readable {
+    pub(crate) session: SessionId,
+    pub(crate) slice: Slice,
+    pub(crate) bytes: usize,
+    /// Where they lie in the source's memory. It is empty if they come over the link's streams.
+    pub(crate) boxes: Vec<Strided<1>>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct RequestInfo {
     pub(crate) session: SessionId,
-    pub(crate) request_id: String,
+    pub(crate) request_id: RequestId,
     pub(crate) pool: u64,
     pub(crate) table: Arc<BlockTable>,
     /// Selects which of the replicas sends.

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 
 pub use codec::decode;
 pub(crate) use message::{
-    ChunkHeader, Ending, Malformed, Message, RequestInfo, SessionId, WriteDone,
+    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, SessionId, WriteDone,
 };
 
 /// The versions that this release speaks. Two engines use the newest that both do. The oldest stays

@@ -15,10 +15,10 @@ use super::codec::{enums, structs};
 use super::handshake::{Attach, Hello};
 use super::message::{ChunkHeader, Ending, Message, RequestInfo, SessionId, WriteDone};
 use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
-use crate::formatter::{BlockTable, Keys, Slice};
+use crate::formatter::{BlockTable, KeyBytes, KeyLengths, Keys, Slice, SlotTable};
 use crate::vocabulary::TraceContext;
 use crate::{Cause, Component, Dtype, Lane, Mismatch, Model, Packing, Parallelism, Part};
-use crate::{Retention, Shard, Strides, Transport};
+use crate::{RequestId, Retention, Shard, Strides, Transport};
 
 // The handshake.
 structs! {
@@ -70,7 +70,7 @@ enums! {
         7 => Goodbye,
         8 => Checksum { session: SessionId, slice: Slice, sum: u32 },
         9 => PoolUnmapped { id: u64 },
-    } except Matched, Confirm, ReadyToWrite, Grant, NoOffer, Abort, Renew;
+    } except Matched, Confirm, ReadyToWrite, Grant, NoOffer, Abort, Renew, Readable, Read;
     Cause {
         0 => NotFound,
         1 => StateMissing,
@@ -90,13 +90,14 @@ enums! {
         13 => Storage(why: String),
         14 => Device(why: String),
     };
-    Lane { 0 => Packed, 1 => Mapped, 2 => Put };
+    // Only a peer of version 2 is told of the last.
+    Lane { 0 => Packed, 1 => Mapped, 2 => Put, 3 => Read };
     Slice { 0 => Paged { layers: Range<u32>, blocks: Range<u32> }, 1 => State };
 }
 structs! {
     RequestInfo {
         session: SessionId,
-        request_id: String,
+        request_id: RequestId,
         pool: u64,
         table: Arc<BlockTable>,
         turn: u32,
@@ -120,9 +121,9 @@ structs! {
     SessionId { incarnation: u64, counter: u64 };
     Mismatch { field: String, ours: String, theirs: String };
     TraceContext { trace_id: [u8; 16], span_id: [u8; 8], sampled: bool };
-    BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: Vec<Option<Vec<u32>>> }
+    BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: SlotTable }
         except windows_from;
-    Keys { bytes: Vec<u8>, lengths: Vec<u16> };
+    Keys { bytes: KeyBytes, lengths: KeyLengths };
     PoolLayout { block_tokens: u32, spans: Vec<u64>, components: Vec<ComponentLayout> };
     ComponentLayout { slots: u32, planes: Vec<PlaneLayout> };
     PlaneLayout { span: u32, offset: u64, strides: Strides };

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::RouteKind;
+use kvferry_transports::memory::{Place, Strided};
 use prost::Message as _;
 
 use super::codec::{append, enums, parse, parse_prefix, structs};
-use super::handshake::{PathState, Terms, UcxFailure};
-use super::message::{Malformed, Message, RequestInfo, SessionId};
+use super::handshake::{PathState, StreamOf, Terms, UcxFailure};
+use super::message::{ChunkHeader, Malformed, Message, Readable, RequestInfo, SessionId};
+use crate::formatter::MAX_BOXES;
 use crate::limits;
 
 const MATCHED: u32 = 10;
@@ -22,9 +24,22 @@ const NO_OFFER: u32 = 14;
 const ABORT: u32 = 15;
 const RENEW: u32 = 16;
 const REQUEST_WITH_MORE: u32 = 17;
+const READABLE: u32 = 18;
+const READ: u32 = 19;
+
+/// The numbers that describe one box of a `Readable`.
+const BOX_NUMBERS: usize = 12;
 
 structs! {
-    Terms { duplicate: bool, may_fall_back: bool, has_rdma: bool, network_namespace: Option<u64> };
+    Terms {
+        duplicate: bool,
+        may_fall_back: bool,
+        has_rdma: bool,
+        network_namespace: Option<u64>,
+        streams: u32,
+        stream_of: Option<StreamOf>,
+    };
+    StreamOf { token: u64, index: u32 };
     UcxFailure { reason: String, has_remedy: bool };
 }
 enums! {
@@ -44,6 +59,8 @@ struct Session {
     incarnation: u64,
     #[prost(uint64, tag = "2")]
     counter: u64,
+    #[prost(uint64, tag = "3")]
+    chunks: u64,
 }
 
 /// The body of a message about a request.
@@ -64,8 +81,21 @@ struct RequestWithMore {
     windows_from: u32,
 }
 
+/// The body of a `Readable`.
+#[derive(prost::Message)]
+struct Chunk {
+    /// A packed chunk's header.
+    #[prost(bytes, tag = "1")]
+    header: Vec<u8>,
+    #[prost(uint64, tag = "2")]
+    bytes: u64,
+    /// For each box: its address, run, four counts, four strides, and the two ends of its window.
+    #[prost(uint64, repeated, tag = "3")]
+    boxes: Vec<u64>,
+}
+
 pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
-    let body = |&SessionId { incarnation, counter }| Session { incarnation, counter };
+    let body = |&SessionId { incarnation, counter }| Session { incarnation, counter, chunks: 0 };
     match message {
         Message::Matched { session } => tagged(MATCHED, &body(session), bytes),
         Message::Confirm { session } => tagged(CONFIRM, &body(session), bytes),
@@ -84,6 +114,15 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
                 RequestWithMore { in_version_1: Vec::new(), windows_from: info.table.windows_from };
             append(info, &mut body.in_version_1) && tagged(REQUEST_WITH_MORE, &body, bytes)
         }
+        Message::Readable(Readable { session, slice, bytes: len, boxes }) => {
+            let boxes = boxes.iter().flat_map(numbers_of).map(|number| number as u64).collect();
+            let mut body = Chunk { header: Vec::new(), bytes: *len as u64, boxes };
+            append(&ChunkHeader { session: *session, slice: slice.clone() }, &mut body.header)
+                && tagged(READABLE, &body, bytes)
+        }
+        &Message::Read { ref session, chunks } => {
+            tagged(READ, &Session { chunks, ..body(session) }, bytes)
+        }
         of_version_1 => append(of_version_1, bytes),
     }
 }
@@ -91,7 +130,7 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
 pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
     let (kind, body) = parse_prefix::<u32>(bytes).ok_or(Malformed)?;
     let session = || {
-        let Session { incarnation, counter } = Session::decode(body).map_err(|_| Malformed)?;
+        let Session { incarnation, counter, .. } = Session::decode(body).map_err(|_| Malformed)?;
         Ok(SessionId { incarnation, counter })
     };
     let request = || {
@@ -116,8 +155,34 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
             Arc::make_mut(&mut info.table).windows_from = body.windows_from;
             Message::RequestInfo(info)
         }
+        READABLE => Message::Readable(readable(body).ok_or(Malformed)?),
+        READ => {
+            let chunks = Session::decode(body).map_err(|_| Malformed)?.chunks;
+            Message::Read { session: session()?, chunks }
+        }
         _ => return Ok(None),
     }))
+}
+
+fn readable(body: &[u8]) -> Option<Readable> {
+    // Each number takes eight times as much once it is decoded (S6).
+    let is_bounded = body.len() <= MAX_BOXES * BOX_NUMBERS * 10 + 1024;
+    let Chunk { header, bytes, boxes } = is_bounded.then(|| Chunk::decode(body))?.ok()?;
+    let (ChunkHeader { session, slice }, (boxes, rest)) = (parse(&header)?, boxes.as_chunks());
+    let is_valid = rest.is_empty() && bytes <= limits::READ_CHUNK_BYTES as u64;
+    let boxes = boxes.iter().map(|numbers| box_of(numbers.map(|number| number as usize))).collect();
+    is_valid.then_some(Readable { session, slice, bytes: bytes as usize, boxes })
+}
+
+fn numbers_of(strided: &Strided<1>) -> [usize; BOX_NUMBERS] {
+    let Strided { run, counts: [a, b, c, d], places: [place], ref window } = *strided;
+    let [e, f, g, h] = place.strides;
+    [place.offset, run, a, b, c, d, e, f, g, h, window.start, window.end]
+}
+
+fn box_of([offset, run, a, b, c, d, e, f, g, h, start, end]: [usize; BOX_NUMBERS]) -> Strided<1> {
+    let places = [Place { span: 0, offset, strides: [e, f, g, h] }];
+    Strided { run, counts: [a, b, c, d], places, window: start..end }
 }
 
 fn tagged(kind: u32, body: &impl prost::Message, bytes: &mut Vec<u8>) -> bool {

@@ -14,7 +14,7 @@ use crate::{Failure, notes};
 
 #[derive(clap::Args, Debug)]
 pub(crate) struct EngineOptions {
-    /// What carries the bytes. `auto` takes UCX where it reaches the peer, and else the built-in TCP
+    /// What carries the bytes. `auto` takes UCX for shared memory or RDMA, and else the built-in TCP
     #[arg(long, value_enum, default_value = "auto")]
     transport: TransportChoice,
     /// How the bytes travel. `auto` takes the fastest lane that both ends can use
@@ -23,6 +23,9 @@ pub(crate) struct EngineOptions {
     /// Which threads run each engine's loop
     #[arg(long, value_enum, default_value = "thread")]
     pub(crate) progress: ProgressChoice,
+    /// Sockets over which the built-in TCP stripes large transfers [default: the cores, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=16))]
+    tcp_streams: Option<u8>,
     /// Compare a checksum of each chunk between the two pools
     #[arg(long)]
     checksums: bool,
@@ -67,6 +70,7 @@ enum LaneChoice {
     Packed,
     Mapped,
     Put,
+    Read,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, serde::Serialize)]
@@ -76,15 +80,17 @@ pub(crate) enum Memory {
     Engine,
     /// The caller, who registers them
     Caller,
+    /// The caller, who takes the memory from the engine so that peers can map it
+    Shared,
 }
 
 impl EngineOptions {
     /// Refuses flags that contradict each other, before any rank starts.
     pub(crate) fn check(&self) -> Result<(), Failure> {
         match (self.lane, self.memory) {
-            (LaneChoice::Mapped, Memory::Caller) => {
-                Err(Failure::Input("--lane mapped needs --memory engine; drop one of them".into()))
-            }
+            (LaneChoice::Mapped, Memory::Caller) => Err(Failure::Input(
+                "--lane mapped needs --memory engine or shared; drop one of them".into(),
+            )),
             _ => Ok(()),
         }
     }
@@ -94,6 +100,9 @@ impl EngineOptions {
         match self.lane {
             LaneChoice::Mapped => {
                 Err(Failure::Input("--lane mapped needs --path local; drop one of them".into()))
+            }
+            LaneChoice::Read => {
+                Err(Failure::Input("--lane read needs --path local; drop one of them".into()))
             }
             _ => Ok(()),
         }
@@ -105,6 +114,8 @@ impl EngineOptions {
             ProgressChoice::Thread => config,
             ProgressChoice::Caller => config.progress(Progress::Caller),
         };
+        let config =
+            self.tcp_streams.map(usize::from).into_iter().fold(config, Config::tcp_streams);
         let config = self.capture.iter().fold(config, Config::capture);
         let config = match self.trace_level {
             None => config,
@@ -114,7 +125,9 @@ impl EngineOptions {
         };
         let config = match self.transport {
             // These lanes need UCX, so its absence is the error, not a reason to fall back.
-            TransportChoice::Auto if matches!(self.lane, LaneChoice::Mapped | LaneChoice::Put) => {
+            TransportChoice::Auto
+                if matches!(self.lane, LaneChoice::Mapped | LaneChoice::Put | LaneChoice::Read) =>
+            {
                 config.transport(Transport::Ucx)
             }
             TransportChoice::Auto => config,
@@ -126,6 +139,7 @@ impl EngineOptions {
             LaneChoice::Packed => config.lane(Lane::Packed),
             LaneChoice::Mapped => config.lane(Lane::Mapped),
             LaneChoice::Put => config.lane(Lane::Put),
+            LaneChoice::Read => config.lane(Lane::Read),
         }
     }
 
@@ -162,12 +176,19 @@ impl EngineOptions {
             return Ok(engine.allocate(spec)?);
         }
         let bytes = spec.bytes(engine.model(), engine.shard())?;
-        let mut memory = MmapMut::map_anon(bytes.max(1) as usize).map_err(|error| {
-            Failure::Transfer(format!("cannot allocate {bytes} bytes: {error}; use fewer tokens"))
-        })?;
-        // NumPy and PyTorch ask for huge pages too.
-        let _ = memory.advise(Advice::HugePage);
-        let base = memory.as_mut_ptr();
+        let (base, memory): (_, Box<dyn Send + Sync>) = if let Memory::Shared = self.memory {
+            let memory = engine.allocate_shared(bytes as usize)?;
+            (memory.as_ptr(), Box::new(memory))
+        } else {
+            let mut memory = MmapMut::map_anon(bytes.max(1) as usize).map_err(|error| {
+                Failure::Transfer(format!(
+                    "cannot allocate {bytes} bytes: {error}; use fewer tokens"
+                ))
+            })?;
+            // NumPy and PyTorch ask for huge pages too.
+            let _ = memory.advise(Advice::HugePage);
+            (memory.as_mut_ptr(), Box::new(memory))
+        };
         let locate =
             |plane: &kvferry::Plane| (base.wrapping_add(plane.offset as usize), plane.strides);
         // SAFETY: the mapping has the spec's size and the engine now owns it (M1), and from here

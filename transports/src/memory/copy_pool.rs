@@ -1,15 +1,15 @@
 //! Threads that share a large copy with the engine thread.
 
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::copy::{copy_boxes, total_len};
 use super::kernel::store_fence;
-use super::{Region, Stores, Strided};
+use super::{Checksum, Region, Stores, Strided, add_to_checksum};
 use crate::TransportError;
 use crate::background::spawn_thread;
 
@@ -46,6 +46,8 @@ struct Job<'a> {
     stores: Stores,
     boxes_per_share: usize,
     next_share: AtomicUsize,
+    /// One for each share, or none if no checksum is wanted.
+    sums: Vec<OnceLock<Checksum>>,
     failed: AtomicBool,
 }
 
@@ -55,17 +57,21 @@ impl CopyPool {
         Self { unstarted: threads.saturating_sub(1), helpers: Vec::new(), shared: Arc::default() }
     }
 
-    /// Copies each box from the first region to the second, and fences (S2).
+    /// Copies each box from the first region to the second, and fences (S2). Each thread adds what it
+    /// has read to `sum`, if there is one, while that is in its cache.
     pub fn copy(
         &mut self,
         regions: [&Region; 2],
         boxes: &[Strided<2>],
         stores: Stores,
+        sum: Option<&mut Checksum>,
     ) -> Result<(), TransportError> {
         let bytes = total_len(boxes);
         let boxes_per_share = (boxes.len() * SHARE_BYTES / bytes.max(1)).max(1);
         let (next_share, failed) = Default::default();
-        let job = Job { regions, boxes, stores, boxes_per_share, next_share, failed };
+        let summed = if sum.is_some() { boxes.len().div_ceil(boxes_per_share) } else { 0 };
+        let sums = vec![OnceLock::new(); summed];
+        let job = Job { regions, boxes, stores, boxes_per_share, next_share, sums, failed };
         if bytes >= MIN_SHARED_BYTES {
             self.start_helpers();
             let _posted = Posted::new(&self.shared, &job);
@@ -73,6 +79,9 @@ impl CopyPool {
             job.work();
         } else {
             job.work();
+        }
+        if let Some(sum) = sum {
+            job.sums.iter().filter_map(OnceLock::get).for_each(|share| sum.combine(share));
         }
         if job.failed.load(Relaxed) { Err(TransportError::OutOfBounds) } else { Ok(()) }
     }
@@ -131,6 +140,8 @@ impl Shared {
                 }
                 self.active_helpers.fetch_sub(1, SeqCst);
                 idle_since = Instant::now();
+                // Between two jobs, giving the core to a small request holds up nobody.
+                thread::yield_now();
             } else if idle_since.elapsed() < HELPER_SPIN {
                 thread::yield_now();
             } else {
@@ -143,8 +154,21 @@ impl Shared {
 impl Job<'_> {
     fn work(&self) {
         let shares = self.boxes.chunks(self.boxes_per_share);
-        while let Some(share) = shares.clone().nth(self.next_share.fetch_add(1, Relaxed)) {
-            if copy_boxes(self.regions, share, self.stores).is_err() {
+        let next = || {
+            let index = self.next_share.fetch_add(1, Relaxed);
+            shares.clone().nth(index).map(|share| (share, self.sums.get(index)))
+        };
+        for (share, place) in std::iter::from_fn(next) {
+            let (mut copied, mut sum) = (copy_boxes(self.regions, share, self.stores), None);
+            if place.is_some() {
+                copied = copied.and(add_to_checksum(
+                    sum.insert(Checksum::new()),
+                    self.regions[0],
+                    share,
+                ));
+            }
+            place.zip(sum).map(|(place, sum)| place.set(sum));
+            if copied.is_err() {
                 self.failed.store(true, Relaxed);
             }
         }

@@ -9,6 +9,7 @@
 //!   This crate cannot check that, so whoever makes a region promises it: see [`RegionPermit`].
 //! - M4. A [`CopyPool`]'s helpers reach a job only while the call that owns it is waiting for them.
 
+mod checksum;
 mod copy;
 mod copy_pool;
 pub mod cuda;
@@ -20,12 +21,14 @@ mod strided;
 #[cfg(test)]
 mod tests;
 
+pub use checksum::{Checksum, add_to_checksum};
 pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
 pub use copy::{gather, scatter};
 pub use copy_pool::CopyPool;
 pub use file::{read_file, write_file};
-pub use kernel::Stores;
+pub use kernel::{Stores, prefetch};
 pub use permit::RegionPermit;
 pub(crate) use region::check_available_memory;
 pub use region::{Region, Span};
+pub(crate) use strided::split;
 pub use strided::{AXES, Place, Strided};

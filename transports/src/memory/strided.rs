@@ -34,6 +34,28 @@ pub struct Strided<const N: usize> {
     pub window: Range<usize>,
 }
 
+/// Cuts `boxes` into lists of `bytes` each, of which the last may have fewer.
+pub(crate) fn split<const N: usize>(boxes: &[Strided<N>], bytes: usize) -> Vec<Vec<Strided<N>>> {
+    let (mut parts, mut room): (Vec<Vec<_>>, _) = (Vec::new(), 0);
+    for strided in boxes {
+        let mut start = strided.window.start;
+        while start < strided.window.end {
+            if room == 0 {
+                parts.push(Vec::new());
+                room = bytes;
+            }
+            let len = room.min(strided.window.end - start);
+            let window = start..start + len;
+            parts
+                .last_mut()
+                .into_iter()
+                .for_each(|part| part.push(Strided { window: window.clone(), ..*strided }));
+            (start, room) = (window.end, room - len);
+        }
+    }
+    parts
+}
+
 /// Runs along the innermost axis, or a part of one run.
 pub(super) struct Row<const N: usize> {
     pub(super) offsets: [usize; N],

@@ -2,7 +2,9 @@
 
 use proptest::prelude::*;
 
-use super::{AXES, CopyPool, Place, Region, RegionPermit, Stores, Strided, gather, scatter};
+use super::{
+    AXES, Checksum, CopyPool, Place, Region, RegionPermit, Stores, Strided, gather, scatter,
+};
 
 fn whole(len: usize) -> [Strided<1>; 1] {
     [Strided::new(len, [1; AXES], [Place::default()])]
@@ -58,12 +60,14 @@ proptest! {
         let (source, copied, scattered) = (region_of(&before), region_of(&blank), region_of(&blank));
 
         let pair = Strided { window: window.clone(), ..Strided::new(run, counts, [from, to]) };
-        CopyPool::new(1).copy([&source, &copied], &[pair], stores).unwrap();
+        let mut sum = Checksum::new();
+        CopyPool::new(1).copy([&source, &copied], &[pair], stores, Some(&mut sum)).unwrap();
         prop_assert_eq!(&contents(&copied), &expected);
 
         let side = |place| [Strided { window: window.clone(), ..Strided::new(run, counts, [place]) }];
         let mut dense = Vec::new();
         gather(&source, &side(from), &mut dense).unwrap();
+        prop_assert_eq!(sum.finalize(), crc32fast::hash(&dense));
         scatter(&dense, &scattered, &side(to), stores).unwrap();
         prop_assert_eq!(&contents(&scattered), &expected);
     }
@@ -99,7 +103,9 @@ fn helpers_share_a_large_copy() {
         .collect();
     for _ in 0..20 {
         let target = zeroed(before.len());
-        copy_pool.copy([&source, &target], &pages, Stores::Streaming).unwrap();
+        let mut sum = Checksum::new();
+        copy_pool.copy([&source, &target], &pages, Stores::Streaming, Some(&mut sum)).unwrap();
+        assert_eq!(sum.finalize(), crc32fast::hash(&before));
         assert!(contents(&target) == before);
     }
 }

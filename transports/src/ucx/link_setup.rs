@@ -153,7 +153,8 @@ impl PendingLink {
         let chunk_bytes = chunk(&local_end.invitation).min(chunk(&peer)).max(CHUNK_RANGE.0);
 
         let (weak_link, inbox) = (Rc::downgrade(link), Rc::clone(&local_end.inbox));
-        let (doorbell, activity) = (wakes_by_socket.then(|| Rc::clone(&socket)), link.activity());
+        let (doorbell, activity) =
+            (wakes_by_socket.then(|| Rc::clone(&socket)), Rc::clone(link.activity()));
         let watching = tasks::spawn(async move {
             local_end.inbox.open(weak_link);
             let wake = wakes_by_socket.then_some(|| {

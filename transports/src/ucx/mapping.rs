@@ -32,24 +32,28 @@ impl Export {
         self.segment().is_some()
     }
 
-    /// Maps the span, which the process `pid` of this PID namespace must have allocated in shared
+    /// Maps the spans, which the process `pid` of this PID namespace must have allocated in shared
     /// memory. That may wait for the process, so call it off the engine's thread.
-    pub fn map(&self, pid: i32, _: RegionPermit) -> Result<Region, TransportError> {
-        let len = self.len as usize;
-        let attachment = match self.segment() {
-            Some((Segment::SystemV(id), _)) => attach_segment(id, pid, len)?,
-            Some((Segment::Descriptor { pid: owner, number }, _)) if owner == pid => {
-                map_file(Path::new(&format!("/proc/{pid}/fd/{number}")), len)?
-            }
-            Some((Segment::File(path), _)) => map_file(&path, len)?,
-            _ => return Err(TransportError::OutOfReach),
-        };
-        let (Attachment::SystemV(span) | Attachment::File(span)) = attachment;
-        let alive = Arc::new(());
-        prefault(span, &alive);
-        // SAFETY: the span is mapped until `attachment` drops, even if the peer dies (M1). The
+    pub fn map(exports: &[Self], pid: i32, _: RegionPermit) -> Result<Region, TransportError> {
+        let attachments = exports.iter().map(|it| it.attach(pid)).collect::<Result<Vec<_>, _>>()?;
+        let span = |&(Attachment::SystemV(span) | Attachment::File(span)): &_| span;
+        let (spans, alive): (Vec<_>, _) = (attachments.iter().map(span).collect(), Arc::new(()));
+        prefault(spans.clone(), &alive);
+        // SAFETY: the spans are mapped until `attachments` drop, even if the peer dies (M1). The
         // peer leases the slots that it asks for (M3).
-        Ok(unsafe { Region::new(vec![span], (alive, attachment)) })
+        Ok(unsafe { Region::new(spans, (alive, attachments)) })
+    }
+
+    fn attach(&self, pid: i32) -> Result<Attachment, TransportError> {
+        let len = self.len as usize;
+        match self.segment() {
+            Some((Segment::SystemV(id), _)) => attach_segment(id, pid, len),
+            Some((Segment::Descriptor { pid: owner, number }, _)) if owner == pid => {
+                map_file(Path::new(&format!("/proc/{pid}/fd/{number}")), len)
+            }
+            Some((Segment::File(path), _)) => map_file(&path, len),
+            _ => Err(TransportError::OutOfReach),
+        }
     }
 }
 
@@ -114,16 +118,14 @@ impl Drop for Attachment {
 
 /// Fills the page tables ahead of use. A fault for each page would make the first transfers several
 /// times slower.
-fn prefault(span: Span, alive: &Arc<()>) {
-    let alive = Arc::downgrade(alive);
+fn prefault(spans: Vec<Span>, alive: &Arc<()>) {
+    let (alive, bytes) = (Arc::downgrade(alive), spans.iter().map(|span| span.len).sum::<usize>());
     let prefault = move || {
-        for offset in (0..span.len).step_by(PREFAULT_STEP) {
-            if alive.strong_count() == 0 || !span.prefault(offset, PREFAULT_STEP) {
-                break;
-            }
-        }
+        let steps = |&span: &Span| (0..span.len).step_by(PREFAULT_STEP).map(move |at| (span, at));
+        let mut steps = spans.iter().flat_map(steps);
+        steps.all(|(span, at)| alive.strong_count() > 0 && span.prefault(at, PREFAULT_STEP));
     };
-    if span.len <= PREFAULT_STEP {
+    if bytes <= PREFAULT_STEP {
         return prefault();
     }
     // Without the thread, pages fault in as they are written.
@@ -143,10 +145,10 @@ mod tests {
         let (permit, pid) = (unsafe { RegionPermit::new() }, std::process::id() as i32);
         let context = Context::new(Ipv4Addr::LOCALHOST.into(), None).unwrap();
         let pool = context.allocate(1 << 16, permit).unwrap();
-        let export = pool.exports().remove(0);
-        assert_eq!(export.map(pid, permit).unwrap().spans()[0].len, 1 << 16);
-        assert!(export.map(1, permit).is_err());
+        let exports = pool.exports();
+        assert_eq!(Export::map(&exports, pid, permit).unwrap().spans()[0].len, 1 << 16);
+        assert!(Export::map(&exports, 1, permit).is_err());
         drop(pool);
-        assert!(export.map(pid, permit).is_err());
+        assert!(Export::map(&exports, pid, permit).is_err());
     }
 }

@@ -67,14 +67,12 @@ impl OneSided {
         mapped: Option<Arc<Region>>,
         on_device: bool,
     ) -> Result<RemoteRegion, TransportError> {
-        let segment = exports.first().and_then(Export::segment);
-        let path = match (segment, mapped) {
+        let is_system_v = |it: &Export| matches!(it.segment(), Some((Segment::SystemV(_), _)));
+        let path = match (exports.iter().all(is_system_v), mapped) {
             _ if self.has_rdma() => PutPath::Rdma,
             _ if on_device && self.is_over_tcp() => return Err(TransportError::OutOfReach),
             _ if on_device => PutPath::BetweenDevices,
-            (Some((Segment::SystemV(_), _)), Some(mapped)) if !self.is_over_tcp() => {
-                PutPath::SharedMemory(mapped)
-            }
+            (true, Some(mapped)) if !self.is_over_tcp() => PutPath::SharedMemory(mapped),
             _ => PutPath::Emulated,
         };
         self.0.announce_pairing.update(|pending| pending || self.has_rdma());

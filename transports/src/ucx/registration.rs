@@ -46,7 +46,8 @@ impl Context {
         // the heap, whose bytes are not zeroed.
         unsafe {
             span.start.write_bytes(0, len);
-            Ok(Region::new(vec![span], ()).registered(Registrations(vec![(registration, export)])))
+            Ok(Region::new(vec![span], ())
+                .registered(Registrations(vec![Arc::new((registration, export))])))
         }
     }
 
@@ -57,7 +58,7 @@ impl Context {
     pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
         let register = |span: &Span| {
             let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
-            Ok((registration, export))
+            Ok(Arc::new((registration, export)))
         };
         let register_all =
             || region.spans().iter().map(register).collect::<Result<Vec<_>, TransportError>>();
@@ -70,7 +71,7 @@ impl Context {
             }
             Some(device) => {
                 let seen =
-                    |all: &Vec<(Registration, _)>| all.iter().all(|(one, _)| one.is_on_device());
+                    |all: &Vec<Arc<(Registration, _)>>| all.iter().all(|one| one.0.is_on_device());
                 device.within(register_all)?.ok().filter(seen).unwrap_or_default()
             }
         };
@@ -89,13 +90,25 @@ fn warn_of_private_pool(len: usize) {
 }
 
 /// A region's registrations, one for each span.
-struct Registrations(Vec<(Registration, Export)>);
+struct Registrations(Vec<Arc<(Registration, Export)>>);
 
 impl Region {
+    /// A region of all the spans of `parts`, which peers reach as they would reach those.
+    ///
+    /// # Safety
+    /// The other users of `parts` must respect the engine's leases (M3).
+    pub unsafe fn joined(parts: Vec<Arc<Self>>, owner: impl std::any::Any + Send + Sync) -> Self {
+        let spans = parts.iter().flat_map(|part| part.spans()).copied().collect();
+        let registered = parts.iter().filter_map(|part| part.registration::<Registrations>());
+        let registrations = Registrations(registered.flat_map(|all| all.0.clone()).collect());
+        // SAFETY: the parts keep their spans alive (M1), and the caller vouches for M3.
+        unsafe { Self::of_caller(spans, (owner, parts)) }.registered(registrations)
+    }
+
     /// What a peer needs to reach each span, if UCX knows the region.
     pub fn exports(&self) -> Vec<Export> {
         let registrations = self.registration::<Registrations>().into_iter().flat_map(|all| &all.0);
-        registrations.map(|(_, export)| export.clone()).collect()
+        registrations.map(|one| one.1.clone()).collect()
     }
 }
 
@@ -113,7 +126,7 @@ unsafe impl Sync for Registration {}
 impl Registration {
     /// The registration of one of a region's spans, if UCX knows the region.
     pub(super) fn of(region: &Region, span: usize) -> Option<&Self> {
-        region.registration::<Registrations>()?.0.get(span).map(|(registration, _)| registration)
+        region.registration::<Registrations>()?.0.get(span).map(|one| &one.0)
     }
 
     /// Registers `len` bytes at `start`, or has UCX allocate them.

@@ -112,7 +112,7 @@ pub(super) fn one_buffer(
     let planes = planes(model, shard, spec)?;
     let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
     let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
-    Ok(arrange(model, spec, &planes, &offsets, Some(0..len))?.layout)
+    Ok(arrange(model, spec, &planes, &offsets, std::slice::from_ref(&(0..len)))?.layout)
 }
 
 fn check_block_tokens(tokens: u32) -> Result<(), Error> {

@@ -38,13 +38,13 @@ pub struct Arrangement {
 }
 
 /// Arranges `planes`, in the order that [`planes`](super::planes) gives, at `addresses`. They may
-/// share one `buffer`; otherwise each set of planes that interleave gets a span of its own.
+/// lie in `buffers`, in rising order; otherwise each set of planes that interleave gets a span.
 pub fn arrange(
     model: &Model,
     spec: &PoolSpec,
     planes: &[Plane],
     addresses: &[u64],
-    buffer: Option<Range<u64>>,
+    buffers: &[Range<u64>],
 ) -> Result<Arrangement, Error> {
     let shapes = planes.iter().map(Plane::shape).collect::<Result<Vec<_>, _>>()?;
     let mut rising: Vec<usize> = (0..planes.len()).collect();
@@ -98,7 +98,10 @@ pub fn arrange(
         }
     }
 
-    let spans = buffer.map_or_else(|| clusters.into_iter().map(|c| c.0).collect(), |b| vec![b]);
+    let spans = match buffers {
+        [] => clusters.into_iter().map(|(range, _)| range).collect(),
+        _ => buffers.to_vec(),
+    };
     let component = |component: &crate::Component| {
         let own = planes.iter().zip(addresses).filter(|(p, _)| p.component == component.name());
         let planes = own.map(|(plane, &address)| {

@@ -109,7 +109,7 @@ impl Leg<'_> {
             let regions = [self.from, &landed.region];
             match self.from.device() {
                 Some(_) => cuda::copy(regions, &boxes).unwrap(),
-                None => CopyPool::new(1).copy(regions, &boxes, Stores::Cached).unwrap(),
+                None => CopyPool::new(1).copy(regions, &boxes, Stores::Cached, None).unwrap(),
             }
             landed.note(&boxes);
             moved += len;

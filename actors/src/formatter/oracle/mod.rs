@@ -123,7 +123,7 @@ impl Rank {
             rng.shuffle(&mut free);
             spec = spec.component_slots(component.name(), free.len() as u32);
             sizes.push(free.len() as u32);
-            slots.push(named.then(|| free[..needed].to_vec()));
+            slots.push(named.then(|| free[..needed].into()));
         }
         let memory = Memory::new(rng, model, group, rank, &sizes);
         let mut noise = vec![0; memory.len + 1];
@@ -136,7 +136,7 @@ impl Rank {
         }
         let addresses: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
         let buffer = rng.bool().then_some(0..memory.len as u64);
-        let pool = arrange(model, &spec, &planes, &addresses, buffer).unwrap();
+        let pool = arrange(model, &spec, &planes, &addresses, buffer.as_slice()).unwrap();
         pool.layout.check(model, &shard).unwrap();
 
         let keys = blocks_of(group.tokens.clone(), key_tokens).map(u32::to_le_bytes).collect();

@@ -12,16 +12,18 @@ mod types;
 mod waiting;
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::expiring::Expiring;
 use crate::formatter::BlockTable;
 use crate::wire::Message;
-use crate::{Cause, limits};
+use crate::{Cause, RequestId, limits};
 use offer::{Match, MatchState, Offer};
 pub(crate) use types::{LegEvent, MatchAction, OfferEvent, Request, RequestKey};
 pub use types::{PinAnswer, PinQuery};
@@ -31,7 +33,7 @@ use waiting::{Waiting, WaitingRequests};
 pub(crate) struct NewOffer<O> {
     pub(crate) id: u64,
     pub(crate) handle: O,
-    pub(crate) request_id: Rc<str>,
+    pub(crate) request_id: RequestId,
     pub(crate) table: Arc<BlockTable>,
 }
 
@@ -39,7 +41,7 @@ pub(crate) struct Matcher<P, O> {
     /// Every offer whose session is running.
     offers: HashMap<u64, Offer<P, O>>,
     /// Each list is in the order in which the offers were made.
-    offers_by_id: HashMap<Rc<str>, Vec<u64>>,
+    offers_by_id: HashMap<RequestId, SmallVec<[u64; 2]>>,
     /// The offer of each matched request, and the index of its match there.
     matched: HashMap<RequestKey, (u64, usize)>,
     waiting: WaitingRequests<P>,
@@ -84,11 +86,16 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
 
     /// The running offers of a request.
     pub(crate) fn offers_of(&self, request_id: &str) -> &[u64] {
-        self.offers_by_id.get(request_id).map_or(&[], Vec::as_slice)
+        self.offers_by_id.get(request_id).map_or(&[], SmallVec::as_slice)
     }
 
     pub(crate) fn handle_of(&self, id: u64) -> Option<&O> {
         self.offers.get(&id).map(|offer| &offer.handle)
+    }
+
+    /// Whether any id may still be refused.
+    pub(crate) fn has_aborts(&self) -> bool {
+        !self.aborted.is_empty()
     }
 
     /// The message that tells a peer of the request's abort, if it has been aborted.
@@ -149,10 +156,11 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     pub(crate) fn remove_offer(&mut self, id: u64) {
         let Some(offer) = self.offers.remove(&id) else { return };
         offer.matches.iter().for_each(|taken| _ = self.matched.remove(&taken.key));
-        let Some(same_id) = self.offers_by_id.get_mut(&offer.request_id) else { return };
-        same_id.retain(|&other| other != id);
-        if same_id.is_empty() {
-            self.offers_by_id.remove(&offer.request_id);
+        if let Entry::Occupied(mut same_id) = self.offers_by_id.entry(offer.request_id) {
+            same_id.get_mut().retain(|other| *other != id);
+            if same_id.get().is_empty() {
+                same_id.remove();
+            }
         }
     }
 
@@ -260,8 +268,8 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     }
 
     fn insert_offer(&mut self, NewOffer { id, handle, request_id, table }: NewOffer<O>) {
-        self.offers_by_id.entry(Rc::clone(&request_id)).or_default().push(id);
-        let matches = Vec::with_capacity(1);
+        self.offers_by_id.entry(request_id.clone()).or_default().push(id);
+        let matches = SmallVec::new();
         self.offers
             .insert(id, Offer { handle, request_id, table, open: true, target_ranks: 1, matches });
     }
@@ -270,8 +278,8 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     fn place(&mut self, request: Request<P>, deferred: bool) {
         let offers = self.offers_of(&request.info.request_id).iter().copied();
         let candidates = offers.filter(|id| self.offers[id].has_room_for(&request));
-        if let Some(id) = candidates.min_by_key(|id| !self.offers[id].holds_first_key_of(&request))
-        {
+        let is_unlike = |id: u64| !self.offers[&id].holds_first_key_of(&request);
+        if let Some(id) = candidates.min_by(|&a, &b| is_unlike(a).cmp(&is_unlike(b))) {
             return self.serve(id, request, deferred);
         }
         let asks_provider = self.has_provider && !deferred && !request.silent;
@@ -287,7 +295,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         if asks_provider {
             self.queries += 1;
             let (request_id, table) =
-                (request.info.request_id.clone(), Arc::clone(&request.info.table));
+                (request.info.request_id.to_string(), Arc::clone(&request.info.table));
             let query = PinQuery { id: self.queries, request_id, table };
             self.actions.push_back(MatchAction::AskProvider(query, request.info.stored));
         }

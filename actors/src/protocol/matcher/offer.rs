@@ -3,22 +3,24 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::types::{Request, RequestKey};
-use crate::Shard;
 use crate::formatter::BlockTable;
+use crate::{RequestId, Shard};
 
 /// An offer keeps a record of each leftover, so it outlasts only this many for each rank (S8).
 const DISCARDS_A_RANK: usize = 8;
 
 pub(super) struct Offer<P, O> {
     pub(super) handle: O,
-    pub(super) request_id: Rc<str>,
+    pub(super) request_id: RequestId,
     pub(super) table: Arc<BlockTable>,
     /// It is false once the offer has been stopped, or every rank's match is confirmed.
     pub(super) open: bool,
     /// How many ranks must ask, as the latest request says.
     pub(super) target_ranks: usize,
-    pub(super) matches: Vec<Match<P>>,
+    pub(super) matches: SmallVec<[Match<P>; 1]>,
 }
 
 pub(super) struct Match<P> {

@@ -75,6 +75,8 @@ pub(crate) enum LegEvent {
     Received,
     /// The target has given the right to write.
     Granted,
+    /// The target has read the leg's first chunks, this many of them.
+    Read(u64),
     Stop(Cause),
     /// The request was a leftover of an earlier attempt. Its leg stops, and the offer goes on.
     Discard(Cause),

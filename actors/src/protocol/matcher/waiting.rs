@@ -1,9 +1,10 @@
 //! The requests that wait for an offer or for the pin provider, within their limits (S8).
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::types::{Request, RequestKey};
-use crate::{Cause, limits};
+use crate::{Cause, RequestId, limits};
 
 pub(super) struct Waiting<P> {
     pub(super) request: Request<P>,
@@ -15,7 +16,7 @@ pub(super) struct WaitingRequests<P> {
     limit: usize,
     requests: HashMap<RequestKey, Waiting<P>>,
     /// Each list is in the order of arrival.
-    by_id: HashMap<String, Vec<RequestKey>>,
+    by_id: HashMap<RequestId, SmallVec<[RequestKey; 1]>>,
     by_query: HashMap<u64, RequestKey>,
     /// The count and bytes of requests with a share, and of silent ones. Each kind has its own
     /// limits, since a silent one may wait in vain for its whole timeout.
@@ -79,7 +80,7 @@ impl<P> WaitingRequests<P> {
         (*count, *bytes) = (*count - 1, *bytes - request.info.table.footprint());
         query.and_then(|query| self.by_query.remove(&query));
         let same_id = self.by_id.get_mut(&request.info.request_id)?;
-        same_id.retain(|&other| other != key);
+        same_id.retain(|other| *other != key);
         if same_id.is_empty() {
             self.by_id.remove(&request.info.request_id);
         }

@@ -14,8 +14,10 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let (calm, has_provider) = (rng.u32(..10) == 0, rng.u32(..4) == 0);
         let (stages, replicas) = [(1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)][rng.usize(..6)];
-        let lane = |_| [Lane::Packed, Lane::Mapped, Lane::Put, Lane::Put][rng.usize(..4)];
-        let lanes = (0..stages).map(lane).collect();
+        let lane =
+            |_| [Lane::Packed, Lane::Mapped, Lane::Put, Lane::Put, Lane::Read][rng.usize(..5)];
+        let lanes: Vec<_> = (0..stages).map(lane).collect();
+        let version = if calm || lanes.contains(&Lane::Read) || rng.u32(..4) > 0 { 2 } else { 1 };
         let prompts = (0..rng.usize(1..=3)).map(|index| {
             let (blocks, wants_state) = (rng.u32(1..=4), rng.u32(..3) == 0);
             let request_id = if calm { index } else { rng.usize(..=index) }.to_string();
@@ -33,7 +35,7 @@ impl World {
         let mut world = Self {
             prompts: prompts.collect(),
             layers_a_stage: rng.u32(1..=2),
-            version: if calm || rng.u32(..5) > 0 { 2 } else { 1 },
+            version,
             max_sessions: if calm || rng.u32(..5) > 0 { 64 } else { rng.usize(1..=2) },
             retries: if calm { 0 } else { 2 },
             rng,

@@ -148,12 +148,14 @@ impl World {
         let side = self.rng.usize(..2);
         let (frame, _) = self.rng.choice(&self.connections[connection].ends[side].inbound)?;
         let frame = frame.clone();
-        let repeatable =
-            !matches!(frame, Frame::Message(Message::RequestInfo(_)) | Frame::Chunk(..));
+        let repeatable = !matches!(
+            frame,
+            Frame::Message(Message::RequestInfo(_)) | Frame::Chunk(..) | Frame::Readable(..)
+        );
         repeatable.then(|| self.send_frame(connection, side, frame))
     }
 
-    /// A count that the target is able to see through: it sees what is placed on the packed lane,
+    /// A count that the target is able to see through: it sees what it has placed or read,
     /// and otherwise knows only what it asked for.
     fn forge(&mut self, delivery: usize) -> Option<()> {
         let state = &self.deliveries[delivery];
@@ -161,7 +163,8 @@ impl World {
             (state.legs.get(self.rng.usize(..self.lanes.len()))?, self.session(delivery));
         let blocks = self.prompts[state.prompt].blocks;
         let lacks_blocks = self.prompts[state.prompt].held[self.stage_of(leg.source)].0 < blocks;
-        let completed_count = blocks + u32::from(leg.lane != Lane::Packed || !lacks_blocks);
+        let completed_count =
+            blocks + u32::from(matches!(leg.lane, Lane::Mapped | Lane::Put) || !lacks_blocks);
         let done = WriteDone::nothing(session, Cause::Cancelled);
         let forged = Message::WriteDone(WriteDone { completed_count, last: None, ..done });
         self.send(leg.connection, TARGET, &forged);

@@ -19,7 +19,13 @@ static TARGET_SHARDS: LazyLock<[Shard; 2]> = LazyLock::new(|| {
 /// A prompt's one key is its index.
 pub(super) fn table_of(prompt: usize) -> Arc<BlockTable> {
     let keys = [[prompt as u8]].into_iter().collect();
-    Arc::new(BlockTable { keys, key_tokens: 1, tokens: 0..1, slots: Vec::new(), windows_from: 0 })
+    Arc::new(BlockTable {
+        keys,
+        key_tokens: 1,
+        tokens: 0..1,
+        slots: Default::default(),
+        windows_from: 0,
+    })
 }
 
 impl World {

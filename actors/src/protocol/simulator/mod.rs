@@ -6,10 +6,12 @@
 
 mod callers;
 mod faults;
+mod handover;
 mod matching;
 mod memory;
 mod network;
 mod overload;
+mod reads;
 mod rules;
 mod schedule;
 mod source;
@@ -37,9 +39,13 @@ situations![
     PackedCommit,
     MappedCommit,
     PutCommit,
+    ReadCommit,
+    ReadOfReleasedPin,
+    ReadOfDeadSource,
+    QuarantineOfRead,
     StateCommit,
     StreamedBurst,
-    PackedInPlaceOfPut,
+    PackedInPlaceOfAnother,
     Shortfall,
     StateMissing,
     UnevenSources,
@@ -84,7 +90,9 @@ struct Tally {
 fn the_safety_rules_hold_under_faults() {
     let setting = |name| env::var(name).ok().map(|n| n.parse::<u64>().expect("a number"));
     let (first, cases) = match (setting("KVFERRY_TEST_SEED"), setting("KVFERRY_TEST_CASES")) {
-        (Some(seed), None) => return (overload::run(seed), World::new(seed, true).run()).1,
+        (Some(seed), None) => {
+            return (overload::run(seed), handover::run(seed), World::new(seed, true).run()).2;
+        }
         (first, cases) => (first.unwrap_or(0), cases.unwrap_or(CASES)),
     };
     // Seeds are handed out in order, so the lowest that fails is found on any number of threads.
@@ -133,5 +141,6 @@ fn finished(seed: u64) -> World {
     let mut world = World::new(seed, false);
     world.run();
     overload::run(seed);
+    handover::run(seed);
     world
 }

@@ -79,9 +79,7 @@ impl World {
                     let content = self.content_of(payload);
                     self.place(connection, session, &slice, content);
                 }
-                Frame::Message(it) => {
-                    self.connections[connection].ends[side].mailbox.push_back(Some(it))
-                }
+                other => self.connections[connection].ends[side].mailbox.push_back(Some(other)),
             }
         }
     }
@@ -108,7 +106,13 @@ impl World {
     pub(super) fn run_peer(&mut self, connection: usize, side: usize) {
         let input = self.connections[connection].ends[side].mailbox.pop_front().flatten();
         self.trace("  peer", &input);
-        let Some(message) = input else { return self.peer_dropped(connection, side) };
+        let message = match input {
+            Some(Frame::Message(message)) => message,
+            Some(Frame::Readable(session, read)) => {
+                return self.begin_read(connection, session, read);
+            }
+            _ => return self.peer_dropped(connection, side),
+        };
         let process = self.connections[connection].ends[side].process;
         let key = |session| RequestKey { link: connection as u64, session };
         match message {
@@ -119,6 +123,9 @@ impl World {
             }
             Message::Received { session } => {
                 self.feed(process, |it| it.tell_leg(key(session), LegEvent::Received))
+            }
+            Message::Read { session, chunks } => {
+                self.feed(process, |it| it.tell_leg(key(session), LegEvent::Read(chunks)))
             }
             Message::Probe { session, cause } => {
                 if self.feed(process, |matcher| matcher.probe(key(session), cause.clone())) {

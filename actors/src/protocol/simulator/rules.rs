@@ -104,6 +104,7 @@ impl World {
             self.lanes[self.stage_of(leg.source)] == Lane::Mapped
                 || self.version == 1
                 || leg.was_ready_to_write
+                || leg.is_stopping_reads
         };
         assert!(
             !quarantine || legs.iter().any(may_write),
@@ -133,6 +134,8 @@ impl World {
             (Situation::PackedCommit, used(Lane::Packed)),
             (Situation::MappedCommit, used(Lane::Mapped)),
             (Situation::PutCommit, used(Lane::Put)),
+            (Situation::ReadCommit, used(Lane::Read)),
+            (Situation::QuarantineOfRead, legs.iter().any(|leg| leg.is_stopping_reads)),
             (Situation::StateCommit, with_state),
             (Situation::Shortfall, *cause == Some(Cause::NotFound) && *blocks > 0),
             (Situation::StateMissing, *cause == Some(Cause::StateMissing)),

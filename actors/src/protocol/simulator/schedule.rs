@@ -26,6 +26,8 @@ enum Step {
     Route(usize),
     Target(usize),
     Seek(usize, usize),
+    Read(usize, usize),
+    ReadsStopped(usize, usize),
     Grace(usize),
 }
 
@@ -40,7 +42,7 @@ impl Pace {
             Step::Peer(..) => 3,
             Step::NoticeLoss(_, side) => 4 + side,
             Step::FinishClosing(..) | Step::DeathKnown(_) => 6,
-            Step::Land(_) => 7,
+            Step::Land(_) | Step::Read(..) | Step::ReadsStopped(..) => 7,
             Step::Source(_) | Step::Turn(..) | Step::Flush(..) | Step::Vouch(_) => 8,
             Step::Route(_) | Step::Target(_) | Step::Seek(..) | Step::Grace(_) => 9,
         }]
@@ -166,6 +168,13 @@ impl World {
             }
         }
         for (index, it) in self.deliveries.iter().enumerate() {
+            for (leg, state) in it.legs.iter().enumerate().filter(|_| self.runs(it.process)) {
+                allow(!state.reads.is_empty(), Step::Read(index, leg));
+                allow(
+                    state.is_stopping_reads && state.reads.is_empty(),
+                    Step::ReadsStopped(index, leg),
+                );
+            }
             if it.stopped || !self.runs(it.process) {
                 continue;
             }
@@ -232,6 +241,11 @@ impl World {
                 self.run_target(delivery, input);
             }
             Step::Seek(delivery, leg) => self.run_target(delivery, TargetInput::Seek(leg)),
+            Step::Read(delivery, leg) => self.read_cell(delivery, leg),
+            Step::ReadsStopped(delivery, leg) => {
+                self.deliveries[delivery].legs[leg].is_stopping_reads = false;
+                self.run_target(delivery, TargetInput::ReadsStopped(leg));
+            }
             Step::Grace(delivery) => {
                 self.deliveries[delivery].grace_set = false;
                 self.run_target(delivery, TargetInput::GraceOver);

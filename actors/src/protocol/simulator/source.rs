@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Situation;
 use super::memory::{STATE_BYTES, cells};
 use super::state::{
-    Asker, Frame, Payload, Put, SOURCE, SourceInput, SourceLeg, TARGET, TIMEOUT, World, lost,
+    Asker, Frame, Payload, Put, Read, SOURCE, SourceInput, SourceLeg, TARGET, TIMEOUT, World, lost,
 };
 use crate::Lane;
 use crate::formatter::Slice;
@@ -31,11 +31,12 @@ impl World {
             SourceInput::RequestInfo => self.add_legs(offer),
             SourceInput::Format(leg) => {
                 let allowed = self.lanes[stage];
-                let short_runs = allowed == Lane::Put && self.rng.u32(..6) == 0;
+                let short_runs =
+                    matches!(allowed, Lane::Put | Lane::Read) && self.rng.u32(..6) == 0;
                 let lane = if short_runs { Lane::Packed } else { allowed };
                 state.machine.formatted(leg, lane);
                 state.legs[leg].lane = Some(lane);
-                self.note(Situation::PackedInPlaceOfPut, short_runs);
+                self.note(Situation::PackedInPlaceOfAnother, short_runs);
             }
             SourceInput::Preprocess(leg) => self.supply(offer, leg),
             SourceInput::Transmit(leg) => self.transmit(offer, leg),
@@ -93,7 +94,7 @@ impl World {
             blocks: self.layers_of(stage).map(ready).collect(),
             state: has_state,
             finished: state.finished,
-            blocks_per_slice: self.rng.u32(1..=2),
+            largest_slice: [self.rng.u32(1..=2), self.rng.u32(1..=4)],
             needs_room: self.rng.u32(..3) == 0,
         };
         self.offers[offer].machine.supply(leg, supply);
@@ -122,6 +123,7 @@ impl World {
                     link.puts.push(Put { number: link.puts_posted, offer, delivery, cell });
                     link.puts_posted += 1;
                 }
+                Some(Lane::Read) => {}
                 _ => {
                     let chunk =
                         Frame::Chunk(key.session, slice.clone(), Payload::Unread(offer, cell));
@@ -134,6 +136,10 @@ impl World {
             self.drain(connection);
         }
         let over = end == cells.len() && drained;
+        if lane == Some(Lane::Read) && end > start {
+            let read = Read { offer, slice: slice.clone(), cells: start..end, ends_slice: over };
+            self.send_frame(connection, TARGET, Frame::Readable(key.session, read));
+        }
         let bytes = (end - start) as u64 * if slice == Slice::State { STATE_BYTES } else { 1 };
         let state = &mut self.offers[offer];
         state.legs[leg].cursor = if over { 0 } else { end };
@@ -191,7 +197,9 @@ impl World {
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
                 let own = &mut state.legs[leg];
                 assert!(!own.said_last, "S3: a leg went on after its last write_done");
-                assert_eq!(bytes, own.bytes, "S7: the source's count is not what it moved");
+                let is_exact =
+                    bytes == own.bytes || (own.lane == Some(Lane::Read) && bytes < own.bytes);
+                assert!(is_exact, "S7: the source's count is not what it moved");
                 own.said_last = last.is_some();
                 let (session, lane, connection) = (own.key.session, own.lane, own.asker.connection);
                 if last.is_some() {

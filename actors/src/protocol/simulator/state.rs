@@ -123,6 +123,17 @@ pub(super) struct Content {
 pub(super) enum Frame {
     Message(Message),
     Chunk(SessionId, Slice, Payload),
+    Readable(SessionId, Read),
+}
+
+/// A chunk that a target reads out of an offer's pool.
+#[derive(Debug, Clone)]
+pub(super) struct Read {
+    pub(super) offer: usize,
+    pub(super) slice: Slice,
+    /// The cells of the slice that are still to be read.
+    pub(super) cells: Range<usize>,
+    pub(super) ends_slice: bool,
 }
 
 /// A link reads a chunk out of the pool some time after it was queued (S4).
@@ -156,7 +167,7 @@ pub(super) struct End {
     /// Frames on their way here, in order, and whether each has arrived.
     pub(super) inbound: VecDeque<(Frame, bool)>,
     /// The peer actor's mailbox. `None` says that the link has closed.
-    pub(super) mailbox: VecDeque<Option<Message>>,
+    pub(super) mailbox: VecDeque<Option<Frame>>,
 }
 
 #[derive(Default)]
@@ -244,6 +255,9 @@ pub(super) enum TargetInput {
     Message(usize, Message),
     PeerLost(usize),
     Seek(usize),
+    /// The chunk has the slice that it ends, if any.
+    ChunkRead(usize, Option<Slice>),
+    ReadsStopped(usize),
     Stop(Cause),
     GraceOver,
 }
@@ -277,6 +291,10 @@ pub(super) struct TargetLeg {
     pub(super) last_bytes: Option<u64>,
     pub(super) was_ready_to_write: bool,
     pub(super) search: Option<ProofStep<usize>>,
+    /// The chunks that the target's threads have yet to finish.
+    pub(super) reads: VecDeque<Read>,
+    pub(super) chunks_read: u64,
+    pub(super) is_stopping_reads: bool,
 }
 
 impl Connection {

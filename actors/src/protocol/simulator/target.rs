@@ -57,6 +57,8 @@ impl World {
             TargetInput::Message(leg, _) => self.confirm(delivery, leg),
             TargetInput::PeerLost(leg) => machine.peer_lost(leg, lost()),
             TargetInput::Seek(leg) => self.seek(delivery, leg),
+            TargetInput::ChunkRead(leg, ended) => self.chunk_read(delivery, leg, ended),
+            TargetInput::ReadsStopped(leg) => machine.reads_stopped(leg),
             TargetInput::Stop(cause) => machine.abort(cause),
             TargetInput::GraceOver => machine.grace_over(),
         }
@@ -71,6 +73,7 @@ impl World {
                 }
                 TargetAction::Grant(leg) => self.tell(delivery, leg, &Message::Grant { session }),
                 TargetAction::SeekProof(leg) => state.legs[leg].search = Some(ProofStep::Dial),
+                TargetAction::StopReading(leg) => self.stop_reading(delivery, leg),
                 TargetAction::StartGrace => state.grace_set = true,
                 TargetAction::Postprocess(verdict) => self.postprocess(delivery, verdict),
                 TargetAction::LiftQuarantine => {
@@ -181,7 +184,15 @@ impl World {
                 receiver,
                 owes_confirmation: false,
             });
-            let (reported, last_bytes, was_ready_to_write, search) = Default::default();
+            let (
+                reported,
+                last_bytes,
+                was_ready_to_write,
+                search,
+                reads,
+                chunks_read,
+                is_stopping_reads,
+            ) = Default::default();
             let state = TargetLeg {
                 source,
                 connection,
@@ -190,10 +201,13 @@ impl World {
                 last_bytes,
                 was_ready_to_write,
                 search,
+                reads,
+                chunks_read,
+                is_stopping_reads,
             };
             self.deliveries[delivery].legs.push(state);
             let request = RequestInfo {
-                request_id: self.prompts[prompt].request_id.clone(),
+                request_id: self.prompts[prompt].request_id.as_str().into(),
                 table: table_of(prompt),
                 turn: turn as u32,
                 timeout: TIMEOUT,
@@ -229,7 +243,11 @@ impl World {
         if done.last.is_some() && done.lane.is_some() {
             leg.last_bytes.get_or_insert(done.bytes);
         }
-        if machine.write_done(index, done, (leg.lane == Lane::Packed).then_some(placed)) {
+        if machine.write_done(
+            index,
+            done,
+            matches!(leg.lane, Lane::Packed | Lane::Read).then_some(placed),
+        ) {
             leg.reported.0 = done.completed_count.max(leg.reported.0);
         }
     }

@@ -28,10 +28,7 @@ impl TargetSession {
     }
 
     pub(super) fn postprocess(&mut self, remote: Verdict, context: &mut Context<Self>) {
-        for leg in &self.legs {
-            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
-            deliveries.entry(self.id).and_modify(|route| route.receiver = None);
-        }
+        self.stores = None;
         if let Some(gpu) = &self.gpu {
             let scattered = gpu.scatter_queue.borrow().fence(self.since).passed();
             context.notify_after(scattered, |it| TargetInput::Scattered(it.err().map(Cause::from)));
@@ -168,9 +165,12 @@ impl Drop for TargetSession {
             if self.lease.is_some() {
                 connection.send(&Message::Probe { session: self.id, cause: Cause::Cancelled });
             }
-            self.confirm(connection);
-            connection.deliveries.borrow_mut().remove(&self.id);
+            let route = connection.deliveries.borrow_mut().remove(&self.id);
+            if route.is_some_and(|route| route.owes_confirmation) {
+                connection.send(&Message::Confirm { session: self.id });
+            }
         }
+        self.legs.iter().filter_map(|leg| leg.receiver.gate()).for_each(|gate| _ = gate.close());
         let scattering = self.gpu.as_ref().is_some_and(|gpu| gpu.scatter_queue.borrow().is_busy());
         let job = self.join.as_mut().and_then(|join| join.take_job());
         let written_here = scattering || job.is_some();

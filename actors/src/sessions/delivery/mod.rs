@@ -1,7 +1,9 @@
 //! The target's actor: it feeds [`TargetMachine`], and carries out what comes back.
 
+mod chunks;
 mod conclusion;
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,21 +11,23 @@ use std::time::Instant;
 
 use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
 use kvferry_transports::Link;
-use kvferry_transports::memory::Stores;
 use kvferry_transports::memory::cuda::Mark;
+use kvferry_transports::memory::{Stores, Strided};
+use kvferry_transports::reads::Chunk;
+use smallvec::SmallVec;
 
 use super::join::Join;
 use super::responder::{QuarantineGuard, Responder};
 use super::table::{GRACE, LONG_BYTES, Registration, SessionTable};
 use crate::actor::{Actors, Context, LocalActor, Mailbox, Spawner};
-use crate::formatter::{BlockTable, Cost, Extent, Plan, Side, Slice};
-use crate::lanes::{Gpu, Gpus, PackedReceiver, checksum};
+use crate::formatter::{BlockTable, Cost, Extent, Plan, Side};
+use crate::lanes::{Gpu, Gpus, Receiver};
 use crate::ledger::Point;
 use crate::peers::{
     Connection, FromSource, Hint, Inbox, Route, Router, Routes, Routing, Source, WriteProof,
 };
 use crate::pool::Lease;
-use crate::protocol::{LegTerms, TargetAction, TargetMachine, Verdict, Watermarks};
+use crate::protocol::{LegTerms, TargetAction, TargetMachine, Verdict};
 use crate::settings::Settings;
 use crate::store::{Entered, Report};
 use crate::trace::{Counterpart, Event};
@@ -40,6 +44,8 @@ pub(crate) struct TargetContext {
     pub(crate) router: Rc<Router>,
     pub(crate) proof: WriteProof,
     pub(crate) gpus: Rc<Gpus>,
+    /// The list that every delivery uses for its current chunk.
+    pub(crate) boxes: RefCell<Vec<Strided<1>>>,
 }
 
 pub(crate) struct Delivery {
@@ -68,6 +74,10 @@ pub(crate) enum TargetInput {
     Preprocess,
     /// The number is that of the source's leg.
     Source(usize, FromSource),
+    /// Other threads have begun to read a chunk of this leg.
+    Reading(usize, Arc<Chunk>),
+    ChunkRead(usize),
+    ReadsStopped(usize),
     Copied(Box<Report>),
     Postprocess(Verdict),
     Entered(Option<Box<Entered>>, Verdict),
@@ -91,7 +101,9 @@ pub(crate) struct TargetSession {
     /// It is kept while its sources are being connected to.
     hint: Option<Arc<Hint>>,
     turn: u32,
-    legs: Vec<Leg>,
+    legs: SmallVec<[Leg; 1]>,
+    /// How to write chunks. They are taken only while this is set, from preprocess to the verdict (S3).
+    stores: Option<Stores>,
     /// Replicas that were told of the request and send nothing. The machine numbers them after `legs`.
     silent: Vec<Rc<Connection>>,
     /// The payload of the highest source rank that sent one.
@@ -118,8 +130,7 @@ struct Leg {
     cost: Cost,
     /// The lane that the source took, which may be packed where another was allowed.
     lane: Lane,
-    /// What has passed its checksum, if the connection uses them.
-    checked: Option<Watermarks>,
+    receiver: Receiver,
     /// Blocks and bytes that the source has reported, and when it last did.
     reported: (u32, u64, Option<Instant>),
 }
@@ -143,7 +154,8 @@ impl TargetSession {
             table,
             hint: None,
             turn: 0,
-            legs: Vec::with_capacity(1),
+            legs: SmallVec::new(),
+            stores: None,
             silent: Vec::new(),
             payload: (0, Vec::new()),
             join,
@@ -215,11 +227,11 @@ impl TargetSession {
         for (leg, source) in sources.iter().cloned().enumerate() {
             source.connection.send(&Message::RequestInfo(RequestInfo {
                 session: self.id,
-                request_id: self.responder.request_id.clone(),
+                request_id: self.responder.request_id.as_str().into(),
                 pool: lease.pool().id,
                 table: Arc::clone(&self.table),
                 turn,
-                lane: source.lane,
+                lane: source.lane_now(),
                 priority: self.responder.priority,
                 timeout: self.responder.deadline.saturating_duration_since(Instant::now()),
                 trace: self.responder.context,
@@ -235,10 +247,11 @@ impl TargetSession {
             self.responder.trace(|trace_record| {
                 trace_record.counterparts.push(Counterpart { incarnation, session, context: None })
             });
-            let unchecked = || Watermarks::new(&source.share.layers, self.extent.blocks());
-            let (lane, checked) = (source.lane, source.connection.peer.checksums.then(unchecked));
+            let (layers, checksums) = (&source.share.layers, source.connection.peer.checksums);
+            let (lane, receiver) =
+                (source.lane_now(), Receiver::new(layers, self.extent.blocks(), checksums));
             let (plan, cost, reported) = Default::default();
-            self.legs.push(Leg { source, plan, cost, lane, checked, reported });
+            self.legs.push(Leg { source, plan, cost, lane, receiver, reported });
         }
         self.turn = turn;
         self.responder.record.stamp(Point::RequestInfo);
@@ -276,24 +289,13 @@ impl TargetSession {
 
     /// No chunk can arrive before this, since it runs in the turn that sent the requests.
     fn preprocess(&mut self) {
-        let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
         let bytes = self.bytes(u32::MAX, true);
-        let stores = Stores::for_transfer(bytes);
-        let is_direct = self.legs.iter().all(|leg| leg.lane != Lane::Packed);
-        self.registration.set_waits_long(is_direct && bytes >= LONG_BYTES);
-        // Whatever lane was agreed, a source may find that its pool needs the packed one.
-        for leg in &self.legs {
-            let receiver = leg.plan.clone().map(|plan| {
-                let slots = (&**pool, Arc::clone(&self.table));
-                PackedReceiver::new(
-                    (plan, &leg.source.share.layers),
-                    slots,
-                    stores,
-                    self.gpu.clone(),
-                )
-            });
-            let mut deliveries = leg.source.connection.deliveries.borrow_mut();
-            deliveries.entry(self.id).and_modify(|route| route.receiver = receiver);
+        self.stores = Some(Stores::for_transfer(bytes));
+        if bytes >= LONG_BYTES {
+            self.registration.set_waits_long(true);
+            let packed =
+                self.legs.iter().filter(|leg| leg.lane == Lane::Packed && self.gpu.is_none());
+            packed.for_each(|leg| self.services.router.explain_two_copies(&leg.source));
         }
         self.responder.record.stamp(Point::Ready);
         self.machine.preprocessed();
@@ -304,7 +306,7 @@ impl TargetSession {
             FromSource::Matched => self.connections().nth(leg).map_or((), |it| self.confirm(it)),
             FromSource::NoOffer => self.machine.no_offer(leg),
             FromSource::ReadyToWrite => self.machine.ready_to_write(leg),
-            FromSource::Checksum(slice, sum) => self.checksum(leg, &slice, sum),
+            FromSource::Checksum(slice, sum) => self.check(leg, &slice, sum),
             FromSource::WriteDone(done) => self.write_done(leg, done),
             FromSource::Lost(cause) => self.machine.peer_lost(leg, cause),
         }
@@ -319,19 +321,15 @@ impl TargetSession {
     }
 
     fn write_done(&mut self, index: usize, done: WriteDone) {
-        let Some(Leg { source, lane, checked, reported, .. }) = self.legs.get_mut(index) else {
+        let Some(Leg { source, lane, receiver, reported, .. }) = self.legs.get_mut(index) else {
             self.machine.write_done(index, &done, None);
             return;
         };
         let now = Instant::now();
         *lane = done.lane.filter(|&taken| taken == Lane::Packed).unwrap_or(*lane);
-        let mut deliveries = source.connection.deliveries.borrow_mut();
-        let receiver = deliveries.get_mut(&self.id).and_then(|route| route.receiver.as_mut());
-        let nothing = Watermarks::new(&(0..0), 0);
-        let placed = receiver.as_ref().map_or(&nothing, |receiver| &receiver.placed);
         // These bytes moved even if their blocks do not count (S7).
         reported.1 = done.bytes.max(reported.1);
-        let seen = checked.as_ref().or((*lane == Lane::Packed).then_some(placed));
+        let seen = receiver.seen(matches!(lane, Lane::Mapped | Lane::Put));
         if !self.machine.write_done(index, &done, seen) {
             return;
         }
@@ -340,7 +338,7 @@ impl TargetSession {
         (reported.0, reported.2) = (done.completed_count.max(reported.0), Some(now));
         if let Some(burst) = done.burst {
             // The source times its sending, and only this end sees how long arriving took.
-            let arriving = receiver.and_then(|receiver| receiver.end_burst(now));
+            let arriving = receiver.end_burst(now);
             let moving = burst.max(arriving.unwrap_or_default());
             self.responder
                 .record
@@ -349,24 +347,6 @@ impl TargetSession {
         let rank = source.connection.peer.shard.rank();
         if !done.payload.is_empty() && rank >= self.payload.0 {
             self.payload = (rank, done.payload);
-        }
-    }
-
-    /// A slice that fails is never recorded, so no `write_done` can commit it or what follows.
-    fn checksum(&mut self, leg: usize, slice: &Slice, expected: u32) {
-        let Some(Leg { plan: Some(plan), checked: Some(checked), .. }) = self.legs.get_mut(leg)
-        else {
-            return;
-        };
-        // Once the delivery has its outcome, some of the slots are the caller's again.
-        let Some(lease) = self.lease.as_ref().filter(|_| self.quarantine.is_none()) else {
-            return;
-        };
-        let slots = (&*lease.pool().region, &self.table.slots);
-        if checked.admits(slice) && checksum(plan, &self.extent, slots, slice) == Some(expected) {
-            checked.record(slice);
-        } else {
-            self.machine.abort(Cause::Corrupt);
         }
     }
 
@@ -402,6 +382,7 @@ impl TargetSession {
                 TargetAction::Probe(leg, cause) => {
                     self.send(leg, &Message::Probe { session: self.id, cause })
                 }
+                TargetAction::StopReading(leg) => self.stop_reading(leg, context),
                 TargetAction::SeekProof(leg) => self.seek_proof(leg, context),
                 TargetAction::StartGrace => {
                     context.notify_later(TargetInput::GraceOver, GRACE);
@@ -414,12 +395,6 @@ impl TargetSession {
 impl Inbox<Cause> for Mailbox<TargetSession> {
     fn tell(&self, cause: Cause) {
         self.send(TargetInput::Stop(cause));
-    }
-}
-
-impl Inbox<(usize, FromSource)> for Mailbox<TargetSession> {
-    fn tell(&self, (leg, event): (usize, FromSource)) {
-        self.send(TargetInput::Source(leg, event));
     }
 }
 
@@ -440,6 +415,11 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
             TargetInput::Source(leg, event) => self.receive(leg, event),
+            TargetInput::Reading(leg, chunk) => {
+                context.notify_after(chunk.finished(), move |()| TargetInput::ChunkRead(leg));
+            }
+            TargetInput::ChunkRead(leg) => self.chunk_read(leg),
+            TargetInput::ReadsStopped(leg) => self.machine.reads_stopped(leg),
             TargetInput::Postprocess(verdict) => self.postprocess(verdict, context),
             TargetInput::Entered(entered, verdict) => self.entered(entered.map(|it| *it), verdict),
             TargetInput::LiftQuarantine => self.settle(),

@@ -1,10 +1,10 @@
 //! One target rank's part of a source session.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Instant;
 
 use kvferry_transports::TransportError;
+use smallvec::SmallVec;
 
 use crate::formatter::{Extent, Found, Share};
 use crate::lanes::{Outbound, RemotePool};
@@ -27,7 +27,7 @@ pub(super) struct Leg {
     /// Where the offer has the request's keys. It is set by preprocess.
     pub(super) found: Option<Found>,
     /// When each burst that has not reached the target yet began. The last may still be running.
-    pub(super) bursts: VecDeque<Instant>,
+    pub(super) bursts: SmallVec<[Instant; 1]>,
     pub(super) bursting: bool,
     pub(super) began: Option<Instant>,
     pub(super) ended: Option<Instant>,

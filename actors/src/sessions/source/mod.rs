@@ -10,19 +10,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use actix::{Actor, ActorContext, ActorFutureExt, Handler, WrapFuture};
+use smallvec::SmallVec;
 
 use super::offer::{Offer, OfferUpdate};
 use super::responder::Responder;
 use super::scheduling::Scheduling;
 use super::store_source::StoreSource;
-use super::table::{Registration, SessionTable};
+use super::table::{LONG_BYTES, Registration, SessionTable};
 use crate::actor::{Context, LocalActor, Spawner};
 use crate::formatter::{BlockTable, Slice};
 use crate::lanes::{Gpus, Outbound, Pairing, Scratch};
 use crate::ledger::{Ledger, Point};
 use crate::peers::{PeerRequest, Requester};
 use crate::pool::{Lease, PoolCore};
-use crate::protocol::{Demand, LegEvent, Matcher, NewOffer, OfferEvent};
+use crate::protocol::{ByLayer, Demand, LegEvent, Matcher, NewOffer, OfferEvent};
 use crate::protocol::{SourceAction, SourceMachine, Supply, Turn};
 use crate::settings::Settings;
 use crate::trace::Event;
@@ -36,6 +37,9 @@ pub(super) use leg::{counterpart, refuse};
 /// engine takes by default fill only a quarter of what a peer may leave unread.
 const PROMPT_PAYLOAD_BYTES: usize = 4 << 10;
 
+/// The most spares that are kept.
+const SPARES: usize = 256;
+
 pub(crate) type SourceMatcher = Matcher<Requester, Rc<OfferHandle>>;
 
 /// The services that source sessions use.
@@ -48,7 +52,11 @@ pub(crate) struct SourceContext {
     pub(crate) scheduling: Rc<Scheduling>,
     pub(crate) gpus: Rc<Gpus>,
     pub(crate) scratch: RefCell<Scratch>,
+    pub(crate) spares: RefCell<Vec<Spare>>,
 }
+
+/// The memory of a session that has ended, which is still in the cache when the next needs it.
+pub(crate) struct Spare(Vec<Leg>, SourceMachine);
 
 pub(crate) struct SourceSession {
     services: Rc<SourceContext>,
@@ -63,11 +71,11 @@ pub(crate) struct SourceSession {
     postponed: VecDeque<OfferUpdate>,
     /// It is `None` until the offer is finished.
     payload: Option<Vec<u8>>,
-    pins: Vec<Arc<Lease>>,
+    pins: SmallVec<[Arc<Lease>; 2]>,
     /// It takes the place of the pins where the blocks are the store's.
     store_source: Option<StoreSource>,
     responder: Responder,
-    _registration: Registration,
+    registration: Registration,
 }
 
 impl SourceSession {
@@ -85,15 +93,15 @@ impl SourceSession {
             services: Rc::clone(services),
             handle: Rc::clone(&handle),
             machine: SourceMachine::default(),
-            legs: Vec::with_capacity(1),
+            legs: Vec::new(),
             pool: Some(Arc::clone(pins.pool())),
             table: Arc::clone(&table),
             ready: vec![0; streamed_layers as usize],
             postponed: VecDeque::new(),
             payload,
-            pins: Vec::new(),
+            pins: SmallVec::new(),
             store_source,
-            _registration: services.sessions.add(&responder, None),
+            registration: services.sessions.add(&responder, None),
             responder,
         };
         session.pin(pins);
@@ -105,6 +113,12 @@ impl SourceSession {
         self.responder.record.started_by(request.arrived);
         self.responder.record.stamp(Point::RequestInfo);
         self.responder.trace(|record| record.counterparts.push(counterpart(&request)));
+        let spare = self.legs.is_empty().then(|| self.services.spares.borrow_mut().pop());
+        if let Some(Spare(legs, machine)) = spare.flatten() {
+            self.legs = legs;
+            self.machine.reuse(machine);
+        }
+        self.legs.reserve_exact(usize::from(self.legs.is_empty()));
         self.legs.push(Leg::new(request));
         let (index, leg) = (self.legs.len() - 1, &self.legs[self.legs.len() - 1]);
         let info = &leg.request.info;
@@ -129,19 +143,28 @@ impl SourceSession {
         let (Some(source), connection) = (&self.pool, &request.peer) else { return };
         let shards = [&self.services.settings.shard, &connection.peer.shard];
         let gpu = self.services.gpus.of(&source.region);
-        let pairing = Pairing { shards, source, gpu, target, share, request: &request.info };
+        let (request, channel, has_checksums) =
+            (&request.info, &connection.reads, connection.peer.checksums);
+        let pairing =
+            Pairing { shards, source, gpu, target, share, request, channel, has_checksums };
         if let Some(mapping) = Outbound::mapping(&pairing) {
             return context.notify_after(mapping, move |_| SourceInput::Format(leg));
         }
         #[cfg(test)]
         assert_ne!(self.responder.request_id, "panic at the source");
         self.responder.record.stamp(Point::FormatterStart);
-        let outbound = Outbound::open(&pairing, connection.peer.checksums);
+        let outbound = Outbound::open(&pairing);
         self.responder.record.stamp(Point::FormatterEnd);
         match outbound {
             Ok(outbound) => {
                 self.machine.formatted(leg, outbound.rules());
                 (self.legs[leg].lane, self.legs[leg].outbound) = (outbound.lane(), Some(outbound));
+                let is_read = |leg: &Leg| {
+                    leg.outbound
+                        .as_ref()
+                        .is_some_and(|it| it.rules() == Lane::Read && it.bytes() >= LONG_BYTES)
+                };
+                self.registration.set_waits_long(self.legs.iter().all(is_read));
             }
             Err(cause) => self.machine.stop_leg(leg, cause),
         }
@@ -155,17 +178,21 @@ impl SourceSession {
         };
         let model = &self.services.settings.model;
         let found = found.get_or_insert_with(|| self.table.find(&request.info.table, model, share));
-        let (finished, mut last) = (self.payload.is_some(), None);
-        let blocks = share.layers.clone().map(|layer| {
-            let ready = if finished { u32::MAX } else { self.ready[layer as usize] };
+        let (finished, layers, mut last) = (self.payload.is_some(), share.layers.len(), None);
+        let mut blocks_before = |ready: u32| {
             last.take_if(|&mut (tokens, _)| tokens != ready);
             last.get_or_insert_with(|| (ready, found.blocks(&self.table, &outbound.extent, ready)))
                 .1
-        });
-        let blocks_per_slice = outbound.blocks_per_slice();
+        };
+        let blocks = match finished {
+            true => ByLayer::same(layers, blocks_before(u32::MAX)),
+            false => {
+                share.layers.clone().map(|it| blocks_before(self.ready[it as usize])).collect()
+            }
+        };
+        let (state, largest_slice) = (found.state, outbound.largest_slice(layers));
         let needs_room = self.payload.as_ref().is_some_and(|it| it.len() > PROMPT_PAYLOAD_BYTES);
-        let (blocks, state) = (blocks.collect(), found.state);
-        self.machine.supply(leg, Supply { blocks, state, finished, blocks_per_slice, needs_room });
+        self.machine.supply(leg, Supply { blocks, state, finished, largest_slice, needs_room });
     }
 
     fn transmit(&mut self, index: usize) {
@@ -173,13 +200,19 @@ impl SourceSession {
         let Leg { request, outbound: Some(outbound), found: Some(found), .. } = leg else { return };
         let (Some(slice), Some(pool)) = (self.machine.slice(index), &self.pool) else { return };
         self.services.scheduling.wake_loop();
-        let (scratch, link) = (&mut self.services.scratch.borrow_mut(), &request.peer.link);
-        match outbound.take_turn(scratch, (pool, &found.slots), (link, &request.info), slice) {
+        let (scratch, to) = (&self.services.scratch, (&request.peer.link, &request.info));
+        let turn = outbound.take_turn(&mut scratch.borrow_mut(), (pool, &found.slots), to, slice);
+        match turn {
             #[cfg(test)]
             Ok(_) if self.responder.request_id == "panic in mid-transfer" => panic!("as asked"),
             Ok((bytes, over)) => self.machine.transmitted(index, bytes as u64, over),
             Err(error) => self.machine.stop_leg(index, leg.cause_of(error)),
         }
+        self.count_unread(index);
+    }
+
+    fn count_unread(&mut self, leg: usize) {
+        self.legs[leg].outbound.iter_mut().for_each(|it| it.set_unread(self.machine.unread(leg)));
     }
 
     fn postprocess(&mut self) {
@@ -238,7 +271,10 @@ impl SourceSession {
             // A failed CUDA event stops the offer without the matcher.
             self.services.matcher.borrow_mut().close_offer(self.responder.id());
         }
+        let read =
+            if let OfferEvent::Leg(leg, LegEvent::Read(_)) = event { Some(leg) } else { None };
         self.machine.handle(event);
+        read.into_iter().for_each(|leg| self.count_unread(leg));
     }
 
     fn pin(&mut self, pins: Arc<Lease>) {
@@ -249,10 +285,15 @@ impl SourceSession {
     fn release_pins(&mut self) {
         // A leg that was stopped, or cut short by a panic, may have chunks that are still unread.
         if !self.machine.has_ended_cleanly() {
-            self.legs.iter().for_each(|leg| leg.request.peer.link.stop_reading());
+            for leg in &mut self.legs {
+                leg.request.peer.link.stop_reading();
+                leg.outbound.iter_mut().for_each(Outbound::stop);
+            }
         }
         let slots: usize = self.pins.drain(..).map(|pins| pins.len()).sum();
-        self.services.ledger.stats().pinned_slots -= slots;
+        if slots > 0 {
+            self.services.ledger.stats().pinned_slots -= slots;
+        }
         self.responder.store = self.store_source.take().and_then(StoreSource::finish);
         self.pool = None;
     }
@@ -271,8 +312,8 @@ impl SourceSession {
         let starting = !std::mem::replace(&mut leg.bursting, true);
         if starting {
             self.responder.record.stamp(Point::Ready);
-            leg.bursts.push_back(Instant::now());
-            leg.began = leg.began.or(leg.bursts.back().copied());
+            leg.bursts.push(Instant::now());
+            leg.began = leg.began.or(leg.bursts.last().copied());
         }
         if let Some(fence) = leg.outbound.as_mut().and_then(|it| it.blocked_until.take()) {
             context.spawn(fence.passed().into_actor(self).map(move |passed, session, context| {
@@ -292,7 +333,8 @@ impl SourceSession {
         let Leg { request, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
         let theirs = request.arrived + request.info.timeout.min(limits::TIMEOUT);
         let ours = self.services.sessions.deadline(self.responder.id());
-        let bytes_left = outbound.bytes().saturating_sub(self.machine.written(leg).1);
+        let posted = self.machine.written(leg).1 + self.machine.unread(leg).1;
+        let bytes_left = outbound.bytes().saturating_sub(posted);
         let turn = Turn {
             leg: (Rc::clone(&self.handle) as _, leg),
             priority: request.info.priority.saturating_add(self.responder.priority),
@@ -301,7 +343,9 @@ impl SourceSession {
             bytes_left,
             bytes: bytes_left.min(outbound.turn_bytes()),
         };
-        self.services.scheduling.queue(&request.peer, turn);
+        self.services
+            .scheduling
+            .queue(&(Rc::clone(&request.peer), outbound.rules() == Lane::Read), turn);
     }
 
     fn flush(&self, leg: usize, context: &mut Context<Self>) {
@@ -314,11 +358,15 @@ impl SourceSession {
     }
 
     /// Sends the slice's checksum, and lets the store have back what has left its memory.
-    fn written(&self, index: usize, slice: Slice) {
-        let (leg, Some(pool)) = (&self.legs[index], &self.pool) else { return };
-        let Leg { outbound: Some(outbound), found: Some(found), .. } = leg else { return };
-        if let Some(sum) = outbound.checksum(pool, &found.slots, &slice) {
-            leg.send(&Message::Checksum { session: leg.request.info.session, slice, sum });
+    fn written(&mut self, index: usize, slice: Slice) {
+        let leg = &mut self.legs[index];
+        let Some(outbound) = &mut leg.outbound else { return };
+        if let Some(sum) = outbound.take_checksum() {
+            leg.request.peer.send(&Message::Checksum {
+                session: leg.request.info.session,
+                slice,
+                sum,
+            });
         }
         if let Some((store, began)) = self.store_source.as_ref().zip(leg.began) {
             let sent = outbound.extent.tokens_of(0..self.machine.written(index).0);
@@ -346,7 +394,7 @@ impl SourceSession {
                     self.responder.note(|| Event::WriteFinished { peer: index });
                 }
                 leg.bursting &= !ends_burst;
-                let burst = leg.bursts.back().filter(|_| ends_burst).map(Instant::elapsed);
+                let burst = leg.bursts.last().filter(|_| ends_burst).map(Instant::elapsed);
                 let whole = last.as_ref().is_some_and(|last| last.cause.is_none());
                 let payload = self.payload.as_ref().filter(|_| whole).cloned().unwrap_or_default();
                 let (session, lane) =
@@ -357,7 +405,9 @@ impl SourceSession {
             }
             SourceAction::BurstOver(leg) => {
                 let (leg, now) = (&mut self.legs[leg], Instant::now());
-                self.responder.record.moved(leg.bursts.pop_front().unwrap_or(now)..now);
+                self.responder
+                    .record
+                    .moved(leg.bursts.drain(..leg.bursts.len().min(1)).next().unwrap_or(now)..now);
                 leg.ended = Some(now);
             }
             SourceAction::Postprocess => {
@@ -433,6 +483,11 @@ impl Drop for SourceSession {
                 let cause = Cause::Internal("the source's session panicked".into());
                 refuse(&request.peer, request.info.session, cause, false);
             }
+        }
+        self.legs.clear();
+        let mut spares = self.services.spares.borrow_mut();
+        if spares.len() < SPARES && (1..=8).contains(&self.legs.capacity()) {
+            spares.push(Spare(std::mem::take(&mut self.legs), std::mem::take(&mut self.machine)));
         }
     }
 }

@@ -17,6 +17,8 @@ use crate::Failure;
 pub(super) type End = (Engine, Pool, Vec<SocketAddr>);
 
 const BULK: &str = "bulk";
+/// A source that polls has this long to make its next offer. If it needs more, that is timed too.
+const PAUSE: Duration = Duration::from_micros(50);
 
 /// What the target has measured.
 pub(super) struct Timed {
@@ -44,19 +46,31 @@ pub(super) fn serve(work: &Work, group: &mut Group, ends: &[End]) -> Result<(), 
         };
         return keep_in_flight(work, 0..work.requests, offer, drop);
     }
+    if work.source_polls {
+        return serve_by_polling(work, ends);
+    }
     for (request, end) in schedule(work, ends.len()) {
         let (engine, pool, _) = &ends[end];
         let offer = engine.offer(request.to_string(), work.blocks(pool, request, SOURCE))?;
         group.barrier()?;
-        if work.source_polls {
-            offer.wait_timeout(Duration::MAX);
-        }
         group.barrier()?;
         // Only one rank of a wider target group runs, so the offer would wait for the others.
         if work.target_tp > 1 {
             offer.cancel();
         }
         offer.wait();
+    }
+    Ok(())
+}
+
+/// The source never blocks, as NIXL's does not, so the two ranks meet at no barrier.
+fn serve_by_polling(work: &Work, ends: &[End]) -> Result<(), Failure> {
+    for (request, end) in schedule(work, ends.len()) {
+        let (engine, pool, _) = &ends[end];
+        let offer = engine.offer(request.to_string(), work.blocks(pool, request, SOURCE))?;
+        while !offer.wait_timeout(Duration::ZERO) {
+            engine.poll_once();
+        }
     }
     Ok(())
 }
@@ -87,7 +101,14 @@ fn time_each(work: &Work, group: &mut Group, ends: &[End]) -> Result<Timed, Fail
         let (id, blocks) = (request.to_string(), work.blocks(pool, request, TARGET));
         engine.hint(&id, &addresses[..1])?;
         let id = Request::new(id).priority(work.has_bulk.into());
-        group.barrier()?;
+        if work.source_polls {
+            let paused = Instant::now();
+            while paused.elapsed() < PAUSE {
+                engine.poll_once();
+            }
+        } else {
+            group.barrier()?;
+        }
         let started = Instant::now();
         let outcome = engine.deliver(id, blocks)?.wait();
         let time = started.elapsed().as_secs_f64() * 1e6;
@@ -97,7 +118,9 @@ fn time_each(work: &Work, group: &mut Group, ends: &[End]) -> Result<Timed, Fail
             engine.abort(&outcome.request_id)?;
         }
         last = Some(succeeded(outcome)?);
-        group.barrier()?;
+        if !work.source_polls {
+            group.barrier()?;
+        }
     }
     Ok(Timed { times, whole: None, last: last.ok_or_else(none_timed)?, bulk_bytes: 0 })
 }

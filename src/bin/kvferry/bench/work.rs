@@ -39,7 +39,7 @@ pub(super) struct Work {
     pub(super) target_tp: u32,
     pub(super) in_flight: u32,
     pub(super) has_bulk: bool,
-    /// Whether the source's own thread serves each request, by waiting for its offer.
+    /// Whether the source's own thread serves each request, by polling its offer.
     pub(super) source_polls: bool,
     /// The slots from which each of the requests in flight draws its own.
     slots_each: u32,

@@ -55,6 +55,21 @@ pub(super) unsafe fn copy_row(from: Cursor, to: Cursor, run: usize, count: usize
     }
 }
 
+/// Starts to load all of a value into the cache. Its lines then arrive together, not one by one.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of::<T>()).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing that a program can see.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(ptr::from_ref(value).cast::<i8>().wrapping_add(offset))
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = value;
+}
+
 /// Makes this thread's earlier stores, streamed ones too, visible before its later ones (S2).
 pub(super) fn store_fence() {
     #[cfg(target_arch = "x86_64")]

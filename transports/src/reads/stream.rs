@@ -1,0 +1,319 @@
+//! A link's data streams: more sockets, each with a thread at either end, that carry only bytes.
+//!
+//! A message on the link announces each chunk. Both ends cut it into shares, and deal those to the
+//! streams in turn, so a stream needs no framing. Hence every byte that was announced is sent and
+//! received: a leg that has stopped sends zeros, or throws them away.
+
+use std::cell::Cell;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, OnceLock};
+use std::{io, mem};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use tokio::sync::Notify;
+
+use super::Gate;
+use super::chunk::{Chunk, Share};
+use super::vectors::Vectors;
+use super::workers::Workers;
+use crate::TransportError;
+use crate::memory::{AXES, Place, Stores, Strided, gather, list_runs, scatter, total_len};
+
+/// With more runs than this in a share, a copy of ours beats the kernel's walk over the list.
+const MAX_VECTORED_RUNS: usize = 128;
+
+/// The streams of one link. Dropping it closes them.
+pub struct Streams {
+    streams: Vec<Stream>,
+    /// The stream of the next share, in each direction.
+    next: [Cell<usize>; 2],
+    failure: Arc<Failure>,
+}
+
+struct Stream {
+    socket: Arc<TcpStream>,
+    workers: [Workers; 2],
+}
+
+#[derive(Default)]
+struct Failure(OnceLock<TransportError>, Notify);
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Send,
+    Receive,
+}
+
+impl Streams {
+    /// The sockets must not block, and both ends must give them in one order.
+    pub fn new(sockets: Vec<TcpStream>) -> Self {
+        let workers = || ["send", "receive"].map(|name| Workers::new(name, 1));
+        let streams =
+            sockets.into_iter().map(|it| Stream { socket: Arc::new(it), workers: workers() });
+        Self { streams: streams.collect(), next: Default::default(), failure: Arc::default() }
+    }
+
+    /// Resolves once a stream has failed, after which the link is of no use.
+    pub fn failed(&self) -> impl Future<Output = TransportError> + use<> {
+        let failure = Arc::clone(&self.failure);
+        async move {
+            failure.1.notified().await;
+            failure.0.get().cloned().unwrap_or(TransportError::Closed)
+        }
+    }
+
+    /// The shares that have yet to be sent.
+    pub fn unsent(&self) -> usize {
+        self.streams.iter().map(|stream| stream.workers[Direction::Send as usize].queued()).sum()
+    }
+
+    /// Starts to send `boxes`. The chunk has its checksum before the peer has all of its bytes.
+    pub fn send(
+        &self,
+        (gate, boxes): (&Arc<Gate>, &[Strided<1>]),
+        has_checksums: bool,
+    ) -> Result<Arc<Chunk>, TransportError> {
+        self.start(Direction::Send, Chunk::new(gate, boxes, has_checksums))
+    }
+
+    /// Starts to receive the next chunk that the peer has announced into `boxes`.
+    pub fn receive(
+        &self,
+        (gate, boxes): (&Arc<Gate>, &[Strided<1>]),
+        has_checksums: bool,
+    ) -> Result<Arc<Chunk>, TransportError> {
+        self.start(Direction::Receive, Chunk::new(gate, boxes, has_checksums))
+    }
+
+    /// Throws away the next chunk that the peer has announced.
+    pub fn discard(&self, bytes: usize) -> Result<(), TransportError> {
+        let nowhere = [Strided::new(bytes, [1; AXES], [Place::default()])];
+        self.receive((&Arc::default(), &nowhere), false).map(drop)
+    }
+
+    fn start(
+        &self,
+        direction: Direction,
+        (chunk, shares): (Arc<Chunk>, Vec<Share>),
+    ) -> Result<Arc<Chunk>, TransportError> {
+        for share in shares {
+            let next = &self.next[direction as usize];
+            let stream = &self.streams[next.replace((next.get() + 1) % self.streams.len())];
+            let (socket, failure) = (Arc::clone(&stream.socket), Arc::clone(&self.failure));
+            stream.workers[direction as usize].push(move |buffer| {
+                let mut out_of_step = OutOfStep(Some((&socket, &failure)));
+                let moved = match direction {
+                    Direction::Send => send(&socket, &share, buffer),
+                    Direction::Receive => receive(&socket, &share, buffer),
+                };
+                match moved {
+                    Ok(()) => out_of_step.0 = None,
+                    Err(error) => share.fail(failure.0.get_or_init(|| error).clone()),
+                }
+            })?;
+        }
+        Ok(chunk)
+    }
+}
+
+impl Drop for Streams {
+    /// This wakes the threads, and fails the shares that they have left.
+    fn drop(&mut self) {
+        self.streams.iter().for_each(|stream| drop(stream.socket.shutdown(Shutdown::Both)));
+    }
+}
+
+/// Closes a stream whose share was cut short, even by a panic. Later bytes would be taken for others.
+struct OutOfStep<'a>(Option<(&'a TcpStream, &'a Failure)>);
+
+impl Drop for OutOfStep<'_> {
+    fn drop(&mut self) {
+        if let Some((socket, failure)) = self.0 {
+            let _ = socket.shutdown(Shutdown::Both);
+            failure.1.notify_one();
+        }
+    }
+}
+
+fn send(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
+    buffer.clear();
+    let prepared = share.chunk.gate.enter(|region| {
+        let runs = list_runs(region, &share.boxes, MAX_VECTORED_RUNS)?;
+        if runs.is_none() {
+            gather(region, &share.boxes, buffer)?;
+        }
+        share.note_read(region).map(|()| runs)
+    });
+    let left = match prepared.transpose()?.flatten() {
+        Some(runs) => move_in_place(socket, Direction::Send, share, Vectors::new(runs))?,
+        None => total_len(&share.boxes),
+    };
+    // Whatever was not gathered goes as zeros.
+    buffer.resize(left, 0);
+    move_buffer(socket, Direction::Send, buffer)
+}
+
+fn receive(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
+    let gate = &share.chunk.gate;
+    let runs = gate.enter(|region| list_runs(region, &share.boxes, MAX_VECTORED_RUNS));
+    let runs = runs.transpose()?.flatten();
+    let is_in_place = runs.is_some();
+    let left = match runs {
+        Some(runs) => move_in_place(socket, Direction::Receive, share, Vectors::new(runs))?,
+        None => total_len(&share.boxes),
+    };
+    buffer.resize(left, 0);
+    move_buffer(socket, Direction::Receive, buffer)?;
+    // A gate never opens again, so one that is open now has let every byte in.
+    let placed = gate.enter(|region| {
+        if !is_in_place {
+            scatter(buffer, region, &share.boxes, Stores::Cached)?;
+        }
+        share.note_read(region)
+    });
+    placed.unwrap_or(Ok(()))
+}
+
+/// Moves `runs` of the share's pool until its gate closes, and returns the bytes that are left.
+/// The thread is never inside the gate while it waits for the peer.
+fn move_in_place(
+    socket: &TcpStream,
+    direction: Direction,
+    share: &Share,
+    mut runs: Vectors,
+) -> Result<usize, TransportError> {
+    while !runs.is_empty() {
+        // SAFETY: the runs lie in the gate's region (M1, M2), and it keeps them leased (M3).
+        let attempt =
+            share.chunk.gate.enter(|_| unsafe { attempt(socket, direction, runs.next()) });
+        let Some(attempt) = attempt else { break };
+        runs.advance(wait_if_blocked(socket, direction, attempt)?);
+    }
+    Ok(runs.bytes_left())
+}
+
+fn move_buffer(
+    socket: &TcpStream,
+    direction: Direction,
+    buffer: &mut [u8],
+) -> Result<(), TransportError> {
+    let mut runs =
+        Vectors::new((!buffer.is_empty()).then_some((buffer.as_mut_ptr(), buffer.len())));
+    while !runs.is_empty() {
+        // SAFETY: the one run is the borrowed buffer.
+        let attempt = unsafe { attempt(socket, direction, runs.next()) };
+        runs.advance(wait_if_blocked(socket, direction, attempt)?);
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `runs` must be valid to read for a send, and to write for a receive.
+unsafe fn attempt(
+    socket: &TcpStream,
+    direction: Direction,
+    runs: &mut [libc::iovec],
+) -> io::Result<usize> {
+    // SAFETY: a header of zeros names no address, and the caller vouches for the runs.
+    let moved = unsafe {
+        let mut header: libc::msghdr = mem::zeroed();
+        (header.msg_iov, header.msg_iovlen) = (runs.as_mut_ptr(), runs.len() as _);
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        match direction {
+            Direction::Send => libc::sendmsg(socket.as_raw_fd(), &header, flags),
+            Direction::Receive => libc::recvmsg(socket.as_raw_fd(), &raw mut header, flags),
+        }
+    };
+    usize::try_from(moved).map_err(|_| io::Error::last_os_error())
+}
+
+/// The bytes that an attempt moved, which are none if it had to wait.
+fn wait_if_blocked(
+    socket: &TcpStream,
+    direction: Direction,
+    attempt: io::Result<usize>,
+) -> Result<usize, TransportError> {
+    let (wanted, action) = match direction {
+        Direction::Send => (PollFlags::OUT, "write to the peer"),
+        Direction::Receive => (PollFlags::IN, "read from the peer"),
+    };
+    match attempt {
+        Ok(0) => Err(TransportError::Closed),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            // The next attempt reports any error.
+            let _ = poll(&mut [PollFd::new(socket, wanted)], None);
+            Ok(0)
+        }
+        other => other.map_err(TransportError::system(action)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::memory::{Region, RegionPermit};
+
+    const LEN: usize = 5 << 18;
+
+    fn pair() -> [Streams; 2] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let connect = |_| {
+            let dialed = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            (dialed, listener.accept().unwrap().0)
+        };
+        <[_; 2]>::from((0..2).map(connect).unzip::<_, _, Vec<_>, Vec<_>>()).map(Streams::new)
+    }
+
+    /// A region with `bytes` in runs of `run`, every other of which is left out.
+    fn spread(bytes: &[u8], run: usize) -> (Arc<Region>, [Strided<1>; 1]) {
+        // SAFETY: each region is used by one copy at a time (M3).
+        let region = Region::private(2 * LEN, unsafe { RegionPermit::new() }).unwrap();
+        let place = Place { strides: [0, 0, 0, 2 * run], ..Place::default() };
+        let boxes = [Strided::new(run, [1, 1, 1, LEN / run], [place])];
+        scatter(bytes, &region, &boxes, Stores::Cached).unwrap();
+        (Arc::new(region), boxes)
+    }
+
+    #[tokio::test]
+    async fn chunks_stay_in_step_whichever_end_has_stopped() {
+        let ([source, target], closed) = (pair(), Arc::<Gate>::default());
+        let bytes: Vec<_> = (0..LEN).map(|at| (at % 251) as u8).collect();
+        for runs in [[64, 65_536], [65_536, 64], [65_536, 32_768]] {
+            let [(from, sent), (to, wanted)] =
+                [spread(&bytes, runs[0]), spread(&[7; LEN], runs[1])];
+            let [from_gate, to_gate] = [&from, &to].map(|region| Gate::new(Arc::clone(region)));
+            let arrived = async |chunk: Arc<Chunk>| {
+                Arc::clone(&chunk).finished().await;
+                let mut bytes = Vec::new();
+                gather(&to, &wanted, &mut bytes).unwrap();
+                (bytes, chunk.checksum().unwrap().finalize())
+            };
+            source.send((&from_gate, &sent), false).unwrap();
+            target.discard(LEN).unwrap();
+            assert!(source.send((&closed, &sent), true).unwrap().checksum().is_err());
+            assert!(
+                arrived(target.receive((&to_gate, &wanted), true).unwrap()).await.0 == [0; LEN]
+            );
+
+            let chunk = source.send((&from_gate, &sent), true).unwrap();
+            let (found, sum) = arrived(target.receive((&to_gate, &wanted), true).unwrap()).await;
+            assert!(found == bytes);
+            assert_eq!([sum, chunk.checksum().unwrap().finalize()], [crc32fast::hash(&bytes); 2]);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_silent_peer_keeps_no_thread_in_the_gate_and_a_lost_one_fails_the_streams() {
+        let ([source, target], (to, wanted)) = (pair(), spread(&[7; LEN], 65_536));
+        let gate = Gate::new(to);
+        let chunk = target.receive((&gate, &wanted), false).unwrap();
+        gate.emptied().await;
+        drop(source);
+        assert!(matches!(target.failed().await, TransportError::Closed));
+        Arc::clone(&chunk).finished().await;
+        assert!(chunk.checksum().is_err());
+    }
+}
