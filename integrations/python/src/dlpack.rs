@@ -70,6 +70,9 @@ impl View {
     }
 }
 
+/// DLPack's code and bits for an unsigned byte.
+pub(crate) const BYTE: (u8, u32) = (1, 8);
+
 pub(crate) fn code_of(dtype: Dtype) -> (u8, u32) {
     let code = match dtype {
         Dtype::F32 | Dtype::F16 => 2,

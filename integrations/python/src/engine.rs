@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use kvferry::{Config, Error, Lane, Parallelism, PoolSpec, Stats, StoreConfig, Transport};
+use kvferry::{
+    Config, Error, Lane, Parallelism, PoolSpec, Progress, Stats, StoreConfig, Transport,
+};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyTuple};
 
@@ -14,7 +16,7 @@ use crate::arguments::{BytesOrText, address, choice, range, seconds};
 use crate::blocks::{Blocks, IdOrRequest};
 use crate::errors::{ConfigError, exception};
 use crate::model::Model;
-use crate::pool::Pool;
+use crate::pool::{Pool, SharedBuffer};
 use crate::process::{self, Local, lock};
 use crate::stream::OfferStream;
 use crate::tensors::{self, PlaneName};
@@ -65,7 +67,8 @@ impl Engine {
     #[pyo3(signature = (
         model, *, tp = 1, pp = 1, dp = 1, stage_layers = None, rank = 0, listen = None,
         secret = None, insecure = false, transport = None, lane = None, checksums = false,
-        timeout = None, max_sessions = None, copy_threads = None, net_devices = None,
+        timeout = None, max_sessions = None, copy_threads = None, tcp_streams = None,
+        progress = "thread", net_devices = None,
         cpus = Vec::new(), store = None, time_output = None, capture = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
@@ -86,6 +89,8 @@ impl Engine {
         timeout: Option<f64>,
         max_sessions: Option<usize>,
         copy_threads: Option<usize>,
+        tcp_streams: Option<usize>,
+        progress: &str,
         net_devices: Option<String>,
         cpus: Vec<usize>,
         store: Option<&Store>,
@@ -101,7 +106,9 @@ impl Engine {
         let shard = group.shard(&model.0, rank).map_err(exception)?;
         let transport =
             transport.map(|it| choice("transport", it, &[Transport::Ucx, Transport::Tcp]));
-        let lane = lane.map(|it| choice("lane", it, &[Lane::Packed, Lane::Mapped, Lane::Put]));
+        let lane =
+            lane.map(|it| choice("lane", it, &[Lane::Packed, Lane::Mapped, Lane::Put, Lane::Read]));
+        let progress = choice("progress", progress, &[Progress::Thread, Progress::Caller])?;
         let mut config = Config::new(model.0.clone()).shard(shard).checksums(checksums).cpus(cpus);
         config = listen.map(address).transpose()?.into_iter().fold(config, Config::listen);
         config = secret.iter().map(AsRef::<[u8]>::as_ref).fold(config, Config::secret);
@@ -111,6 +118,7 @@ impl Engine {
         config = timeout.map(seconds).transpose()?.into_iter().fold(config, Config::timeout);
         config = max_sessions.into_iter().fold(config, Config::max_sessions);
         config = copy_threads.into_iter().fold(config, Config::copy_threads);
+        config = tcp_streams.into_iter().fold(config.progress(progress), Config::tcp_streams);
         config = net_devices.into_iter().fold(config, Config::net_devices);
         config = store.map(|it| it.0.clone()).into_iter().fold(config, Config::store);
         config = time_output.into_iter().fold(config, Config::time_output);
@@ -151,6 +159,11 @@ impl Engine {
         Ok(self.running()?.fallback().map(Error::to_string))
     }
 
+    fn poll_once(&self, py: Python<'_>) -> PyResult<bool> {
+        let engine = self.running()?;
+        Ok(py.detach(move || engine.poll_once()))
+    }
+
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let stats = self.running()?.stats();
         results::stats(py, &stats)
@@ -174,6 +187,12 @@ impl Engine {
         }
         let engine = self.running()?;
         Ok(Pool(Local::new(py.detach(move || engine.allocate(&spec)).map_err(exception)?)))
+    }
+
+    fn allocate_shared(&self, py: Python<'_>, nbytes: usize) -> PyResult<SharedBuffer> {
+        let engine = self.running()?;
+        let buffer = py.detach(move || engine.allocate_shared(nbytes)).map_err(exception)?;
+        Ok(SharedBuffer(Local::new(buffer)))
     }
 
     #[pyo3(signature = (tensors, *, block_tokens = None, shared_slots = false))]

@@ -26,7 +26,7 @@ mod _native {
         blocks::{Blocks, Request},
         engine::{Engine, Store, shut_down_all},
         model::{Component, Model, Part},
-        pool::{PlaneTensor, Pool},
+        pool::{PlaneTensor, Pool, SharedBuffer},
         stream::OfferStream,
         transfer::{Claim, SlotRelease, Transfer},
         waiting::Notifier,

@@ -1,4 +1,4 @@
-//! A pool, and its planes as tensors.
+//! A pool, its planes as tensors, and memory for the caller's own.
 
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -83,16 +83,56 @@ impl PlaneTensor {
     ) -> PyResult<Bound<'py, PyAny>> {
         // An outcome comes only after its writes, so no stream has anything to wait for.
         let _ = stream;
-        if max_version.is_none_or(|(major, _)| major < 1) {
-            return Err(PyBufferError::new_err(
-                "this needs DLPack 1, as in NumPy 2.1 or PyTorch 2.9",
-            ));
-        }
-        if copy == Some(true) || dl_device.is_some_and(|it| it != self.view.dlpack_device()) {
-            return Err(PyBufferError::new_err(
-                "a plane is shared in place; copy the result instead",
-            ));
-        }
+        check_export(&self.view, max_version, dl_device, copy)?;
         dlpack::export(py, self.view.clone(), Local::new(self.pool.get()?.clone()))
     }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct SharedBuffer(pub(crate) Local<kvferry::SharedBuffer>);
+
+impl SharedBuffer {
+    fn view(&self) -> PyResult<View> {
+        let buffer = self.0.get()?;
+        let (address, shape) = (buffer.as_ptr().expose_provenance(), vec![buffer.len() as i64]);
+        Ok(View { address, device: None, dtype: dlpack::BYTE, shape, strides: vec![1] })
+    }
+}
+
+#[pymethods]
+impl SharedBuffer {
+    fn __dlpack_device__(&self) -> PyResult<(i32, i32)> {
+        Ok(self.view()?.dlpack_device())
+    }
+
+    #[pyo3(signature = (*, stream = None, max_version = None, dl_device = None, copy = None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (view, _) = (self.view()?, stream);
+        check_export(&view, max_version, dl_device, copy)?;
+        dlpack::export(py, view, Local::new(self.0.get()?.clone()))
+    }
+}
+
+fn check_export(
+    view: &View,
+    max_version: Option<(u32, u32)>,
+    dl_device: Option<(i32, i32)>,
+    copy: Option<bool>,
+) -> PyResult<()> {
+    if max_version.is_none_or(|(major, _)| major < 1) {
+        return Err(PyBufferError::new_err("this needs DLPack 1, as in NumPy 2.1 or PyTorch 2.9"));
+    }
+    if copy == Some(true) || dl_device.is_some_and(|it| it != view.dlpack_device()) {
+        return Err(PyBufferError::new_err(
+            "the memory is shared in place; copy the result instead",
+        ));
+    }
+    Ok(())
 }

@@ -104,6 +104,20 @@ class PlaneTensor:
     ) -> Any: ...
 
 @final
+class SharedBuffer:
+    """Zeroed host bytes that peers on this host can map. Pass it to `from_dlpack`."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+
+@final
 class Pool:
     """Slots that blocks are offered from and delivered into."""
 
@@ -210,6 +224,8 @@ class Engine:
         timeout: float | None = None,
         max_sessions: int | None = None,
         copy_threads: int | None = None,
+        tcp_streams: int | None = None,
+        progress: str = "thread",
         net_devices: str | None = None,
         cpus: Sequence[int] = ...,
         store: Store | None = None,
@@ -230,6 +246,8 @@ class Engine:
     @property
     def fallback(self) -> str | None:
         """Why the engine uses the built-in TCP transport, if it fell back to it."""
+    def poll_once(self) -> bool:
+        """Does the engine's work that is due now, on this thread, and says if there was any."""
     def stats(self) -> Stats: ...
     def allocate(
         self,
@@ -241,6 +259,8 @@ class Engine:
         component_slots: dict[str, int] | None = None,
     ) -> Pool:
         """Allocates a zeroed pool, which is the fastest memory for a target."""
+    def allocate_shared(self, nbytes: int) -> SharedBuffer:
+        """Memory for the caller's own tensors. A pool of those is as fast as an allocated one."""
     def register(
         self,
         tensors: dict[tuple[str, int, str], Any],

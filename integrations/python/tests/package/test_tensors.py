@@ -43,6 +43,16 @@ def test_the_engines_memory_is_seen_as_tensors_that_keep_it_alive(source, target
     assert (arrays[0] == 7).all()
 
 
+def test_tensors_in_a_shared_buffer_are_mapped_and_keep_it_alive(source, target):
+    cache = torch.from_dlpack(target.engine.allocate_shared(target.cache.nbytes))
+    cache = cache.view(torch.float32).view(target.cache.shape)
+    pool = target.engine.register(dict(zip(PLANES, cache, strict=True)))
+    assert move(source.engine, source.pool, target.engine, pool).transmissions[0].lane == "mapped"
+    del pool
+    target.engine.shutdown()
+    np.testing.assert_array_equal(cache[:, :2], source.cache[:, [2, 0]])
+
+
 def test_bfloat16_moves_between_pytorch_and_numpys_integers():
     model = kvferry.Model("bf16", 1, [kvferry.Component.attention([0], 1, 8, torch.bfloat16)])
     tensors, arrays = torch.randn(2, 3, 1, 4, 8).bfloat16(), np.zeros((2, 2, 1, 4, 8), np.int16)

@@ -137,3 +137,16 @@ def test_each_refusal_has_its_type(source, target):
     assert held.wait().cause == "shutdown"
     with pytest.raises(kvferry.ShutdownError):
         engine.stats()
+
+
+@pytest.mark.parametrize("settings", [{"lane": "read"}, {"transport": "tcp", "tcp_streams": 1}])
+def test_one_loop_drives_both_engines(settings):
+    source, target = (Rank(seed, progress="caller", **settings) for seed in (1, None))
+    with source.engine, target.engine:
+        offer = source.engine.offer("r", source.blocks("ab", [0, 1]))
+        delivery = target.ask(source, "r", "ab", [0, 1])
+        while not (offer.done() and delivery.done()):
+            source.engine.poll_once()
+            target.engine.poll_once()
+        assert delivery.wait().transmissions[0].lane == settings.get("lane", "packed")
+    np.testing.assert_array_equal(target.cache[:, :2], source.cache[:, :2])

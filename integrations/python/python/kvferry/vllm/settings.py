@@ -20,7 +20,8 @@ class Settings(pydantic.BaseModel):
     kv_lease_duration: Seconds = 30
     load_timeout: Seconds = 60
     transport: Literal["ucx", "tcp"] | None = None
-    lane: Literal["packed", "mapped", "put"] | None = None
+    lane: Literal["packed", "mapped", "put", "read"] | None = None
+    tcp_streams: Annotated[int, pydantic.Field(ge=0, le=16)] | None = None
     net_devices: str | None = None
     checksums: bool = False
 

@@ -50,6 +50,7 @@ class Worker:
             timeout=settings.kv_lease_duration,
             transport=settings.transport,
             lane=settings.lane,
+            tcp_streams=settings.tcp_streams,
             net_devices=settings.net_devices,
             checksums=settings.checksums,
         )
