@@ -27,8 +27,8 @@ def rectangle(x: float, y: float, width: float, colour: str) -> str:
 def main() -> None:
     groups = []
     for row in json.load(sys.stdin):
-        us = row["p50_us"]
-        bars = [(us["nixl"] / us[name], colour) for name, _, colour in SERIES if name in us]
+        speeds = row["speed"]
+        bars = [(speeds[name], colour) for name, _, colour in SERIES if name in speeds]
         groups.append((f"{PATHS[row['path']]}, {row['workload']}", bars))
     scale = (WIDTH - LEFT - 60) / max([1.0, *(speed for _, bars in groups for speed, _ in bars)])
     shapes, labels, y = [], [], TOP
