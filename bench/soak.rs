@@ -36,9 +36,10 @@ fn main() -> Result<()> {
         _ if deliveries < SAMPLES * IN_FLIGHT => return Err("ask for 10,000 or more".into()),
         "mapped" => (Transport::Ucx, Lane::Mapped),
         "put" => (Transport::Ucx, Lane::Put),
+        "read" => (Transport::Ucx, Lane::Read),
         "packed" => (Transport::Ucx, Lane::Packed),
         "tcp" => (Transport::Tcp, Lane::Packed),
-        _ => return Err("usage: soak [mapped|put|packed|tcp] [DELIVERIES]".into()),
+        _ => return Err("usage: soak [mapped|put|read|packed|tcp] [DELIVERIES]".into()),
     };
     let model = Model::new("soak", 1, [Component::attention(0..1, 1, 32, Dtype::Bf16)])?;
     let engine = Engine::start(Config::new(model).transport(transport).lane(lane))?;

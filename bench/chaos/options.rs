@@ -13,6 +13,7 @@ pub(crate) enum Way {
     Mapped,
     Packed,
     Put,
+    Read,
     Auto,
     /// UCX's TCP on the loopback device, where it has faults that it does not have between hosts.
     PackedLo,
@@ -25,10 +26,11 @@ pub(crate) enum Way {
 }
 
 impl Way {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::Mapped,
         Self::Packed,
         Self::Put,
+        Self::Read,
         Self::Auto,
         Self::PackedLo,
         Self::PutLo,
@@ -55,10 +57,9 @@ impl Way {
         match self {
             Self::Mapped | Self::Auto => (Transport::Ucx, Lane::Mapped),
             Self::Put | Self::PutLo | Self::PutTcp => (Transport::Ucx, Lane::Put),
-            Self::Packed | Self::PackedLo | Self::PackedTcp | Self::AutoTcp => {
-                (Transport::Ucx, Lane::Packed)
-            }
-            Self::BuiltInTcp => (Transport::Tcp, Lane::Packed),
+            Self::Read => (Transport::Ucx, Lane::Read),
+            Self::Packed | Self::PackedLo | Self::PackedTcp => (Transport::Ucx, Lane::Packed),
+            Self::BuiltInTcp | Self::AutoTcp => (Transport::Tcp, Lane::Packed),
         }
     }
 

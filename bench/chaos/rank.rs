@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use fastrand::Rng;
-use kvferry::{Cause, Config, Engine, OfferStream, Outcome, PinRequest, Request, Transfer};
+use kvferry::{
+    Cause, Config, Engine, OfferStream, Outcome, PinRequest, Progress, Request, Transfer,
+};
 
 use crate::messages::{Counts, Order, Report, Setup};
 use crate::options::{Fault, Way};
@@ -65,6 +67,8 @@ pub(crate) struct Rank {
     expiries: Vec<(Instant, u64)>,
     /// When to abort or renew each of some requests.
     aborts: Vec<(Instant, String)>,
+    /// Whether the engine has [`Progress::Caller`].
+    polls: bool,
     last_pool: u64,
     /// Each registered pool's memory holds a clone, which shows when the engine has let it go.
     registered: Arc<()>,
@@ -105,12 +109,16 @@ pub(crate) fn run(driver: &Driver) -> Result<()> {
             Ok(Event::TransferEnded) | Err(_) => {}
         }
         rank.advance(&waker)?;
+        rank.drive_engine();
     }
 }
 
 impl Rank {
     fn start(setup: Setup, events: Sender<Event>) -> Result<Self> {
         let config = Config::new(model()?).listen(setup.listen).secret("a secret for chaos alone");
+        let mut rng = Rng::with_seed(setup.seed);
+        let polls = rng.bool();
+        let config = config.progress(if polls { Progress::Caller } else { Progress::Thread });
         // A granted request ends by this timeout at the latest, and a quiet point waits for it.
         let engine = Engine::start(setup.way.configure(config).timeout(PATIENCE / 2))?;
         if setup.is_source {
@@ -118,7 +126,8 @@ impl Rank {
             engine.set_pin_provider(move |request| drop(events.send(Event::Request(request))))?;
         }
         Ok(Self {
-            rng: Rng::with_seed(setup.seed),
+            rng,
+            polls,
             counts: Counts::default(),
             events,
             jobs: Vec::new(),
@@ -187,6 +196,17 @@ impl Rank {
         ensure!(sessions + pins == 0, "a shutdown left {sessions} sessions and {pins} pins");
         self.pools.values().try_for_each(Slots::check_canaries)?;
         Ok(Report { counts: self.counts, ..Report::default() })
+    }
+
+    /// Takes the loop from the engine's thread for a moment, by polling or by waiting.
+    fn drive_engine(&mut self) {
+        if self.polls {
+            let worked = (0..self.rng.u32(..40)).filter(|_| self.engine.poll_once()).count();
+            self.counts.add("passes with work in poll_once", worked as u64);
+        }
+        if let Some(Job { handle: Handle::Transfer(transfer), .. }) = self.jobs.last() {
+            transfer.wait_timeout(Duration::from_micros(self.rng.u64(..200)));
+        }
     }
 
     fn next_action(&self) -> Instant {

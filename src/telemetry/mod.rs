@@ -1,4 +1,4 @@
-//! Turns the ledger's records into CSV rows, spans and metrics, away from the engine thread.
+//! Turns the ledger's records into CSV rows, spans and metrics, away from the engine's loop.
 //!
 //! The engine only queues a record. One thread makes spans of it and writes the capture, and
 //! another talks to the collector, so that neither a slow disk nor a slow collector is waited for.

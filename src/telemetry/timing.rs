@@ -1,4 +1,4 @@
-//! Writes each session's phase times in TensorRT-LLM's CSV format, off the engine thread.
+//! Writes each session's phase times in TensorRT-LLM's CSV format, outside the engine's loop.
 
 use std::borrow::Cow;
 use std::fs::{self, File};

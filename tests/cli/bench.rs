@@ -9,7 +9,8 @@ fn workloads_move_their_bytes_by_the_path_asked_for() {
     for (workload, bytes) in [("small", 65_536), ("qwen3", 51_380_224), ("reshard", 33_554_432)] {
         for (path, memory, lane) in [
             ("local", "engine", "mapped"),
-            ("local", "caller", "packed"),
+            ("local", "shared", "mapped"),
+            ("local", "caller", if workload == "qwen3" { "read" } else { "packed" }),
             ("tcp", "engine", "packed"),
         ] {
             let flags = format!("--workload {workload} --path {path} --memory {memory}");
@@ -24,6 +25,16 @@ fn workloads_move_their_bytes_by_the_path_asked_for() {
         }
     }
     finish(&mut kvferry("bench --path tcp --lane mapped")).assert_error(2, "needs --path local");
+}
+
+#[test]
+fn callers_drive_each_workload_and_tcp_is_the_built_in_one() {
+    for (workload, path) in [("small", "local"), ("small", "tcp"), ("reshard", "tcp")] {
+        let flags = format!("--progress caller --workload {workload} --path {path} --requests 2");
+        let transport = if path == "tcp" { "tcp" } else { "ucx" };
+        let expected = json!({"progress": "caller", "transport": transport, "verified": true});
+        finish(&mut kvferry(&format!("bench --json {flags}"))).assert_json(0, &expected);
+    }
 }
 
 #[test]

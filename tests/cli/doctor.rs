@@ -92,20 +92,20 @@ fn a_healthy_machine_gets_the_lanes_that_run_takes() {
     let machine = Machine::healthy();
     let checks = machine.doctor(0);
     for (memory, check, lane) in
-        [("engine", "lane_local", "mapped"), ("caller", "lane_local_caller", "packed")]
+        [("engine", "lane_local", "mapped"), ("caller", "lane_local_caller", "read")]
     {
-        let ran = machine.kvferry(&format!("run --json --model tiny --memory {memory}"));
+        let ran = machine.kvferry(&format!("run --json --tokens 64 --memory {memory}"));
         let ran = ran.assert_json(0, &json!({ "lane": lane }));
         checks.assert_ok(check, &format!("{lane}, over {}", ran["route"].as_str().unwrap()));
         checks.assert_ok("ucx", ran["ucx_version"].as_str().unwrap());
     }
     checks.assert_ok("network_devices", "lo");
-    checks.assert_ok("lane_remote", "none");
+    checks.assert_ok("lane_remote", "built-in TCP");
     checks.assert_ok("shared_memory", "of 16 GiB");
     checks.assert_ok("memory", "available");
     checks.assert_ok("locked_memory", "");
     checks.assert_ok("collector", "none is configured");
-    checks.assert_ok("self_test", "1048576 bytes verified");
+    checks.assert_ok("self_test", "4194304 bytes verified");
     assert!(checks.0["transports"]["found"].as_str().unwrap().contains("tcp (lo)"));
 }
 
@@ -140,7 +140,7 @@ fn a_containers_small_dev_shm_is_named_and_run_does_without_it() {
 fn a_pool_that_fits_no_shared_memory_falls_back_with_the_doctors_message() {
     let machine = Machine::with_shared_memory(64 << 20, 64 << 20);
     let message = machine.doctor(0).message("shared_memory", "warning", SMALL_SHM);
-    assert_said_once(&machine.run("--tokens 1000", &json!({ "lane": "packed" })), &message);
+    assert_said_once(&machine.run("--tokens 1000", &json!({ "lane": "read" })), &message);
     machine.kvferry("run --tokens 1000 --lane mapped").assert_error(1, &message);
 }
 

@@ -14,7 +14,7 @@ use crate::process::Process;
 use crate::rank::{BLOCK_TOKENS, Rank, Setup, Way, until};
 use crate::warnings;
 
-static IS_BLOCKED: AtomicBool = AtomicBool::new(false);
+pub(crate) static IS_BLOCKED: AtomicBool = AtomicBool::new(false);
 static RELEASE: Barrier = Barrier::new(2);
 
 fn block() {
@@ -22,7 +22,7 @@ fn block() {
     RELEASE.wait();
 }
 
-struct Blocking;
+pub(crate) struct Blocking;
 
 impl Wake for Blocking {
     fn wake(self: Arc<Self>) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry::{Cause, Error, Lane, Request};
+use kvferry::{Cause, Error, Request};
 
 use crate::cache;
 use crate::confine;
@@ -30,7 +30,7 @@ fn two_target_ranks_cancel_under_a_frozen_source_and_both_get_their_slots_back(w
     for target in &mut targets {
         target.run(|local| local.transfers["r"].cancel());
         let ended = target.outcome("r");
-        let exposed = if way.lane() == Lane::Packed { 0 } else { BLOCKS - ended.blocks };
+        let exposed = if way.source_writes() { BLOCKS - ended.blocks } else { 0 };
         assert_eq!(
             (ended.cause, ended.quarantined.len() as u32),
             (Some(Cause::Cancelled), exposed)
@@ -73,7 +73,7 @@ fn a_used_hint_and_a_recycled_offer_commit_nothing(way: Way) {
 
 /// Block 0 has been delivered, and the relay holds whatever the source says next.
 pub(crate) fn behind_a_relay(setup: &Setup) -> (Rank, Rank, Relay) {
-    let (mut source, mut target) = setup.pair();
+    let (mut source, mut target) = Setup { tcp_streams: 0, ..setup.clone() }.pair();
     let relay = Relay::to(source.address);
     source.offer("first", 0..1);
     target.fetch("first", &[relay.address], 0..1).assert("success", 1, None);

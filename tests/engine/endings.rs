@@ -164,7 +164,7 @@ fn a_damaged_chunk_ends_the_prefix_before_it(way: Way) {
     source.offer("sound", 30..60);
     target.fetch("sound", &[source.address], 30..60).assert("success", 30, None);
     source.offer("r", 0..30);
-    // A checked chunk is 1 MiB, which here is eight blocks.
+    // A checked chunk is 1 or 2 MiB, which here is 8 or 16 blocks.
     target.fetch("r", &[source.address], 0..30).assert("partial", 16, Some(Cause::Corrupt));
     target.assert_settles();
     target.run(|local| local.assert_holds(0..16));

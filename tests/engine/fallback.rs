@@ -13,6 +13,7 @@ use crate::{confine, warnings};
 
 const NO_UCX: &str = "gets the built-in TCP transport";
 const NOT_MAPPED: &str = "gets a slower lane";
+const ONLY_UCX: (Option<Transport>, Option<Lane>) = (Some(Transport::Ucx), None);
 
 /// Starts a rank that collects its warnings, and insists only on what is given.
 fn start(mut process: Process, host: &str, forced: (Option<Transport>, Option<Lane>)) -> Rank {
@@ -49,7 +50,7 @@ fn transfer_twice(source: &mut Rank, target: &mut Rank) -> (Lane, String) {
 }
 
 /// Shuts the engine down, which writes out its log, and returns the warnings that hold `words`.
-fn warnings_of(rank: &mut Rank, words: &str) -> Vec<String> {
+pub(crate) fn warnings_of(rank: &mut Rank, words: &str) -> Vec<String> {
     rank.with(words.to_owned(), |local, words| {
         local.engine.take().inspect(|engine| assert_eq!(engine.stats().stalls, 0));
         warnings::containing(&words)
@@ -57,7 +58,7 @@ fn warnings_of(rank: &mut Rank, words: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_warned_once(rank: &mut Rank, words: &str, remedy: &str) {
+pub(crate) fn assert_warned_once(rank: &mut Rank, words: &str, remedy: &str) {
     let said = warnings_of(rank, words);
     assert!(matches!(&said[..], [once] if once.contains(remedy)), "{said:?}");
 }
@@ -69,7 +70,7 @@ fn assert_unreached(ended: &Ended, remedy: &str) {
 }
 
 #[test]
-fn with_only_the_listen_port_open_both_take_the_socket_and_say_why_once() {
+fn with_only_the_listen_port_open_hosts_without_rdma_take_the_socket_and_no_warning() {
     let hosts = Hosts::new();
     let [mut source, mut target] =
         [0, 1].map(|host| start(on_host(&hosts, host, &[]), ADDRESSES[host], (None, None)));
@@ -77,7 +78,7 @@ fn with_only_the_listen_port_open_both_take_the_socket_and_say_why_once() {
     hosts.firewall(1, "1");
     assert_eq!(transfer_twice(&mut source, &mut target), (Lane::Packed, "socket".into()));
     for rank in [&mut source, &mut target] {
-        assert_warned_once(rank, NO_UCX, "UCX_TCP_PORT_RANGE");
+        assert_eq!(warnings_of(rank, ""), [""; 0]);
     }
 }
 
@@ -96,10 +97,10 @@ fn between_containers_on_one_host_a_firewall_is_not_blamed_on_users() {
 }
 
 #[test]
-fn a_path_that_is_blocked_later_is_given_up_for_the_socket() {
+fn a_path_that_is_blocked_later_is_given_up_and_the_next_attempt_names_the_ports() {
     let hosts = Hosts::new();
     let [mut source, mut target] =
-        [0, 1].map(|host| start(on_host(&hosts, host, &[]), ADDRESSES[host], (None, None)));
+        [0, 1].map(|host| start(on_host(&hosts, host, &[]), ADDRESSES[host], ONLY_UCX));
     assert_eq!(transfer_twice(&mut source, &mut target).1, "tcp/wire");
     let rules = format!(
         "add table ip t; add chain ip t in {{ type filter hook input priority 0; }}; \
@@ -110,15 +111,14 @@ fn a_path_that_is_blocked_later_is_given_up_for_the_socket() {
     let ended = target.fetch("blocked", &[source.address], 0..4);
     let names_cause = |why: &str| why.contains("UCX has carried nothing");
     assert!(matches!(&ended.cause, Some(Cause::PeerLost(why)) if names_cause(why)), "{ended:?}");
-    assert_eq!(transfer_twice(&mut source, &mut target).1, "socket");
-    assert_warned_once(&mut target, NO_UCX, "UCX_TCP_PORT_RANGE");
+    assert_unreached(&target.fetch("again", &[source.address], 0..4), "UCX_TCP_PORT_RANGE");
 }
 
 #[test]
 fn with_its_port_range_open_in_both_directions_ucx_is_used() {
     let (hosts, range) = (Hosts::new(), [("UCX_TCP_PORT_RANGE", "7100-7109")]);
     let [mut source, mut target] =
-        [0, 1].map(|host| start(on_host(&hosts, host, &range), ADDRESSES[host], (None, None)));
+        [0, 1].map(|host| start(on_host(&hosts, host, &range), ADDRESSES[host], ONLY_UCX));
     hosts.firewall(0, &format!("{}, 7100-7109", source.address.port()));
     hosts.firewall(1, "7100-7109");
     assert_eq!(transfer_twice(&mut source, &mut target), (Lane::Packed, "tcp/wire".into()));
@@ -128,10 +128,12 @@ fn with_its_port_range_open_in_both_directions_ucx_is_used() {
 #[test]
 fn a_peer_for_which_no_port_is_left_gets_the_socket() {
     let (hosts, range) = (Hosts::new(), [("UCX_TCP_PORT_RANGE", "7100-7101")]);
-    let mut source = start(on_host(&hosts, 0, &range), ADDRESSES[0], (None, None));
-    let mut targets = [0; 3].map(|_| start(on_host(&hosts, 1, &[]), ADDRESSES[1], (None, None)));
+    let wrapper = hosts.wrapper_on_one_kernel(0);
+    let wrapper: Vec<_> = wrapper.iter().map(String::as_str).collect();
+    let start = |variables| start(Process::spawn(&wrapper, variables), ADDRESSES[0], (None, None));
+    let (mut source, mut targets) = (start(&range), [0; 3].map(|_| start(&[])));
     let routes = targets.each_mut().map(|target| transfer_twice(&mut source, target).1);
-    assert_eq!(routes, ["tcp/wire", "tcp/wire", "socket"]);
+    assert_eq!(routes.map(|route| route == "socket"), [false, false, true]);
     assert_warned_once(&mut targets[2], NO_UCX, "UCX_TCP_PORT_RANGE=7100-7101");
 }
 
@@ -139,7 +141,7 @@ fn a_peer_for_which_no_port_is_left_gets_the_socket() {
 fn a_forced_transport_or_lane_fails_with_the_cause_and_healthy_peers_go_on() {
     let hosts = Hosts::new();
     let mut source = start(on_host(&hosts, 0, &[]), ADDRESSES[0], (None, None));
-    let mut healthy = start(on_host(&hosts, 0, &[]), ADDRESSES[0], (None, None));
+    let mut healthy = start(on_host(&hosts, 0, &[]), ADDRESSES[0], ONLY_UCX);
     hosts.firewall(0, &source.address.port().to_string());
     hosts.firewall(1, "1");
     let mut targets = [(Some(Transport::Ucx), None), (None, Some(Lane::Put))]

@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use kvferry::{Cause, Error, Lane, Request, SlotUse};
+use kvferry::{Cause, Error, Request, SlotUse};
 
 use crate::cache;
 use crate::hosts::{ADDRESSES, Hosts, SECRET};
@@ -94,7 +94,7 @@ fn a_frozen_source_outlasts_every_timeout_and_writes_to_no_reused_slot(way: Way)
     });
     let ended = target.outcome("r");
     assert_eq!(ended.cause, Some(Cause::Deadline));
-    let exposed = if way.lane() == Lane::Packed { 0 } else { BLOCKS - ended.blocks };
+    let exposed = if way.source_writes() { BLOCKS - ended.blocks } else { 0 };
     assert_eq!(ended.quarantined.len() as u32, exposed);
     assert_eq!(target.run(reuse_free_slots).len() as u32, BLOCKS + 2 - exposed);
 
@@ -186,7 +186,7 @@ fn one_failed_shard_holds_the_slots_until_its_sibling_has_stopped(way: Way) {
     failing.kill();
     let ended = target.outcome("r");
     assert!(matches!(ended.cause, Some(Cause::PeerLost(_))), "{ended:?}");
-    assert_eq!(ended.quarantined.len(), if way.lane() == Lane::Packed { 0 } else { 8 });
+    assert_eq!(ended.quarantined.len(), if way.source_writes() { 8 } else { 0 });
     stalled.thaw();
     target.assert_settles();
     stalled.assert_settles();
@@ -206,10 +206,7 @@ fn shutdown_reports_what_is_unresolved_and_keeps_its_memory(way: Way) {
             (stats.quarantined_slots > 0).then(|| unsafe { word.read_volatile() }),
         )
     });
-    assert_eq!(
-        (unresolved, word),
-        if way.lane() == Lane::Packed { (0, None) } else { (8, Some(0xA5)) }
-    );
+    assert_eq!((unresolved, word), if way.source_writes() { (8, Some(0xA5)) } else { (0, None) });
     let ended = target.outcome("r");
     assert_eq!((ended.cause, ended.quarantined.len()), (Some(Cause::Shutdown), unresolved));
     source.thaw();
@@ -243,7 +240,7 @@ fn a_cut_link_holds_the_slots_until_it_is_mended(way: Way) {
     let [mut source, mut target] = on_two_hosts(&hosts, way);
     cut_in_mid_transfer(&hosts, &mut source, &mut target);
     let reused = target.run(reuse_free_slots).len() as u32;
-    assert_eq!(reused == BLOCKS + 2, way.lane() == Lane::Packed);
+    assert_eq!(reused == BLOCKS + 2, !way.source_writes());
     hosts.mend();
     target.run(reuse_the_rest);
     assert_canaries_whole(&mut source, &mut target);

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use kvferry::{
     Blocks, Cause, Component, Config, Dtype, Engine, Lane, Model, OfferStream, Outcome,
-    Parallelism, Pool, PoolSpec, Request, Stats, Transfer, Transport,
+    Parallelism, Pool, PoolSpec, Progress, Request, Stats, Transfer, Transport,
 };
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +34,8 @@ pub(crate) enum Way {
     /// Into the caller's memory, and over TCP, puts are emulated with messages, which land late.
     PutIntoCallers,
     PutOverTcp,
+    /// Between two callers' memory.
+    Read,
 }
 
 /// Makes a test of each function for each way.
@@ -42,7 +44,8 @@ macro_rules! on_every_way {
         mod $test {
             $crate::rank::on_every_way!(@ $test:
                 mapped Mapped, packed Packed, packed_over_tcp PackedOverTcp,
-                built_in_tcp BuiltInTcp, put Put, put_into_callers PutIntoCallers, put_over_tcp PutOverTcp);
+                built_in_tcp BuiltInTcp, put Put, put_into_callers PutIntoCallers, put_over_tcp PutOverTcp,
+                read Read);
         }
     )*};
     (@ $test:ident: $($name:ident $way:ident),*) => {$(
@@ -58,9 +61,15 @@ impl Way {
     pub(crate) fn lane(self) -> Lane {
         match self {
             Self::Mapped => Lane::Mapped,
+            Self::Read => Lane::Read,
             Self::Put | Self::PutIntoCallers | Self::PutOverTcp => Lane::Put,
             Self::Packed | Self::PackedOverTcp | Self::BuiltInTcp => Lane::Packed,
         }
+    }
+
+    /// Whether the source writes to the target's slots, so that they may need a quarantine.
+    pub(crate) fn source_writes(self) -> bool {
+        matches!(self.lane(), Lane::Mapped | Lane::Put)
     }
 
     pub(crate) fn variables(self) -> &'static [(&'static str, &'static str)] {
@@ -86,6 +95,8 @@ pub(crate) struct Setup {
     pub(crate) slots: u32,
     pub(crate) listen: SocketAddr,
     pub(crate) max_sessions: usize,
+    pub(crate) tcp_streams: usize,
+    pub(crate) progress: Progress,
 }
 
 impl Setup {
@@ -99,6 +110,8 @@ impl Setup {
             slots: 16,
             listen: ([127, 0, 0, 1], 0).into(),
             max_sessions: 16_384,
+            tcp_streams: 2,
+            progress: Progress::Thread,
         }
     }
 
@@ -114,6 +127,7 @@ impl Setup {
         let shard = self.parallelism.shard(&self.model, self.rank).unwrap();
         let config = Config::new(self.model.clone()).shard(shard).listen(self.listen);
         let config = config.transport(self.way.transport()).lane(self.way.lane());
+        let config = config.tcp_streams(self.tcp_streams).progress(self.progress);
         config.timeout(PATIENCE).max_sessions(self.max_sessions)
     }
 
@@ -288,7 +302,7 @@ impl Local {
     pub(crate) fn start(&mut self, setup: &Setup, config: Config) -> SocketAddr {
         let engine = Engine::start(config).unwrap();
         let spec = PoolSpec::new(setup.slots, BLOCK_TOKENS);
-        let pool = if setup.way == Way::PutIntoCallers {
+        let pool = if matches!(setup.way, Way::PutIntoCallers | Way::Read) {
             let bytes = spec.bytes(engine.model(), engine.shard()).unwrap();
             let mut memory = memmap2::MmapMut::map_anon(bytes as usize).unwrap();
             let base = memory.as_mut_ptr();

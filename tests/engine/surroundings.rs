@@ -42,7 +42,10 @@ fn a_dead_end_interface_is_passed_over() {
         let wrapper = wrapper.iter().map(String::as_str).chain(["env", "-u", "UCX_NET_DEVICES"]);
         let process = Process::spawn(&wrapper.collect::<Vec<_>>(), &[("KVFERRY_SECRET", SECRET)]);
         let listen = SocketAddr::new(ADDRESSES[host].parse().unwrap(), 0);
-        unforced(process, &Setup { listen, ..Setup::new(Way::Packed) })
+        let mut rank = Rank { process, address: listen };
+        let setup = Setup { listen, ..Setup::new(Way::Packed) };
+        rank.address = rank.with(setup, |local, setup| local.start(&setup, setup.config()));
+        rank
     });
     assert_eq!(transfer(&mut ranks).ways, [(Lane::Packed, "tcp/wire".into())]);
 }

@@ -1,6 +1,6 @@
 //! Faults over a real RDMA device. `scripts/test-rdma` runs these, and names the device.
 
-use kvferry::{Cause, Lane, Request};
+use kvferry::{Cause, Request};
 
 use crate::cache;
 use crate::delays::confirm_four;
@@ -79,7 +79,7 @@ fn a_frozen_source_writes_to_no_reused_slot(way: Way) {
     let (mut source, mut target) = interrupted(way, libc::SIGSTOP);
     target.run(|local| local.transfers["r"].cancel());
     let ended = target.outcome("r");
-    let exposed = if way.lane() == Lane::Packed { 0 } else { BLOCKS - ended.blocks };
+    let exposed = if way.source_writes() { BLOCKS - ended.blocks } else { 0 };
     assert_eq!((ended.cause, ended.quarantined.len() as u32), (Some(Cause::Cancelled), exposed));
     target.run(reuse_free_slots);
     source.thaw();

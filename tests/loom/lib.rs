@@ -8,8 +8,6 @@
 #[macro_use]
 mod sync;
 
-#[path = "../../actors/src/blocking.rs"]
-mod blocking;
 #[path = "../../actors/src/promise.rs"]
 mod promise;
 #[path = "../../actors/src/pool/slot_state.rs"]

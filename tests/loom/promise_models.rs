@@ -9,19 +9,14 @@ use loom::thread;
 
 use crate::promise::{Promise, Wakeups};
 
-/// The ways in which a thread sets a promise: at once, in a batch, and in a batch that it drops.
-const SETTERS: [fn(&Arc<Promise<u32>>); 3] = [
+/// The ways in which a thread sets a promise: at once, and in a pass of the engine's loop.
+const SETTERS: [fn(&Arc<Promise<u32>>); 2] = [
     |promise| promise.set(7),
     |promise| {
-        let mut wakeups = Wakeups::gather();
+        let (wakeups, mut of_callers) = (Wakeups::gather(), Vec::new());
         promise.set(7);
-        wakeups.send();
-        // Dropping it would make up for a `send` that woke nobody.
-        std::mem::forget(wakeups);
-    },
-    |promise| {
-        let _wakeups = Wakeups::gather();
-        promise.set(7);
+        wakeups.finish(&mut of_callers);
+        of_callers.into_iter().for_each(Waker::wake);
     },
 ];
 

@@ -1,6 +1,6 @@
 //! loom's types, with the methods of the standard library's that loom lacks.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::LockResult;
 use std::time::Duration;
 
@@ -44,29 +44,7 @@ macro_rules! thread_local {
 
 pub(crate) struct LocalKey<T: 'static>(pub(crate) &'static loom::thread::LocalKey<T>);
 
-impl<T: Copy> LocalKey<Cell<T>> {
-    pub(crate) fn get(&self) -> T {
-        self.0.with(Cell::get)
-    }
-
-    pub(crate) fn set(&self, value: T) {
-        self.replace(value);
-    }
-
-    pub(crate) fn replace(&self, value: T) -> T {
-        self.0.with(|cell| cell.replace(value))
-    }
-}
-
-impl<T: Default> LocalKey<RefCell<T>> {
-    pub(crate) fn set(&self, value: T) {
-        self.0.with(|cell| cell.replace(value));
-    }
-
-    pub(crate) fn take(&self) -> T {
-        self.0.with(RefCell::take)
-    }
-
+impl<T> LocalKey<RefCell<T>> {
     pub(crate) fn with_borrow_mut<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
         self.0.with(|cell| change(&mut cell.borrow_mut()))
     }

@@ -87,7 +87,7 @@ pub(crate) trait Carrier: Any {
 /// An engine's links that have a batch to send.
 pub(crate) type PendingBatches = RefCell<Vec<Weak<Link>>>;
 
-/// One connection to a peer. It lives on the engine thread.
+/// One connection to a peer. It lives in the engine's loop.
 pub struct Link {
     /// `None` before the transport is attached and after the link has closed.
     carrier: RefCell<Option<Rc<dyn Carrier>>>,

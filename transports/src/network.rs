@@ -58,6 +58,11 @@ impl Network {
         self.context.as_deref().is_some_and(Context::has_rdma)
     }
 
+    /// Whether UCX may use shared memory.
+    pub fn has_shared_memory(&self) -> bool {
+        self.context.as_ref().is_some_and(|context| context.inventory().has_shared_memory())
+    }
+
     /// Begins a UCX link, on the `shared` worker or on one of its own.
     ///
     /// Only RDMA is safe to share. All senders to a worker through shared memory write to one

@@ -1,4 +1,4 @@
-//! The engine thread goes on while another thread holds the store's lock.
+//! The engine's loop goes on while another thread holds the store's lock.
 
 use std::sync::mpsc;
 use std::time::Duration;

@@ -1,7 +1,6 @@
 //! The fuzzers' entry points on seeded input, so that every test run covers them.
 
 use std::collections::HashSet;
-use std::mem::discriminant;
 use std::panic::{RefUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
@@ -14,7 +13,7 @@ fn every_kind_of_message_has_a_seed() {
     for version in WIRE_VERSIONS {
         let decode = |bytes: &Vec<u8>| Message::decode(version, bytes).ok().flatten();
         let kinds: HashSet<_> =
-            wire::seeds().iter().filter_map(decode).map(|it| discriminant(&it)).collect();
+            wire::seeds().iter().filter(|it| decode(it).is_some()).map(|it| it[0]).collect();
         // Kinds are numbered from 0, so one past the last seed's must not exist.
         let next = |len| [vec![kinds.len() as u8], vec![0; len]].concat();
         assert!((0..64).all(|len| decode(&next(len)).is_none()), "a kind has no seed");

@@ -98,12 +98,14 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ]
     };
     let mut seeds: Vec<_> = messages(&RANKS[0]).iter().map(encoded).collect();
+    let with_windows = BlockTable { windows_from: 4, ..RANKS[0].table.clone() };
     let of_version_2 = [
         Message::Matched { session },
         Message::Confirm { session },
         Message::ReadyToWrite { session },
         Message::Grant { session },
         Message::NoOffer { session },
+        Message::RequestInfo(RequestInfo::sample(session, with_windows, Lane::Packed)),
         Message::Readable(Readable {
             session,
             slice: slice.clone(),

@@ -73,7 +73,7 @@ impl Sender for Read {
 
     /// Each chunk wakes both engines, so fewer are worth a coarser prefix.
     fn checked_bytes(&self) -> u64 {
-        4 << 20
+        2 << 20
     }
 
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {

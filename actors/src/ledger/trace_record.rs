@@ -101,7 +101,7 @@ pub enum Sequel {
     Unresolved(usize),
 }
 
-/// Hears of every session, mostly on the engine thread, so it must not block.
+/// Hears of every session, mostly in the engine's loop, so it must not block.
 pub trait Observer: Send + Sync {
     /// Starts the span of any session but a source's, whose id may have to cross the wire. The span
     /// itself is returned only if it is sampled.

@@ -106,10 +106,15 @@ impl LinkSetup<'_> {
         if !self.wants_ucx || (may_fall_back && !shared && !self.is_neighbour) {
             return Ok(Settled::Socket);
         }
+        let should_share_memory = self.is_neighbour && self.network.has_shared_memory();
         let failure = loop {
             match self.try_ucx(shared).await? {
                 Tested::Works(link) if may_fall_back && link.route_kind() == RouteKind::Tcp => {
-                    return Ok(Settled::Socket);
+                    let why =
+                        || format!("UCX finds no memory to share with it; {REMEDY_ON_ONE_HOST}");
+                    return Ok(should_share_memory
+                        .then(why)
+                        .map_or(Settled::Socket, Settled::FellBack));
                 }
                 Tested::NotRdma if may_fall_back && shared => return Ok(Settled::Socket),
                 Tested::Works(mut pending) => {

@@ -1,6 +1,6 @@
-//! Keeps the engine thread from waiting for the store's lock.
+//! Keeps the engine's loop from waiting for the store's lock.
 //!
-//! The engine thread has two ways to reach a store. It queues an [`Update`](super::hold::Update),
+//! The engine's loop has two ways to reach a store. It queues an [`Update`](super::hold::Update),
 //! which the next holder of the lock applies first. Or it sends a call to the control thread, which
 //! runs calls in order. The control thread does no I/O, so it answers even if every worker is stuck
 //! on a hung disk.
@@ -55,7 +55,7 @@ impl Store {
         call(self);
     }
 
-    /// Lets the engine thread await a call that takes the lock. `None` means that it panicked.
+    /// Lets the engine's loop await a call that takes the lock. `None` means that it panicked.
     pub(crate) fn call<T: Send + 'static, F: FnOnce(&Arc<Self>) -> T + Send + 'static>(
         self: &Arc<Self>,
         call: F,

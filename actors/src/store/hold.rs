@@ -38,7 +38,7 @@ pub(super) fn digest(key: &[u8]) -> Digest {
 }
 
 /// Keeps keys claimed, and reserves host slots that belong to no block, until it is dropped.
-/// The engine thread may use and drop it, since that never waits for the store's lock.
+/// The engine's loop may use and drop it, since that never waits for the store's lock.
 #[derive(Debug)]
 pub(crate) struct Hold {
     pub(super) store: Arc<Store>,

@@ -2,7 +2,7 @@
 //!
 //! A session claims its keys, and hands the store a job. Workers take a job's blocks a batch at a
 //! time: they plan the batch under the lock, copy without it, and record the result under it again.
-//! The engine thread never takes that lock: see [`control`].
+//! The engine's loop never takes that lock: see [`control`].
 
 mod config;
 mod control;
@@ -72,7 +72,7 @@ pub(crate) struct Store {
 /// A job. Dropping this cancels it.
 ///
 /// If the job has a pool and has not reported, dropping also waits for its copies (S3, S4). So the
-/// engine thread awaits the report, or calls [`cancel_keeping`](Self::cancel_keeping).
+/// engine's loop awaits the report, or calls [`cancel_keeping`](Self::cancel_keeping).
 #[derive(Debug)]
 pub(crate) struct Running {
     store: Arc<Store>,
@@ -300,7 +300,7 @@ impl Store {
     }
 
     /// Ends every job and thread, which frees the memory and the disk's folder. It waits for that,
-    /// unless this is the engine thread, where a pool's owner may drop the engine.
+    /// unless this is the engine's loop, where a pool's owner may drop the engine.
     pub(crate) fn close(self: &Arc<Self>) {
         self.run(|store| {
             let mut state = store.lock();
@@ -350,7 +350,7 @@ impl Store {
         // A session that is unwinding must still wait for its copies (S3, S4).
         debug_assert!(
             Blocking::is_allowed() || thread::panicking(),
-            "the engine thread must not wait for the store's lock"
+            "the engine's loop must not wait for the store's lock"
         );
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.apply_updates();

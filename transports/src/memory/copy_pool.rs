@@ -1,4 +1,4 @@
-//! Threads that share a large copy with the engine thread.
+//! Threads that share a large copy with the engine's loop.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};

@@ -139,7 +139,7 @@ unsafe extern "C" fn on_completed<T: Operation>(
     status: sys::ucs_status_t,
     entry: *mut c_void,
 ) {
-    // SAFETY: UCX calls this once, on the engine thread (U2), when it is done with the entry (U4)
+    // SAFETY: UCX calls this once, in the engine's loop (U2), when it is done with the entry (U4)
     // and with the request (U3).
     unsafe {
         let Entry { requests, memory, .. } = &mut *entry.cast::<Entry<T>>();

@@ -65,7 +65,7 @@ impl WorkerHandle {
 impl Drop for WorkerHandle {
     fn drop(&mut self) {
         // SAFETY: the handle is released once (U3). `Worker` lets another thread get here only
-        // with no request open, so no callback runs off the engine thread (U2).
+        // with no request open, so no callback runs outside the engine's loop (U2).
         unsafe { self.context.library.api().ucp_worker_destroy(self.handle) };
     }
 }

@@ -115,6 +115,7 @@ fn time_each(work: &Work, group: &mut Group, ends: &[End]) -> Result<Timed, Fail
         times[end].extend((request >= work.warm_ups).then_some(time));
         if work.source_polls && work.target_tp > 1 {
             // The source is waiting for an offer that the other ranks will never claim.
+            engine.hint(&outcome.request_id, &addresses[..1])?;
             engine.abort(&outcome.request_id)?;
         }
         last = Some(succeeded(outcome)?);

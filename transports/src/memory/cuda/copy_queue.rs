@@ -1,4 +1,4 @@
-//! The engine thread's copies on one GPU. They are launched and polled, and never waited for.
+//! The loop's copies on one GPU. They are launched and polled, and never waited for.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Frees GPU resources away from the engine thread, since freeing waits for the whole device.
+//! Frees GPU resources away from the engine's loop, since freeing waits for the whole device.
 
 use std::thread;
 

@@ -54,7 +54,7 @@ impl Device {
 }
 
 impl StagingBuffer {
-    /// Takes an idle buffer, or makes one. Making one can wait for the device, so the engine thread
+    /// Takes an idle buffer, or makes one. Making one can wait for the device, so the engine's loop
     /// never calls this.
     pub(super) fn take(device: &'static Device) -> Result<PooledBuffer, CudaError> {
         let idle = with_idle(device, Vec::pop);
