@@ -42,6 +42,11 @@ thread_local! {
 pub(crate) struct Wakeups(());
 
 impl Wakeups {
+    /// It is false once this thread's thread-local variables have been destroyed.
+    pub(crate) fn can_gather() -> bool {
+        DEFERRED.try_with(|_| ()).is_ok()
+    }
+
     pub(crate) fn gather() -> Self {
         DEFERRED.with_borrow_mut(|(_, gathers)| *gathers = true);
         Self(())

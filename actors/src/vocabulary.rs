@@ -159,7 +159,7 @@ pub enum Progress {
     #[default]
     Thread,
     /// Those that call `Engine::poll_once` or wait for a transfer. The engine's own takes over
-    /// whenever none has for a millisecond.
+    /// whenever none has for a millisecond, and helps those that come rarely.
     Caller,
 }
 

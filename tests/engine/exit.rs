@@ -6,7 +6,7 @@ use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use kvferry::{Engine, PoolSpec};
+use kvferry::{Blocks, Cause, Engine, Pool, PoolSpec, Request};
 
 use crate::process::Process;
 use crate::rank::{Setup, Way};
@@ -49,6 +49,36 @@ fn a_process_may_exit_while_other_threads_start_and_drop_engines() {
         });
         assert_eq!(process.exit().code(), Some(0));
     }
+}
+
+/// By then the main thread's thread-local variables are gone, so it cannot run the engine's loop.
+#[test]
+fn an_exit_handler_of_the_hosts_may_wait_for_a_transfer() {
+    static RANK: Mutex<Option<(Engine, Pool)>> = Mutex::new(None);
+    const WAITED: i32 = 7;
+    fn wait_for_an_offer() {
+        let rank = RANK.lock().unwrap();
+        let (engine, pool) = rank.as_ref().unwrap();
+        let request = Request::new("r").timeout(Duration::from_millis(5));
+        let offer = engine.offer(request, Blocks::new(pool, ["a"], [0])).unwrap();
+        engine.poll_once();
+        assert_eq!(offer.wait().cause, Some(Cause::Deadline));
+    }
+    extern "C" fn handler() {
+        wait_for_an_offer();
+        // SAFETY: the call ends the process, and touches none of its memory.
+        unsafe { libc::_exit(WAITED) }
+    }
+    let mut process = Process::spawn(&[], &[]);
+    process.run(|_| {
+        let engine = Engine::start(Setup::new(Way::BuiltInTcp).config()).unwrap();
+        let pool = engine.allocate(&PoolSpec::new(1, 16)).unwrap();
+        *RANK.lock().unwrap() = Some((engine, pool));
+        wait_for_an_offer();
+        // SAFETY: the handler touches only a static.
+        unsafe { libc::atexit(handler) };
+    });
+    assert_eq!(process.exit().code(), Some(WAITED));
 }
 
 #[test]

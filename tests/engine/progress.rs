@@ -39,6 +39,11 @@ fn hold_the_engines_thread(local: &mut Local) {
     until(|| IS_BLOCKED.load(SeqCst));
 }
 
+/// One wait would leave the loop once that was idle.
+fn wait_again_and_again(local: &mut Local) {
+    until(|| local.transfers["r"].wait_timeout(Duration::from_millis(1)));
+}
+
 /// Notes the thread that woke it.
 #[derive(Default)]
 struct Witness(Mutex<Option<ThreadId>>);
@@ -56,7 +61,7 @@ fn a_caller_that_waits_needs_no_engine_thread_in_either_mode() {
         target.run(hold_the_engines_thread);
         source.offer("r", 1..5);
         target.deliver("r", &[source.address], 1..5);
-        target.run(|local| until(|| local.transfers["r"].wait_timeout(Duration::from_millis(1))));
+        target.run(wait_again_and_again);
         target.outcome("r").assert("success", 4, None);
         target.assert_holds_only(0..5);
     }
@@ -127,6 +132,7 @@ fn a_forked_child_that_polls_takes_nothing_from_its_parent() {
         };
         assert_eq!(status, 0);
     });
+    target.run(wait_again_and_again);
     target.outcome("r").assert("success", 4, None);
 }
 

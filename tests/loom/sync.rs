@@ -49,7 +49,7 @@ impl<T> LocalKey<RefCell<T>> {
         self.0.with(|cell| change(&mut cell.borrow_mut()))
     }
 
-    pub(crate) fn try_with<R>(&self, read: impl FnOnce(&RefCell<T>) -> R) -> Option<R> {
-        self.0.try_with(read).ok()
+    pub(crate) fn try_with<R>(&self, read: impl FnOnce(&RefCell<T>) -> R) -> Result<R, ()> {
+        self.0.try_with(read).map_err(drop)
     }
 }

@@ -88,6 +88,10 @@ impl Drop for EngineThread {
 pub(crate) struct Borrowed(Option<Arc<Queues>>);
 
 impl Borrowed {
+    pub(crate) fn has_a_place() -> bool {
+        QUEUES.try_with(|_| ()).is_ok()
+    }
+
     pub(crate) fn from_thread() -> Self {
         Self(QUEUES.with_borrow(Clone::clone))
     }

@@ -80,6 +80,13 @@ impl<T> Confined<T> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).queues = Borrowed::default();
     }
 
+    /// Whether this thread can have the value. It cannot once its thread-local variables have been
+    /// destroyed, as they are before exit handlers run.
+    pub fn admits_this_thread(&self) -> bool {
+        let has_context = !Handle::try_current().is_err_and(|it| it.is_thread_local_destroyed());
+        has_context && Spawned::has_a_place() && Borrowed::has_a_place()
+    }
+
     fn enter<R>(
         &self,
         state: MutexGuard<'_, State<T>>,

@@ -29,6 +29,9 @@ pub enum TransportError {
         /// The system's message.
         reason: String,
     },
+    /// The kernel does not let this process read the peer.
+    #[error("may not read the source's memory: {0}")]
+    Forbidden(String),
     /// UCX failed on a host with RDMA and a limit on locked memory.
     #[error(
         "{error}; RDMA must lock at least {needed} more bytes, and this process may lock {limit} \

@@ -146,10 +146,10 @@ impl Network {
         self.activity.noted.take() | progressed
     }
 
-    /// Receives the frames that have already arrived over UCX, before a link to a dead peer is
-    /// closed.
+    /// Receives the frames that have already arrived, before a link to a dead peer is closed.
     pub fn drain(&self) {
         self.workers.borrow().iter().for_each(|worker| worker.drain());
+        self.sockets.borrow().iter().filter_map(Weak::upgrade).for_each(|socket| socket.drain());
     }
 
     /// Resolves once UCX reports that it has closed the endpoint of every closed link. This is the

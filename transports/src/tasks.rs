@@ -102,6 +102,10 @@ impl Tasks {
 pub(crate) struct Spawned(Option<Vec<Task>>);
 
 impl Spawned {
+    pub(crate) fn has_a_place() -> bool {
+        SPAWNED.try_with(|_| ()).is_ok()
+    }
+
     pub(crate) fn new() -> Self {
         Self(Some(Vec::new()))
     }

@@ -140,13 +140,16 @@ impl Driver {
         self.event_loop.close();
         drop(forbidden);
         gathered.finish(&mut wakers);
-        self.leave_to_thread(&mut wakers);
+        wakers.into_iter().for_each(wake);
         self.wake_for_callers();
     }
 
     fn enter(&self, now: Instant) -> bool {
         // A forked child shares the parent's sockets and queues, and must not touch them.
-        process::id() == self.process && self.shared.alarm.handover().caller_enters(now)
+        process::id() == self.process
+            && self.event_loop.admits_this_thread()
+            && Wakeups::can_gather()
+            && self.shared.alarm.handover().caller_enters(now)
     }
 
     fn leave(&self, returns: bool) {
@@ -218,7 +221,9 @@ impl Driver {
         self.shared.alarm.ring_if(Handover::needs_thread);
         // The thread may have stopped since the pass that gathered them.
         if self.event_loop.try_with(|event_loop| event_loop.is_none()) == Some(true) {
-            self.wake_for_callers();
+            let wakers = std::mem::take(&mut *self.wakers());
+            // Without a thread the wakers are lost, which is better than a deadlock here.
+            let _ = thread::Builder::new().spawn(|| wakers.into_iter().for_each(wake));
         }
     }
 

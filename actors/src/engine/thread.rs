@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::TcpListener;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::{Rc, Weak};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -61,7 +62,8 @@ pub(super) fn run(
     match started {
         Ok((ucx, _watchdog)) => {
             let _ = report.send(Ok((Arc::clone(&driver), ucx)));
-            runtime.block_on(driver.run());
+            // The sessions must end even if the thread panics outside a pass (S8).
+            drop(catch_unwind(AssertUnwindSafe(|| runtime.block_on(driver.run()))));
         }
         Err(error) => drop(report.send(Err(error))),
     }

@@ -56,7 +56,7 @@ impl Sender for Kernel {
         self.plan.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
+    fn turn_bytes(&self, _: bool) -> usize {
         SLICE_BYTES
     }
 

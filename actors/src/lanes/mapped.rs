@@ -37,14 +37,20 @@ impl Sender for Mapped {
         self.plan.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
-        1 << 20
+    /// The other copying threads are idle between two turns.
+    fn turn_bytes(&self, is_alone: bool) -> usize {
+        if is_alone { 4 << 20 } else { 1 << 20 }
     }
 
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {
         let Turn { cursor, extent, slots, scratch, .. } = turn;
-        let (bytes, slice_over) =
-            cursor.advance(&self.plan, extent, slots, self.turn_bytes(), &mut scratch.copies);
+        let (bytes, slice_over) = cursor.advance(
+            &self.plan,
+            extent,
+            slots,
+            self.turn_bytes(turn.is_alone),
+            &mut scratch.copies,
+        );
         let (stores, mut sum) =
             (Stores::for_transfer(turn.request_bytes), self.has_checksums.then(Checksum::new));
         scratch.copy_pool.copy(

@@ -72,8 +72,17 @@ impl Outbound {
         self.sender.rules()
     }
 
-    pub(crate) fn turn_bytes(&self) -> u64 {
-        self.sender.turn_bytes() as u64
+    /// About the most that a turn of `slice` moves, in a share with this many `layers`.
+    pub(crate) fn turn_bytes(&self, slice: Option<&Slice>, layers: usize, is_alone: bool) -> u64 {
+        let most = self.sender.turn_bytes(is_alone) as u64;
+        let Some(Slice::Paged { layers: its_layers, blocks }) = slice else { return most };
+        let block_bytes = self.cost.bytes(&self.extent, 1, false);
+        most.min(block_bytes / layers.max(1) as u64 * (its_layers.len() * blocks.len()) as u64)
+    }
+
+    /// Whether the current slice has had a turn.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.position.is_some()
     }
 
     /// All that the target has asked for.
@@ -116,7 +125,7 @@ impl Outbound {
         scratch: &mut Scratch,
         (pool, slots): (&PoolCore, &SlotTable),
         (link, request): (&Rc<Link>, &RequestInfo),
-        slice: &Slice,
+        (slice, is_alone): (&Slice, bool),
     ) -> Result<(usize, bool), TransportError> {
         // The target may have been told, on a newer connection, that this one writes no more (S3).
         if !link.is_open() {
@@ -132,6 +141,7 @@ impl Outbound {
             slots: [slots, &request.table.slots],
             extent: &self.extent,
             request_bytes,
+            is_alone,
             cursor,
             posted,
             scratch,

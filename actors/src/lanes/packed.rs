@@ -24,7 +24,7 @@ impl Sender for Packed {
         self.0.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
+    fn turn_bytes(&self, _: bool) -> usize {
         512 << 10
     }
 
@@ -32,7 +32,7 @@ impl Sender for Packed {
         let Turn { link, session, cursor, posted, extent, slots: [slots, _], scratch, .. } = turn;
         ChunkHeader { session, slice: cursor.slice().clone() }.encode(&mut scratch.header);
         let (mut bytes, chunk_bytes) = (0, link.chunk_bytes_for(turn.request_bytes));
-        while !*posted && bytes < self.turn_bytes() && can_send(link) {
+        while !*posted && bytes < self.turn_bytes(turn.is_alone) && can_send(link) {
             let (len, is_last) =
                 cursor.advance(&self.0, extent, [slots], chunk_bytes, &mut scratch.gathers);
             link.send_data(&scratch.header, turn.source, &scratch.gathers);

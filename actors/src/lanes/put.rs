@@ -42,7 +42,7 @@ impl Sender for Put {
         self.plan.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
+    fn turn_bytes(&self, _: bool) -> usize {
         self.turn_bytes
     }
 

@@ -67,7 +67,7 @@ impl Sender for Read {
         self.plan.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
+    fn turn_bytes(&self, _: bool) -> usize {
         limits::READ_CHUNK_BYTES
     }
 
@@ -81,8 +81,13 @@ impl Sender for Read {
         if !self.channel.has_room() {
             return Ok(Progress::default());
         }
-        let (bytes, slice_over) =
-            cursor.advance(&self.plan, extent, [slots], self.turn_bytes(), &mut scratch.gathers);
+        let (bytes, slice_over) = cursor.advance(
+            &self.plan,
+            extent,
+            [slots],
+            self.turn_bytes(turn.is_alone),
+            &mut scratch.gathers,
+        );
         let (boxes, sum) = match &self.gate {
             None => (locate(turn.source, &scratch.gathers)?, None),
             Some(gate) => {

@@ -10,8 +10,11 @@ use kvferry_transports::reads::{Chunk, Gate, ProcessReader, Streams};
 /// A source announces no more while this many bytes are unread. That covers the wake-ups of both
 /// engines, and is what an urgent large request may have to wait for.
 const WINDOW_BYTES: u64 = 16 << 20;
-/// A leg that stops gives its part of the window back, though its zeros may be unsent (S8).
-const MAX_UNSENT_SHARES: usize = 1024;
+/// A leg that stops gives its part of the window back, though its zeros may be unsent. They must not
+/// pile up in front of later legs, so this is little more than a full window (S8).
+const MAX_UNSENT_SHARES: usize = 64;
+/// After this many deliveries in a row have failed to read, the fault is taken to last.
+const MAX_FAILURES: u32 = 3;
 
 const UNASKED: TransportError = TransportError::Malformed("a chunk to read that nobody asked for");
 
@@ -28,13 +31,14 @@ pub(crate) struct ReadChannel {
     reader: RefCell<Reader>,
     /// Why this process may not read a peer that is on its host.
     refusal: RefCell<Option<String>>,
+    failures: Cell<u32>,
     pub(super) unread: Cell<u64>,
 }
 
 impl ReadChannel {
     pub(crate) fn new(reader: Result<Reader, String>) -> Self {
         let refusal = RefCell::new(reader.as_ref().err().cloned());
-        Self { reader: RefCell::new(reader.unwrap_or_default()), refusal, unread: Cell::new(0) }
+        Self { reader: RefCell::new(reader.unwrap_or_default()), refusal, ..Self::default() }
     }
 
     /// Whether this end may ask for the read lane.
@@ -46,9 +50,22 @@ impl ReadChannel {
         self.refusal.borrow().clone()
     }
 
-    /// Keeps later requests off the read lane.
-    pub(crate) fn refuse(&self, reason: String) {
-        self.refusal.replace(Some(reason));
+    /// Returns whether later requests are kept off the read lane. A single failure may only mean
+    /// that the source has cancelled, and freed its pool.
+    pub(crate) fn note_failure(&self, error: &TransportError) -> bool {
+        self.failures.update(|count| count.saturating_add(1));
+        let lasts =
+            matches!(error, TransportError::Forbidden(_)) || self.failures.get() >= MAX_FAILURES;
+        lasts.then(|| self.refusal.replace(Some(error.to_string()))).is_some()
+    }
+
+    pub(crate) fn note_success(&self) {
+        self.failures.set(0);
+    }
+
+    /// The part of the window that is taken, for which a new chunk has to wait.
+    pub(crate) fn unread(&self) -> u64 {
+        self.unread.get()
     }
 
     /// `None` unless the link has data streams.

@@ -127,6 +127,8 @@ impl RemotePool {
         if forced.is_none_or(|forced| forced == Lane::Mapped) {
             let mapped = match &pool.on_device {
                 _ if !is_allowed(Lane::Mapped) => ours.unwatched(&pool.exports).map(Err),
+                // Each span is mapped, so their number is bounded (S6).
+                None if pool.exports.len() != pool.layout.spans.len() => None,
                 None => ours.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
                 Some(ipc) if ipc.len() == pool.layout.spans.len() => ours.map_device(ipc).await,
                 Some(_) => None,

@@ -37,8 +37,8 @@ pub(super) trait Sender {
 
     fn cost(&self, extent: &Extent, wanted: &SlotTable) -> Cost;
 
-    /// The most that a turn moves.
-    fn turn_bytes(&self) -> usize;
+    /// The most that a turn moves. A leg that `is_alone` holds up no other.
+    fn turn_bytes(&self, is_alone: bool) -> usize;
 
     /// Bytes between two `write_done`s.
     fn confirm_bytes(&self) -> u64 {
@@ -112,6 +112,7 @@ pub(super) struct Turn<'a> {
     pub(super) extent: &'a Extent,
     /// All that the target has asked for.
     pub(super) request_bytes: u64,
+    pub(super) is_alone: bool,
     /// How far the current slice has been posted.
     pub(super) cursor: &'a mut Cursor,
     /// The slice is all posted, but may still be being read from the pool (S4).

@@ -36,7 +36,7 @@ impl Sender for Staged {
         self.plan.cost(extent, wanted)
     }
 
-    fn turn_bytes(&self) -> usize {
+    fn turn_bytes(&self, _: bool) -> usize {
         STAGED_BYTES
     }
 

@@ -83,9 +83,14 @@ impl Peer {
             context.spawn(watch.into_actor(&peer));
         }
         if let Some(failed) = connection.reads.with_streams(Streams::failed) {
-            context.spawn(
-                failed.into_actor(&peer).map(|error, peer, _| peer.connection.link.close(error)),
-            );
+            let (network, link) = (Rc::clone(&local.network), Rc::clone(&connection.link));
+            let watch = async move {
+                let error = failed.await;
+                // The last `write_done` of another transfer may still be unread.
+                network.drain();
+                link.close(error);
+            };
+            context.spawn(watch.into_actor(&peer));
         }
         context.run(peer);
     }

@@ -10,6 +10,10 @@ use crate::Progress;
 
 /// A wait that begins this soon after a submit shows a caller that does one after the other.
 const PROMPT: Duration = Duration::from_micros(10);
+/// A caller that polls more rarely than this would slow large transfers, so the thread helps it.
+const SHORT_ABSENCE: Duration = Duration::from_micros(100);
+/// Recent time is the sum of about this many visits or absences.
+const RECENT: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Thread {
@@ -72,7 +76,7 @@ impl Handover {
         }
         let is_prompt = self.submitted.take().is_some_and(|at| now - at < PROMPT);
         self.caller = Some((now, is_prompt));
-        self.absent = self.absent / 4 * 3 + self.standby().min(now - self.left.0);
+        self.absent = self.absent / RECENT * (RECENT - 1) + self.standby().min(now - self.left.0);
         true
     }
 
@@ -86,10 +90,14 @@ impl Handover {
         has_sessions: bool,
     ) -> bool {
         let Some((entered, was_prompt)) = self.caller.take() else { return false };
-        self.present = self.present / 4 * 3 + (now - entered);
+        self.present = self.present / RECENT * (RECENT - 1) + (now - entered);
         // Running sessions must not be left to a caller that is mostly elsewhere.
-        let is_attentive = was_prompt && (!has_sessions || self.absent < 2 * self.present);
-        let is_expected = returns && (is_attentive || self.progress == Progress::Caller);
+        let keeps_up = !has_sessions || self.absent < 2 * self.present;
+        let is_expected = returns
+            && match self.progress {
+                Progress::Thread => was_prompt && keeps_up,
+                Progress::Caller => keeps_up || self.absent < RECENT * SHORT_ABSENCE,
+            };
         self.left = (now, is_expected);
         // A thread that is asleep has no timer set, and the caller has used up its events.
         (!is_expected || self.thread == Thread::Asleep) && self.needs_thread()
@@ -112,5 +120,24 @@ impl Handover {
         let may_sleep = self.thread_asks(now).is_none();
         self.thread = if may_sleep { Thread::Asleep } else { Thread::Working };
         may_sleep
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn running_sessions_are_left_only_to_a_caller_that_polls_often() {
+        for (interval, is_left_alone) in [(20, true), (900, false)] {
+            let mut now = Instant::now();
+            let mut handover = Handover::new(Progress::Caller, now);
+            for _ in 0..20 {
+                now += Duration::from_micros(interval);
+                assert!(handover.caller_enters(now));
+                let _ = handover.caller_leaves(now, true, true);
+            }
+            assert_eq!(handover.thread_asks(now).is_some(), is_left_alone);
+        }
     }
 }

@@ -26,7 +26,7 @@ pub(crate) const TURN_OVERHEAD: u64 = 4 << 10;
 const RATE_BYTES: u64 = 64 << 20;
 /// Fewer bytes than this say too little of the rate.
 const MIN_RATE_BYTES: u64 = 4 << 20;
-/// A longer pause between two turns is a stalled peer, and says nothing of the rate.
+/// A longer pause than this for each MiB of a turn is a stalled peer, and says nothing of the rate.
 const LONGEST_TURN: Duration = Duration::from_millis(20);
 /// A leg needs this much more time than the rate predicts, or it counts as late.
 const MARGIN: f64 = 1.5;
@@ -43,6 +43,8 @@ pub(crate) struct Turn<T> {
     /// The earlier of the two ends' deadlines.
     pub(crate) deadline: Instant,
     pub(crate) bytes_left: u64,
+    /// Bytes on their way, behind which this leg's must wait.
+    pub(crate) bytes_ahead: u64,
     /// What one turn is expected to move.
     pub(crate) bytes: u64,
 }
@@ -147,7 +149,8 @@ impl<L: PartialEq + Clone, T> Scheduler<L, T> {
     /// Under lasting overload, the earliest deadline is always one that is about to pass.
     fn is_late(&self, turn: &Turn<T>, now: Instant) -> bool {
         let (time, bytes) = self.measured;
-        let needed = time.as_secs_f64() * turn.bytes_left as f64 / bytes.max(1) as f64;
+        let needed =
+            time.as_secs_f64() * (turn.bytes_left + turn.bytes_ahead) as f64 / bytes.max(1) as f64;
         bytes >= MIN_RATE_BYTES && (turn.deadline - now).as_secs_f64() < needed * MARGIN
     }
 
@@ -157,8 +160,9 @@ impl<L: PartialEq + Clone, T> Scheduler<L, T> {
         let is_busy = !self.is_empty() || turn.bytes < turn.bytes_left;
         let last = std::mem::replace(&mut self.last_turn, is_busy.then_some((now, bytes)));
         if let Some((began, bytes)) = last {
-            let (time, total) = self.measured;
-            let (time, total) = (time + LONGEST_TURN.min(now - began), total + bytes);
+            let ((time, total), longest) =
+                (self.measured, LONGEST_TURN * (bytes >> 20).max(1) as u32);
+            let (time, total) = (time + longest.min(now - began), total + bytes);
             self.measured = if total > RATE_BYTES { (time / 2, total / 2) } else { (time, total) };
         }
     }

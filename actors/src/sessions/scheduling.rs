@@ -1,8 +1,8 @@
 //! Gives source sessions their turns, in the order that the [`Scheduler`] decides.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry_transports::Network;
 
@@ -12,6 +12,8 @@ use crate::protocol::{Scheduler, TURN_OVERHEAD, Turn};
 
 /// Small legs take their turns together until they make this much, so that one send carries them.
 const PASS_BYTES: u64 = 256 << 10;
+/// With no new burst for this long, a leg that is alone may take longer turns.
+const QUIET: Duration = Duration::from_millis(2);
 
 /// A source session, as the engine's loop sees it.
 pub(super) trait Scheduled {
@@ -30,6 +32,7 @@ pub(crate) struct Scheduling {
     /// These sessions end once their last `write_done` has left its batch, since a caller may exit
     /// as soon as it has the outcome.
     finished: RefCell<Vec<Rc<dyn Scheduled>>>,
+    last_burst: Cell<Instant>,
     network: Rc<Network>,
 }
 
@@ -38,12 +41,22 @@ impl Scheduling {
         Self {
             scheduler: Scheduler::new(Instant::now()).into(),
             finished: RefCell::default(),
+            last_burst: Instant::now().into(),
             network,
         }
     }
 
     pub(super) fn is_idle(&self) -> bool {
         self.scheduler.borrow().is_empty()
+    }
+
+    pub(super) fn note_burst(&self, began: Instant) {
+        self.last_burst.set(began);
+    }
+
+    /// Whether a long turn is unlikely to hold up another leg.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.is_idle() && self.last_burst.get().elapsed() > QUIET
     }
 
     pub(super) fn queue(&self, way: &Way, turn: Turn<Leg>) {

@@ -169,7 +169,8 @@ fn readable(body: &[u8]) -> Option<Readable> {
     let is_bounded = body.len() <= MAX_BOXES * BOX_NUMBERS * 10 + 1024;
     let Chunk { header, bytes, boxes } = is_bounded.then(|| Chunk::decode(body))?.ok()?;
     let (ChunkHeader { session, slice }, (boxes, rest)) = (parse(&header)?, boxes.as_chunks());
-    let is_valid = rest.is_empty() && bytes <= limits::READ_CHUNK_BYTES as u64;
+    let is_valid =
+        rest.is_empty() && boxes.len() <= MAX_BOXES && bytes <= limits::READ_CHUNK_BYTES as u64;
     let boxes = boxes.iter().map(|numbers| box_of(numbers.map(|number| number as usize))).collect();
     is_valid.then_some(Readable { session, slice, bytes: bytes as usize, boxes })
 }

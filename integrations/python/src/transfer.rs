@@ -3,19 +3,14 @@
 use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use kvferry::Outcome;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::arguments::seconds;
 use crate::process::{Local, lock};
 use crate::results;
 use crate::waiting::{Notifier, wait};
-
-/// A wait does the engine's work for this long, in which other threads cannot use the transfer.
-const HELP: Duration = Duration::from_micros(500);
 
 #[pyclass(frozen, module = "kvferry")]
 pub(crate) struct Transfer(Local<Mutex<State>>);
@@ -29,10 +24,6 @@ struct State {
 }
 
 impl State {
-    fn help(&self, longest: Duration) {
-        self.transfer.iter().for_each(|transfer| _ = transfer.wait_timeout(longest));
-    }
-
     fn has_ended(&mut self, waker: &Waker) -> bool {
         if let (None, Some(transfer)) = (&self.outcome, &mut self.transfer)
             && let Poll::Ready(outcome) = Pin::new(transfer).poll(&mut Context::from_waker(waker))
@@ -65,11 +56,7 @@ impl Transfer {
     #[pyo3(signature = (timeout = None))]
     fn wait<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
         let state = self.0.get()?;
-        let left = timeout.map(seconds).transpose()?.unwrap_or(Duration::MAX);
-        py.detach(|| lock(state).help(left.min(HELP)));
-        wait(py, timeout.map(|_| left.saturating_sub(HELP).as_secs_f64()), |waker| {
-            lock(state).has_ended(waker)
-        })?;
+        wait(py, timeout, |waker| lock(state).has_ended(waker))?;
         // Python may switch threads while it builds the outcome, so the lock is released first.
         let outcome = lock(state).outcome.clone();
         results::outcome(

@@ -89,6 +89,9 @@ fn read_share(
         let read = unsafe { read_runs(pid, ours.next(), theirs.next()) };
         let read = read.map_err(|error| match error.raw_os_error() {
             Some(libc::ESRCH) => TransportError::Closed,
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => {
+                TransportError::Forbidden(error.to_string())
+            }
             _ => TransportError::system("read the source's memory")(error),
         })?;
         ours.advance(read);

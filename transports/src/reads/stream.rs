@@ -251,6 +251,7 @@ fn wait_if_blocked(
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
     use std::net::TcpListener;
 
     use super::*;
@@ -262,7 +263,9 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let connect = |_| {
             let dialed = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-            (dialed, listener.accept().unwrap().0)
+            let ends = [dialed, listener.accept().unwrap().0];
+            ends.iter().for_each(|end| end.set_nonblocking(true).unwrap());
+            <(_, _)>::from(ends)
         };
         <[_; 2]>::from((0..2).map(connect).unzip::<_, _, Vec<_>, Vec<_>>()).map(Streams::new)
     }
@@ -293,10 +296,13 @@ mod tests {
             };
             source.send((&from_gate, &sent), false).unwrap();
             target.discard(LEN).unwrap();
-            assert!(source.send((&closed, &sent), true).unwrap().checksum().is_err());
+            let zeros = source.send((&closed, &sent), true).unwrap();
             assert!(
                 arrived(target.receive((&to_gate, &wanted), true).unwrap()).await.0 == [0; LEN]
             );
+
+            Arc::clone(&zeros).finished().await;
+            assert!(zeros.checksum().is_err());
 
             let chunk = source.send((&from_gate, &sent), true).unwrap();
             let (found, sum) = arrived(target.receive((&to_gate, &wanted), true).unwrap()).await;
@@ -306,14 +312,36 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_silent_peer_keeps_no_thread_in_the_gate_and_a_lost_one_fails_the_streams() {
-        let ([source, target], (to, wanted)) = (pair(), spread(&[7; LEN], 65_536));
-        let gate = Gate::new(to);
-        let chunk = target.receive((&gate, &wanted), false).unwrap();
+    async fn a_gate_closes_in_mid_share_and_the_stream_stays_in_step_until_the_peer_is_lost() {
+        const RUN: usize = 65_536;
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = listener.accept().unwrap().0;
+        socket.set_nonblocking(true).unwrap();
+        let target = Streams::new(vec![socket.try_clone().unwrap()]);
+        let [(first, wanted), (second, _)] = [(); 2].map(|()| spread(&[7; LEN], RUN));
+        let contents = |region| {
+            let mut bytes = Vec::new();
+            gather(region, &wanted, &mut bytes).map(|()| bytes).unwrap()
+        };
+        peer.write_all(&[1; 100]).unwrap();
+        poll(&mut [PollFd::new(&socket, PollFlags::IN)], None).unwrap();
+        let gate = Gate::new(Arc::clone(&first));
+        let cut_short = target.receive((&gate, &wanted), false).unwrap();
+        while socket.peek(&mut [0]).is_ok() {
+            std::thread::yield_now();
+        }
         gate.emptied().await;
-        drop(source);
+
+        let gate = Gate::new(Arc::clone(&second));
+        let [next, never] =
+            [&gate, &Arc::default()].map(|it| target.receive((it, &wanted), false).unwrap());
+        peer.write_all(&[&[2; LEN - 100][..], &[3; LEN]].concat()).unwrap();
+        Arc::clone(&next).finished().await;
+        assert!(contents(&first) == [&[1; 100][..], &[7; LEN - 100]].concat());
+        assert!(contents(&second) == [3; LEN] && cut_short.checksum().is_err());
+        drop(peer);
         assert!(matches!(target.failed().await, TransportError::Closed));
-        Arc::clone(&chunk).finished().await;
-        assert!(chunk.checksum().is_err());
+        never.finished().await;
     }
 }

@@ -17,6 +17,9 @@ use crate::{Link, TransportError};
 use reader::Reader;
 use writer::Writer;
 
+/// This many reads take more than a socket's buffer holds.
+const DRAIN_READS: usize = 128;
+
 /// The socket of one link.
 pub(crate) struct Socket {
     stream: TcpStream,
@@ -59,6 +62,12 @@ impl Socket {
             });
         self.last_active.update(|last| last.filter(|_| !moved));
         moved
+    }
+
+    /// Receives what the socket holds. A peer that goes on sending cannot make this last.
+    pub(crate) fn drain(&self) {
+        let is_open = || self.link.upgrade().is_some_and(|link| link.is_open());
+        (0..DRAIN_READS).find(|_| !is_open() || !self.progress());
     }
 
     /// Has the socket's next event wake `context`. Returns true if there is work already.

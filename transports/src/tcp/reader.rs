@@ -1,5 +1,7 @@
 //! Cuts a socket's bytes into frames.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use tokio::net::TcpStream;
@@ -48,7 +50,8 @@ impl Reader {
             let Some((header, body)) = frame::take(&mut rest) else {
                 break PREFIX_BYTES + header_len + body_len + READ_AHEAD;
             };
-            link.receive(header, body);
+            catch_unwind(AssertUnwindSafe(|| link.receive(header, body)))
+                .map_err(|_| TransportError::Malformed("a frame that could not be handled"))?;
         };
         let consumed = self.filled - rest.len();
         if consumed > 0 {

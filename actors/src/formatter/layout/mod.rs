@@ -86,7 +86,9 @@ impl PoolLayout {
     /// Checks that a peer's layout has every plane of its shard, inside its spans (S6).
     pub(crate) fn check(&self, model: &Model, shard: &Shard) -> Result<(), Error> {
         let mut fits = (1..=limits::TOKENS).contains(&(self.block_tokens as usize))
-            && self.components.len() == model.components().len();
+            && self.components.len() == model.components().len()
+            && self.spans.len()
+                <= self.components.iter().map(|it| it.planes.len()).sum::<usize>().max(1);
         for (component, layout) in model.components().iter().zip(&self.components) {
             let parts = component.parts();
             let layers = if layout.slots == 0 { 0 } else { shard.layers_of(component).len() };

@@ -72,7 +72,15 @@ fn serve(mut transfers: Vec<Transfer>) -> Vec<Transfer> {
             (time(it.arrives), time(it.deadline), it.left.min(TURN_BYTES));
         scheduler.push(
             &it.link,
-            Turn { leg, priority: 0, arrived, deadline, bytes_left: it.left, bytes },
+            Turn {
+                leg,
+                priority: 0,
+                arrived,
+                deadline,
+                bytes_left: it.left,
+                bytes_ahead: 0,
+                bytes,
+            },
         );
     };
     let (mut scheduler, mut now, mut arrived) = (Scheduler::new(epoch), 0, 0);

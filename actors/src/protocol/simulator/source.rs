@@ -180,6 +180,7 @@ impl World {
                 let (priority, deadline, bytes) =
                     (self.rng.i8(0..2), arrived + TIMEOUT, self.rng.u64(1..64));
                 let turn = Turn {
+                    bytes_ahead: 0,
                     leg: (offer, leg),
                     priority,
                     arrived,

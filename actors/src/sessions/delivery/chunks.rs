@@ -78,16 +78,21 @@ impl TargetSession {
         match receiver.finish_reads() {
             _ if !self.machine.may_read(leg) => {}
             Ok(None) => {}
-            Ok(Some(chunks)) => connection.send(&Message::Read { session: self.id, chunks }),
+            Ok(Some(chunks)) => {
+                connection.reads.note_success();
+                connection.send(&Message::Read { session: self.id, chunks });
+            }
             // The source has exited, or a stream has failed.
             Err(error) if *lane != Lane::Read || matches!(error, TransportError::Closed) => {
                 self.machine
                     .abort(Cause::PeerLost(format!("{}: {error}", connection.peer.address)));
             }
             Err(error) => {
-                connection.reads.refuse(error.to_string());
-                let reason = format!("this rank {error}; a retry takes the packed lane");
-                self.machine.abort(Cause::Refused(reason));
+                let outlook = match connection.reads.note_failure(&error) {
+                    true => "a retry takes the packed lane",
+                    false => "the source may have ended the request and freed its pool",
+                };
+                self.machine.abort(Cause::Refused(format!("this rank {error}; {outlook}")));
             }
         }
     }

@@ -200,8 +200,15 @@ impl SourceSession {
         let Leg { request, outbound: Some(outbound), found: Some(found), .. } = leg else { return };
         let (Some(slice), Some(pool)) = (self.machine.slice(index), &self.pool) else { return };
         self.services.scheduling.wake_loop();
+        // A slice's first turn is short, which spares a small request from reading the clock.
+        let is_alone = outbound.has_begun() && self.services.scheduling.is_quiet();
         let (scratch, to) = (&self.services.scratch, (&request.peer.link, &request.info));
-        let turn = outbound.take_turn(&mut scratch.borrow_mut(), (pool, &found.slots), to, slice);
+        let turn = outbound.take_turn(
+            &mut scratch.borrow_mut(),
+            (pool, &found.slots),
+            to,
+            (slice, is_alone),
+        );
         match turn {
             #[cfg(test)]
             Ok(_) if self.responder.request_id == "panic in mid-transfer" => panic!("as asked"),
@@ -314,6 +321,7 @@ impl SourceSession {
             self.responder.record.stamp(Point::Ready);
             leg.bursts.push(Instant::now());
             leg.began = leg.began.or(leg.bursts.last().copied());
+            leg.bursts.last().inspect(|&&now| self.services.scheduling.note_burst(now));
         }
         if let Some(fence) = leg.outbound.as_mut().and_then(|it| it.blocked_until.take()) {
             context.spawn(fence.passed().into_actor(self).map(move |passed, session, context| {
@@ -330,7 +338,9 @@ impl SourceSession {
     }
 
     fn queue_for_turn(&self, leg: usize) {
-        let Leg { request, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
+        let Leg { request, share, outbound: Some(outbound), .. } = &self.legs[leg] else { return };
+        let (is_read, is_alone) =
+            (outbound.rules() == Lane::Read, self.services.scheduling.is_quiet());
         let theirs = request.arrived + request.info.timeout.min(limits::TIMEOUT);
         let ours = self.services.sessions.deadline(self.responder.id());
         let posted = self.machine.written(leg).1 + self.machine.unread(leg).1;
@@ -341,11 +351,14 @@ impl SourceSession {
             arrived: request.arrived,
             deadline: ours.map_or(theirs, |ours| ours.min(theirs)),
             bytes_left,
-            bytes: bytes_left.min(outbound.turn_bytes()),
+            bytes_ahead: if is_read { request.peer.reads.unread() } else { 0 },
+            bytes: bytes_left.min(outbound.turn_bytes(
+                self.machine.slice(leg),
+                share.layers.len(),
+                is_alone,
+            )),
         };
-        self.services
-            .scheduling
-            .queue(&(Rc::clone(&request.peer), outbound.rules() == Lane::Read), turn);
+        self.services.scheduling.queue(&(Rc::clone(&request.peer), is_read), turn);
     }
 
     fn flush(&self, leg: usize, context: &mut Context<Self>) {

@@ -14,6 +14,9 @@ const LINE: usize = 64;
 const PREFETCH_BYTES: usize = 2048;
 /// Shorter runs would stream partly filled cache lines, which is slower than not streaming.
 const MIN_RUN: usize = 128;
+/// The hardware fetches ahead in each page apart, so reading several in turn keeps more on its way.
+const PAGE: usize = 4096;
+const PAGES: usize = 4;
 
 type Kernel = unsafe fn(Cursor, Cursor, usize, usize);
 
@@ -61,6 +64,10 @@ unsafe fn copy_row<const STREAM: bool>(from: Cursor, to: Cursor, run: usize, cou
                 ptr::copy_nonoverlapping(from, to, head);
             }
             let mut done = head;
+            while STREAM && done + PAGES * PAGE <= run {
+                stream_pages(from.add(done), to.add(done));
+                done += PAGES * PAGE;
+            }
             while done + LINE <= run {
                 let (from, to) = (from.add(done), to.add(done));
                 let halves = [from, from.add(LINE / 2)].map(|half| _mm256_loadu_si256(half.cast()));
@@ -86,6 +93,24 @@ unsafe fn copy_row<const STREAM: bool>(from: Cursor, to: Cursor, run: usize, cou
     }
 }
 
+/// # Safety
+/// [`PAGES`] pages must be valid to read at `from` and to write at `to`, which starts a line.
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn stream_pages(from: *const u8, to: *mut u8) {
+    for line in (0..PAGE).step_by(LINE) {
+        for page in 0..PAGES {
+            // SAFETY: the caller vouches for the pages, and this line lies in one of them.
+            unsafe {
+                let (from, to) = (from.add(page * PAGE + line), to.add(page * PAGE + line));
+                let halves = [from, from.add(LINE / 2)].map(|half| _mm256_loadu_si256(half.cast()));
+                _mm256_stream_si256(to.cast(), halves[0]);
+                _mm256_stream_si256(to.add(LINE / 2).cast(), halves[1]);
+            }
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -94,13 +119,13 @@ mod tests {
     #[test]
     fn both_kernels_copy_exactly_their_runs_at_any_alignment() {
         assert!(is_x86_feature_detected!("avx2"), "these tests need a CPU with AVX2");
-        let mut source: Vec<_> = (0..20_000).map(|at| (at % 251) as u8).collect();
+        let mut source: Vec<_> = (0..100_000).map(|at| (at % 251) as u8).collect();
         for kernel in [copy_row::<true> as Kernel, copy_row::<false>] {
-            for (run, offset) in [128, 129, 191, 700, 5000]
+            for (run, offset) in [128, 129, 191, 700, 5000, 16_384, 33_000]
                 .into_iter()
                 .flat_map(|run| (0..65).map(move |at| (run, at)))
             {
-                let (mut target, mut expected) = (vec![255; 20_000], vec![255; 20_000]);
+                let (mut target, mut expected) = (vec![255; 100_000], vec![255; 100_000]);
                 for index in 0..3 {
                     expected[offset + index * (run + 7)..][..run]
                         .copy_from_slice(&source[index * (run + 1)..][..run]);
