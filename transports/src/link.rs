@@ -69,6 +69,16 @@ pub(crate) enum Body<'a> {
     Runs(&'a Arc<Region>, &'a [Strided<1>]),
 }
 
+impl Body<'_> {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Batch(bytes) => bytes.len(),
+            Self::Runs(_, boxes) => total_len(boxes),
+        }
+    }
+}
+
 /// What a transport does for a link.
 pub(crate) trait Carrier: Any {
     fn send(&self, header: &[u8], body: Body<'_>) -> Result<(), TransportError>;
@@ -319,11 +329,7 @@ impl Link {
     }
 
     fn send(&self, header: &[u8], body: Body<'_>) {
-        let len = match &body {
-            Body::Bytes(bytes) => bytes.len(),
-            Body::Batch(bytes) => bytes.len(),
-            Body::Runs(_, boxes) => total_len(boxes),
-        };
+        let len = body.len();
         let framed_len = frame::PREFIX_BYTES + header.len() + len;
         let batched = len <= self.longest_batched.get() && self.is_open();
         if !batched || self.batch.borrow().len() + framed_len > self.chunk_bytes() {

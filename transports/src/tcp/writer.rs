@@ -36,8 +36,8 @@ impl Writer {
         header: &[u8],
         body: Body<'_>,
     ) -> Result<(), TransportError> {
-        let prefix;
-        let mut slices: SmallVec<[_; 3]> = smallvec![IoSlice::new(&[]), IoSlice::new(header)];
+        let prefix = frame::prefix(header, body.len());
+        let mut slices: SmallVec<[_; 3]> = smallvec![IoSlice::new(&prefix), IoSlice::new(header)];
         match body {
             Body::Bytes(bytes) => slices.push(IoSlice::new(bytes)),
             Body::Batch(bytes) => slices.push(IoSlice::new(bytes)),
@@ -54,8 +54,6 @@ impl Writer {
                 }
             },
         }
-        prefix = frame::prefix(header, slices[2..].iter().map(|slice| slice.len()).sum());
-        slices[0] = IoSlice::new(&prefix);
         let mut unsent = &mut slices[..];
         let written = if self.backlog.is_empty() { write(socket, unsent)? } else { 0 };
         IoSlice::advance_slices(&mut unsent, written);
