@@ -16,13 +16,13 @@ pub(super) fn examine(
     gpu: Option<&Device>,
 ) -> Vec<Finding> {
     let seen = |index: usize| ways.as_ref().map(|ways| &ways[index]);
-    let over_ucx = seen(0).filter(|way| way.transport == Transport::Ucx);
-    let unmapped = over_ucx.filter(|way| way.lane != Lane::Mapped).map(|_| {
+    let with_ucx = seen(0).filter(|_| context.is_some());
+    let unmapped = with_ucx.filter(|way| way.lane != Lane::Mapped).map(|_| {
         "peers on this host cannot map the engine's pools; let UCX_TLS include `sm`, and give \
          the process shared memory, /proc and `pidfd_open`"
     });
     let is_mapped = |way: &&Transmission| way.lane == Lane::Mapped;
-    let unread = over_ucx.filter(is_mapped).filter(|_| !peers_can_read(seen(1), context)).map(|_| {
+    let unread = with_ucx.filter(is_mapped).filter(|_| !peers_can_read(seen(1), context)).map(|_| {
         "peers on this host may not read each other, so large requests into the caller's memory \
          are copied twice; allow `process_vm_readv` and set kernel.yama.ptrace_scope=0, or take \
          the memory from `Engine::allocate_shared`"
@@ -33,7 +33,7 @@ pub(super) fn examine(
         remote("lane_remote", context, true),
     ];
     if let Some(gpu) = gpu {
-        let local = match over_ucx.filter(is_mapped) {
+        let local = match with_ucx.filter(is_mapped) {
             Some(_) => "mapped, by CUDA IPC".into(),
             // A GPU's memory cannot be read.
             None => describe(seen(1)).replace("read,", "packed,"),

@@ -30,7 +30,10 @@ pub(super) fn examine() -> (Option<Arc<Context>>, [Finding; 3]) {
 
 fn without_ucx(error: TransportError) -> [Finding; 3] {
     let ucx = Finding::new("ucx", "not in use");
-    let transports = Finding::new("transports", "only the built-in TCP, which is slower");
+    let transports = Finding::new(
+        "transports",
+        "only the built-in TCP, which is slower than shared memory or RDMA",
+    );
     let devices = Finding::new("network_devices", "those that the kernel routes through");
     match error {
         TransportError::Load { .. } => [ucx.warning(Some(errors::ucx(error))), transports, devices],

@@ -110,6 +110,12 @@ fn a_healthy_machine_gets_the_lanes_that_run_takes() {
 }
 
 #[test]
+fn ucx_without_shared_memory_is_a_warning() {
+    let checks = Machine::healthy().with("UCX_TLS=tcp").doctor(0);
+    checks.message("lane_local", "warning", ["cannot map", "`sm`"]);
+}
+
+#[test]
 fn the_self_test_writes_no_timings_and_no_capture() {
     let folder = tempfile::tempdir().unwrap();
     let set = |name| format!("{name}={}", folder.path().display());

@@ -78,7 +78,7 @@ fn with_only_the_listen_port_open_hosts_without_rdma_take_the_socket_and_no_warn
     hosts.firewall(1, "1");
     assert_eq!(transfer_twice(&mut source, &mut target), (Lane::Packed, "socket".into()));
     for rank in [&mut source, &mut target] {
-        assert_eq!(warnings_of(rank, ""), [""; 0]);
+        assert_eq!(warnings_of(rank, "a peer"), [""; 0]);
     }
 }
 

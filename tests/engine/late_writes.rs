@@ -228,7 +228,8 @@ fn cut_in_mid_transfer(hosts: &Hosts, source: &mut Rank, target: &mut Rank) {
     hosts.shell(0, "tc qdisc add dev wire root tbf rate 200mbit burst 256k latency 200ms");
     source.stream("r", BLOCKS, BLOCKS - 1);
     target.deliver("r", &[source.address], 0..BLOCKS);
-    target.run(|local| until(|| has_landed(local, 140, 3)));
+    // Over data streams, only the end of the second slice is sure to follow the first `write_done`.
+    target.run(|local| until(|| has_landed(local, 255, 3)));
     hosts.shell(1, "ip link set wire down");
     hosts.shell(0, "tc qdisc delete dev wire root");
     let ended = target.outcome("r");

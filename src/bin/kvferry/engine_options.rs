@@ -23,7 +23,8 @@ pub(crate) struct EngineOptions {
     /// Which threads run each engine's loop
     #[arg(long, value_enum, default_value = "thread")]
     pub(crate) progress: ProgressChoice,
-    /// Sockets over which the built-in TCP stripes large transfers [default: the cores, up to 4]
+    /// Sockets over which the built-in TCP stripes large transfers, from 0 to 16. With 0, they
+    /// share the one that carries messages [default: the cores, up to 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=16))]
     tcp_streams: Option<u8>,
     /// Compare a checksum of each chunk between the two pools
@@ -67,9 +68,13 @@ enum Level {
 #[derive(ValueEnum, Debug, Clone, Copy)]
 enum LaneChoice {
     Auto,
+    /// Through messages or sockets, which works everywhere
     Packed,
+    /// The source copies into the target's memory, which the engine allocated on this host
     Mapped,
+    /// The source writes by RDMA
     Put,
+    /// The target copies out of the source's memory, on this host
     Read,
 }
 

@@ -85,7 +85,7 @@ fn warn_of_private_pool(len: usize) {
     let pool = Size(len as u64);
     tracing::warn!(
         reason = reason.map(tracing::field::display),
-        "a pool of {pool} is not in shared memory, so peers on this host take the slower packed lane"
+        "a pool of {pool} is not in shared memory, so peers on this host take a slower lane"
     );
 }
 
