@@ -46,6 +46,7 @@ fn run() -> Result<()> {
     match env::args().nth(1).as_deref() {
         Some("name") => println!("{}", device_name()?),
         Some("mapped") => load.serve(Lane::Mapped)?,
+        Some("staged") => load.serve(Lane::Staged)?,
         Some("packed") => load.serve(Lane::Packed)?,
         _ => load.report()?,
     }
@@ -64,7 +65,7 @@ impl Load {
         let speed = |time: Duration| self.bytes() as f64 / time.as_secs_f64() / 1e9;
         let [within, up, down] = self.plain_copies()?;
         let plain = |name, time| println!("{name:<44}{:>8.1}", speed(time));
-        let beside = |name, time, plain: Duration, target: Option<f64>| {
+        let beside = |name: &str, time, plain: Duration, target: Option<f64>| {
             let share = 100.0 * plain.div_duration_f64(time);
             let verdict =
                 |target| format!("{target:>7}% {}", if share < target { "missed" } else { "met" });
@@ -75,13 +76,18 @@ impl Load {
         plain("plain copy, device to device", within);
         let resharded = self.transfer(Lane::Mapped, 2, Layout::Hnd)?;
         beside("  re-sharding, tp=1 nhd to tp=2 hnd", resharded, within, Some(80.0));
+        let staged = self.transfer(Lane::Staged, 2, Layout::Hnd)?;
+        beside("  the same on the staged lane", staged, within, None);
         plain("plain pinned copy, to the device", up);
         plain("plain pinned copy, from the device", down);
-        let staged = self.transfer(Lane::Packed, 1, Layout::Nhd)?;
-        beside("  staged lane, beside the slower", staged, up.max(down), Some(85.0));
-        let [deposit, delivery] = self.through_the_store()?;
-        beside("  host tier to a device pool", delivery, up, None);
-        beside("  device pool to the host tier", deposit, down, None);
+        let packed = self.transfer(Lane::Packed, 1, Layout::Nhd)?;
+        beside("  packed lane, beside the slower", packed, up.max(down), None);
+        for (copy_engines, by) in [(false, "kernels"), (true, "copy engines")] {
+            let [deposit, delivery] = self.through_the_store(copy_engines)?;
+            let target = (!copy_engines).then_some(85.0);
+            beside(&format!("  host tier to a pool, by {by}"), delivery, up, target);
+            beside(&format!("  pool to the host tier, by {by}"), deposit, down, target);
+        }
         Ok(())
     }
 
@@ -165,9 +171,9 @@ impl Load {
     }
 
     /// A deposit into the host tier, and a delivery from it.
-    fn through_the_store(self) -> Result<[Duration; 2]> {
+    fn through_the_store(self, copy_engines: bool) -> Result<[Duration; 2]> {
         let store = StoreConfig::new(BLOCK_TOKENS).host(self.bytes());
-        let engine = Engine::start(config()?.store(store))?;
+        let engine = Engine::start(config()?.store(store).copy_engines(copy_engines))?;
         let (computed, cache) = (self.filled_pool(&engine)?, engine.allocate(&self.spec())?);
         let moved = |outcome| {
             let Outcome { bytes, duration, .. } = whole(outcome)?;

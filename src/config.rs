@@ -11,6 +11,9 @@ use kvferry_actors::errors::check_limit;
 use kvferry_actors::{Authentication, limits};
 use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
+use kvferry_transports::memory::cuda::{self, CopyOptions};
+use kvferry_transports::topology::Placement;
+use kvferry_transports::ucx::NetDevices;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry::trace::{Tracer, TracerProvider};
@@ -39,6 +42,8 @@ pub struct Config {
     max_sessions: usize,
     copy_threads: Option<usize>,
     tcp_streams: Option<usize>,
+    device: Option<u32>,
+    copy_options: CopyOptions,
     net_devices: Option<String>,
     cpus: Vec<usize>,
     pub(crate) store: Option<StoreConfig>,
@@ -61,6 +66,8 @@ impl Config {
             max_sessions: 16_384,
             copy_threads: None,
             tcp_streams: None,
+            device: None,
+            copy_options: CopyOptions::default(),
             net_devices: None,
             cpus: Vec::new(),
             store: None,
@@ -74,7 +81,8 @@ impl Config {
     }
 
     /// Where to listen for peers. Defaults to a free port on loopback. Unless `UCX_NET_DEVICES`
-    /// says otherwise, UCX uses this address's interface and, beyond loopback, every RDMA port.
+    /// says otherwise, UCX uses this address's interface and, beyond loopback, the RDMA ports
+    /// nearest to the [`device`](Self::device), or else all.
     ///
     /// Any other address needs a [`secret`](Self::secret), or [`insecure`](Self::insecure).
     pub fn listen(self, address: SocketAddr) -> Self {
@@ -133,7 +141,7 @@ impl Config {
     }
 
     /// Threads that share a large copy: on the mapped lane, the one in the engine's loop included,
-    /// and on the read lane for each source. Defaults to the number of cores, up to 4. They run only
+    /// on the read lane for each source, and on the staged lane. Defaults to the number of cores, up to 4. They run only
     /// during such a copy.
     pub fn copy_threads(self, threads: usize) -> Self {
         Self { copy_threads: Some(threads), ..self }
@@ -146,14 +154,37 @@ impl Config {
         Self { tcp_streams: Some(streams), ..self }
     }
 
-    /// The network devices for UCX, as in `mlx5_0:1,mlx5_1:1`, in place of `UCX_NET_DEVICES`. Name
-    /// those nearest to this rank's GPU. Puts are striped over the best two.
+    /// The GPU that this rank serves. The engine then uses the RDMA adapters nearest to it, and keeps
+    /// its threads and pinned memory on its NUMA node. Defaults to the GPU whose context is current on
+    /// the thread that starts the engine, if any. Pools may still be on any device.
+    pub fn device(self, device: u32) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// The most SMs that one of the engine's kernels takes from the model. Defaults to a quarter of
+    /// the GPU's, or 8 for a kernel that waits on PCIe. With fewer, copies on a GPU take longer.
+    pub fn gpu_sms(mut self, sms: u32) -> Self {
+        self.copy_options.sms = Some(sms);
+        self
+    }
+
+    /// Moves bytes between a GPU and the host by the GPU's copy engines, so that kernels take SMs
+    /// only to gather and scatter on the device. Off by default, since it takes more calls into the
+    /// driver, and 4 MiB more of device memory for each stream.
+    pub fn copy_engines(mut self, copy_engines: bool) -> Self {
+        self.copy_options.copy_engines = copy_engines;
+        self
+    }
+
+    /// The network devices for UCX, as in `mlx5_0:1,mlx5_1:1`, in place of `UCX_NET_DEVICES` and of
+    /// those nearest to the [`device`](Self::device). Puts are striped over the best two.
     pub fn net_devices(self, devices: impl Into<String>) -> Self {
         Self { net_devices: Some(devices.into()), ..self }
     }
 
-    /// Keeps the engine's thread and its copy threads on these CPUs, such as those next to the
-    /// adapter and the pool. By default they run wherever the thread that starts the engine may.
+    /// Keeps the engine's threads on these CPUs, and its own buffers on their NUMA node. Defaults to
+    /// those of the [`device`](Self::device)'s node, as far as the thread that starts the engine may
+    /// use them, and otherwise to all that it may.
     pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
         Self { cpus: cpus.into_iter().collect(), ..self }
     }
@@ -219,8 +250,16 @@ impl Config {
         let authentication = self.authentication.unwrap_or_else(Authentication::from_environment);
         authentication.check(listen.ip())?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
+        if self.copy_options.sms == Some(0) {
+            return Err(Error::Config(
+                "a kernel needs an SM; give `Config::gpu_sms` 1 or more".into(),
+            ));
+        }
+        let gpu = self.device.or_else(cuda::current_device).map(cuda::pci_address).transpose()?;
+        let placement = gpu.as_deref().map(Placement::near).unwrap_or_default();
+        let cpus = if self.cpus.is_empty() { placement.usable_cpus() } else { self.cpus };
         let cores = || {
-            NonZero::new(self.cpus.len())
+            NonZero::new(cpus.len())
                 .or(std::thread::available_parallelism().ok())
                 .map_or(1, NonZero::get)
         };
@@ -252,8 +291,9 @@ impl Config {
             max_sessions,
             copy_threads,
             tcp_streams,
-            net_devices: self.net_devices,
-            cpus: self.cpus,
+            copy_options: self.copy_options,
+            net_devices: NetDevices { named: self.net_devices, nearest: placement.ports },
+            cpus,
             trace_level,
             observer,
             permit,

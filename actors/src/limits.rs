@@ -20,6 +20,8 @@ pub const PAYLOAD_BYTES: usize = 1 << 20;
 pub const RANKS: usize = 4096;
 /// Bytes in a chunk that a target reads for itself.
 pub(crate) const READ_CHUNK_BYTES: usize = 8 << 20;
+/// Bytes in a chunk of the staged lane, and so in a buffer of a ring.
+pub(crate) const STAGED_CHUNK_BYTES: usize = 4 << 20;
 /// Data streams of a link over the built-in TCP transport.
 pub const TCP_STREAMS: usize = 16;
 /// Pools that one peer may announce.

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
+use kvferry_transports::memory::cuda::CopyOptions;
+use kvferry_transports::ucx::NetDevices;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::trace::{Observer, TraceLevel};
@@ -26,7 +28,8 @@ pub struct Settings {
     pub max_sessions: usize,
     pub copy_threads: usize,
     pub tcp_streams: usize,
-    pub net_devices: Option<String>,
+    pub copy_options: CopyOptions,
+    pub net_devices: NetDevices,
     pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,
@@ -35,6 +38,20 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Runs `work` on the engine's CPUs, so that its memory and its threads are on their NUMA node.
+    pub(crate) fn on_own_cpus<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<CpuSet>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                let _ = self.0.map(|cpus| sched_setaffinity(None, &cpus));
+            }
+        }
+        let _restore = Restore(sched_getaffinity(None).ok().filter(|_| !self.cpus.is_empty()));
+        // The engine's own thread has reported any CPU that cannot be used.
+        let _ = self.pin_this_thread();
+        work()
+    }
+
     /// Keeps the calling thread, and those that it starts, on the CPUs that were named.
     pub(crate) fn pin_this_thread(&self) -> Result<(), Error> {
         if self.cpus.is_empty() {

@@ -138,6 +138,9 @@ pub enum Lane {
     /// large requests with long runs, where the target's pool cannot be mapped. It needs UCX, one
     /// PID namespace, host memory, and the kernel's leave to call `process_vm_readv`.
     Read,
+    /// The source gathers a few MiB at a time, one put or kernel moves that into a ring at the target,
+    /// and the target scatters it. On GPUs, no byte passes through the host.
+    Staged,
 }
 
 /// What carries messages between engines.
@@ -198,6 +201,7 @@ impl fmt::Display for Lane {
             Self::Mapped => "mapped",
             Self::Put => "put",
             Self::Read => "read",
+            Self::Staged => "staged",
         })
     }
 }

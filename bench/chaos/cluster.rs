@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::Result;
 use crate::hosts::Hosts;
 use crate::messages::{Counts, Order, Report, Setup};
 use crate::options::{Fault, Way, name};
 use crate::process::Process;
 use crate::usage::Usage;
+use crate::{Result, stand_in};
 
 /// Ranks by index. The first source and the first target are never killed.
 pub(crate) const LASTING_SOURCE: usize = 0;
@@ -78,6 +78,11 @@ impl Cluster {
         let mut wrapper = self.hosts.command(host(self.way, rank), "env");
         if self.way.is_over_tcp() {
             wrapper.env("UCX_TLS", "tcp");
+        }
+        if self.way.device().is_some() {
+            wrapper
+                .env("LD_LIBRARY_PATH", &*stand_in::LIBRARY_PATH)
+                .env("CUDA_VISIBLE_DEVICES", "0");
         }
         let (way, listen, faults) = (self.way, self.addresses[rank], self.faults.clone());
         self.note(format!("start {} at {listen}", NAMES[rank]));

@@ -25,6 +25,8 @@ mod rank;
 mod reset;
 mod slots;
 mod source;
+#[path = "../../tests/cuda/stand_in.rs"]
+mod stand_in;
 mod target;
 mod usage;
 

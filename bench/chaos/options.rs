@@ -14,34 +14,48 @@ pub(crate) enum Way {
     Packed,
     Put,
     Read,
+    Staged,
+    /// Between pools on the stand-in driver's device.
+    StagedGpu,
     Auto,
     /// UCX's TCP on the loopback device, where it has faults that it does not have between hosts.
     PackedLo,
     PutLo,
     PackedTcp,
     PutTcp,
+    StagedTcp,
     BuiltInTcp,
     /// Default settings between two hosts that have no RDMA.
     AutoTcp,
 }
 
 impl Way {
-    pub(crate) const ALL: [Self; 11] = [
+    pub(crate) const ALL: [Self; 14] = [
         Self::Mapped,
         Self::Packed,
         Self::Put,
         Self::Read,
+        Self::Staged,
+        Self::StagedGpu,
         Self::Auto,
         Self::PackedLo,
         Self::PutLo,
         Self::PackedTcp,
         Self::PutTcp,
+        Self::StagedTcp,
         Self::BuiltInTcp,
         Self::AutoTcp,
     ];
 
     pub(crate) fn crosses_hosts(self) -> bool {
-        matches!(self, Self::PackedTcp | Self::PutTcp | Self::BuiltInTcp | Self::AutoTcp)
+        matches!(
+            self,
+            Self::PackedTcp | Self::PutTcp | Self::StagedTcp | Self::BuiltInTcp | Self::AutoTcp
+        )
+    }
+
+    pub(crate) fn device(self) -> Option<u32> {
+        (self == Self::StagedGpu).then_some(0)
     }
 
     pub(crate) fn is_over_tcp(self) -> bool {
@@ -58,6 +72,7 @@ impl Way {
             Self::Mapped | Self::Auto => (Transport::Ucx, Lane::Mapped),
             Self::Put | Self::PutLo | Self::PutTcp => (Transport::Ucx, Lane::Put),
             Self::Read => (Transport::Ucx, Lane::Read),
+            Self::Staged | Self::StagedGpu | Self::StagedTcp => (Transport::Ucx, Lane::Staged),
             Self::Packed | Self::PackedLo | Self::PackedTcp => (Transport::Ucx, Lane::Packed),
             Self::BuiltInTcp | Self::AutoTcp => (Transport::Tcp, Lane::Packed),
         }

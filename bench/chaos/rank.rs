@@ -131,7 +131,7 @@ impl Rank {
             counts: Counts::default(),
             events,
             jobs: Vec::new(),
-            pools: [(MAIN_POOL, Slots::allocate(&engine, setup.slots)?)].into(),
+            pools: [(MAIN_POOL, Slots::allocate(&engine, setup.slots, setup.way.device())?)].into(),
             probe: None,
             engine,
             expiries: Vec::new(),
@@ -300,10 +300,11 @@ impl Rank {
     pub(crate) fn temporary_pool(&mut self, slots: u32) -> Result<u64> {
         // A forced mapped lane refuses the caller's memory at a target.
         let may_register = self.setup.is_source || self.setup.way != Way::Mapped;
-        let pool = if may_register && self.rng.u32(..3) == 0 {
+        let device = self.setup.way.device();
+        let pool = if may_register && device.is_none() && self.rng.u32(..3) == 0 {
             Slots::register(&self.engine, slots, Arc::clone(&self.registered))?
         } else {
-            Slots::allocate(&self.engine, slots)?
+            Slots::allocate(&self.engine, slots, device)?
         };
         self.last_pool += 1;
         self.pools.insert(self.last_pool, pool);

@@ -33,8 +33,9 @@ pub(crate) struct Slots {
 }
 
 impl Slots {
-    pub(crate) fn allocate(engine: &Engine, count: u32) -> Result<Self> {
-        Self::new(engine.allocate(&PoolSpec::new(count, BLOCK_TOKENS))?, count)
+    pub(crate) fn allocate(engine: &Engine, count: u32, device: Option<u32>) -> Result<Self> {
+        let spec = device.into_iter().fold(PoolSpec::new(count, BLOCK_TOKENS), PoolSpec::device);
+        Self::new(engine.allocate(&spec)?, count)
     }
 
     /// The engine holds `token` for as long as it holds the memory, which is then unmapped.

@@ -1,6 +1,7 @@
-//! The CUDA driver and its devices.
+//! The CUDA driver, its devices, and what is nearest to each.
 
 use kvferry_transports::memory::cuda::{self, Device};
+use kvferry_transports::topology::Placement;
 
 use super::Finding;
 
@@ -15,4 +16,16 @@ pub(super) fn examine() -> (Option<&'static Device>, Finding) {
     let found = if names.is_empty() { "no device".into() } else { names.join(", ") };
     let opened = Device::open(0);
     (opened.as_ref().ok().copied(), Finding::new("cuda", found).warning(opened.err()))
+}
+
+/// What an engine picks for each GPU, unless its adapters and CPUs are named.
+pub(super) fn placements() -> Finding {
+    let describe = |ordinal| {
+        let Placement { ports, numa_node, .. } = Placement::near(&cuda::pci_address(ordinal).ok()?);
+        let ports =
+            if ports.is_empty() { "no adapter of its own".into() } else { ports.join(" and ") };
+        let node = numa_node.map_or("any CPU".into(), |node| format!("NUMA node {node}"));
+        Some(format!("cuda:{ordinal} gets {ports} and {node}"))
+    };
+    Finding::new("gpu_placement", Vec::from_iter((0..).map_while(describe)).join(", "))
 }

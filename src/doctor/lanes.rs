@@ -1,6 +1,10 @@
 //! The lane that each kind of peer would get. Lanes between host pools on this host come from the
 //! self-test. The others are inferred from UCX's transports.
 
+use std::env;
+use std::sync::Arc;
+
+use kvferry_actors::errors;
 use kvferry_transports::memory::cuda::Device;
 use kvferry_transports::ucx::{Context, Inventory};
 
@@ -11,10 +15,12 @@ const BUILT_IN: &str = "packed, over the built-in TCP";
 
 /// `ways` are the self-test's transmissions into an engine's pool and into a caller's.
 pub(super) fn examine(
-    context: Option<&Context>,
+    context: Option<&Arc<Context>>,
     ways: Option<[Transmission; 2]>,
-    gpu: Option<&Device>,
+    gpu: Option<&'static Device>,
 ) -> Vec<Finding> {
+    let can_put_on_gpu = context.zip(gpu).is_some_and(|(context, gpu)| context.can_put_on(gpu));
+    let context = context.map(Arc::as_ref);
     let seen = |index: usize| ways.as_ref().map(|ways| &ways[index]);
     let with_ucx = seen(0).filter(|_| context.is_some());
     let unmapped = with_ucx.filter(|way| way.lane != Lane::Mapped).map(|_| {
@@ -32,22 +38,34 @@ pub(super) fn examine(
         Finding::new("lane_local_caller", describe(seen(1))).warning(unread),
         remote("lane_remote", context, true),
     ];
-    if let Some(gpu) = gpu {
+    if gpu.is_some() {
         let local = match with_ucx.filter(is_mapped) {
-            Some(_) => "mapped, by CUDA IPC".into(),
+            Some(_) if pytorch_cannot_share() => {
+                Finding::new("lane_local_gpu", "staged, for PyTorch's tensors")
+                    .warning(Some(errors::NO_IPC))
+            }
+            Some(_) => Finding::new(
+                "lane_local_gpu",
+                "mapped, by CUDA IPC, or staged for memory from `cuMemAllocAsync` or `cuMemCreate`",
+            ),
             // A GPU's memory cannot be read.
-            None => describe(seen(1)).replace("read,", "packed,"),
+            None => Finding::new("lane_local_gpu", describe(seen(1)).replace("read,", "packed,")),
         };
-        let can_put = context.is_some_and(|context| context.can_put_on(gpu));
-        let has_rdma = context.is_some_and(|context| context.inventory().has(&["rc_"]));
-        let staged = (has_rdma && !can_put).then_some(
-            "RDMA cannot reach the GPU, so its bytes pass through the host; install UCX 1.16 or \
-             later with CUDA support, and load the nvidia_peermem module",
-        );
-        findings.push(Finding::new("lane_local_gpu", local));
-        findings.push(remote("lane_remote_gpu", context, can_put).warning(staged));
+        let through_host = context.is_some_and(Context::has_rdma) && !can_put_on_gpu;
+        let remote = remote("lane_remote_gpu", context, can_put_on_gpu);
+        findings.extend([local, remote.warning(through_host.then_some(errors::NO_GPUDIRECT))]);
     }
     findings
+}
+
+/// Whether the environment has PyTorch use an allocator whose memory CUDA IPC refuses.
+fn pytorch_cannot_share() -> bool {
+    let settings =
+        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].map(env::var).into_iter().flatten();
+    settings.map(|text| text.replace(' ', "")).any(|text| {
+        text.split(',')
+            .any(|it| ["expandable_segments:True", "backend:cudaMallocAsync"].contains(&it))
+    })
 }
 
 /// Yama lets a process read itself, so the self-test does not show its limits. UCX offers `cma` only
@@ -74,8 +92,10 @@ fn remote(check: &'static str, context: Option<&Context>, can_put: bool) -> Find
     let [reliable, rdma] = [&["rc_"], Inventory::RDMA].map(|it| inventory.devices_of(it));
     let found = if can_put && !reliable.is_empty() {
         // UCX moves to connectionless RDMA in large jobs, or if told to.
-        let unless = if inventory.has(&["dc_"]) { ", or packed where UCX picks dc" } else { "" };
-        format!("put, over RDMA ({}){unless}", reliable.join(", "))
+        let unless = if inventory.has(&["dc_"]) { " or where UCX picks dc" } else { "" };
+        format!("put, over RDMA ({}), or staged for short runs{unless}", reliable.join(", "))
+    } else if can_put && inventory.has(&["dc_", "srd"]) {
+        format!("staged, over RDMA ({})", rdma.join(", "))
     } else if !rdma.is_empty() {
         format!("packed, over RDMA ({})", rdma.join(", "))
     } else {

@@ -33,11 +33,12 @@ pub fn diagnose() -> Vec<Finding> {
     let (context, of_ucx) = ucx::examine();
     let (gpu, cuda) = gpu::examine();
     let (ways, self_test) = self_test::run(context.is_some());
-    let context = context.as_deref();
     let mut findings = Vec::from(of_ucx);
-    findings.extend(lanes::examine(context, ways, gpu));
-    findings.extend(limits::examine(context));
-    findings.extend([cuda, collector(), self_test]);
+    findings.extend(lanes::examine(context.as_ref(), ways, gpu));
+    findings.extend(limits::examine(context.as_deref()));
+    findings.push(cuda);
+    findings.extend(gpu.map(|_| gpu::placements()));
+    findings.extend([collector(), self_test]);
     findings
 }
 

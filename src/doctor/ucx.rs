@@ -12,7 +12,7 @@ use super::Finding;
 /// A context for the wildcard address sees every device that the environment allows. It has no
 /// worker, and so listens on none of them.
 pub(super) fn examine() -> (Option<Arc<Context>>, [Finding; 3]) {
-    let context = match Context::new(Ipv4Addr::UNSPECIFIED.into(), None) {
+    let context = match Context::new(Ipv4Addr::UNSPECIFIED.into(), Default::default()) {
         Ok(context) => context,
         Err(error) => return (None, without_ucx(error)),
     };

@@ -4,6 +4,8 @@ mod command;
 #[expect(dead_code, reason = "only the engine's tests put two hosts on one kernel")]
 #[path = "../engine/hosts.rs"]
 mod hosts;
+#[path = "../cuda/real_driver.rs"]
+mod real_driver;
 #[path = "../cuda/stand_in.rs"]
 mod stand_in;
 

@@ -9,6 +9,7 @@
 
 #include "stand_in.h"
 
+Counts counts;
 static Context contexts[] = {{0}, {1}};
 static std::atomic<int> visible_devices{0};
 static thread_local std::vector<Context *> context_stack;
@@ -20,6 +21,15 @@ void die(const char *format, ...) {
   vfprintf(stderr, format, arguments);
   fputc('\n', stderr);
   abort();
+}
+
+// Reads the counts, and sets them to zero.
+extern "C" void standInTakeCounts(uint64_t *taken) {
+  for (auto *count : {&counts.launches, &counts.copy_calls, &counts.bytes_on_devices,
+                      &counts.kernel_host_bytes, &counts.copy_host_bytes, &counts.table_bytes,
+                      &counts.most_blocks}) {
+    *taken++ = count->exchange(0);
+  }
 }
 
 bool is_started() { return visible_devices > 0; }
@@ -105,9 +115,22 @@ API cuThreadExchangeStreamCaptureMode(int *mode) {
   return SUCCESS;
 }
 
-// It has no optional feature, so a host's RDMA adapters cannot reach its memory.
-API cuDeviceGetAttribute(int *value, int, int) {
-  *value = 0;
+API cuDeviceGetPCIBusId(char *id, int len, int device) {
+  TRY(check_device(device));
+  snprintf(id, len, "FFFF:%02X:00.0", 0xA0 + device);
+  return SUCCESS;
+}
+
+API cuCtxGetDevice(int *device) {
+  TRY(check_context());
+  *device = current()->ordinal;
+  return SUCCESS;
+}
+
+// It has 64 SMs, and no optional feature.
+API cuDeviceGetAttribute(int *value, int attribute, int) {
+  const int MULTIPROCESSOR_COUNT = 16;
+  *value = attribute == MULTIPROCESSOR_COUNT ? 64 : 0;
   return SUCCESS;
 }
 
@@ -138,6 +161,7 @@ API cuGetErrorName(Result result, const char **name) {
     NAME(LAUNCH_OUT_OF_RESOURCES);
     NAME(HOST_MEMORY_ALREADY_REGISTERED);
     NAME(HOST_MEMORY_NOT_REGISTERED);
+    NAME(FROM_A_LATER_DRIVER);
   }
   *name = nullptr;
   return INVALID_VALUE;

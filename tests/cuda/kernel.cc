@@ -17,9 +17,13 @@ static thread_local Dimensions threadIdx __attribute__((tls_model("initial-exec"
 
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
+#define __noinline__ __attribute__((noinline))
+#define atomicXor(address, value) __atomic_fetch_xor(address, value, __ATOMIC_RELAXED)
 #define __global__ __attribute__((visibility("hidden")))
 #define __launch_bounds__(threads)
 #include "copy.cu"
+// The standard headers use this name too.
+#undef __noinline__
 
 static const std::string KERNEL = "kvferry_copy";
 
@@ -52,26 +56,51 @@ static std::shared_ptr<Memory> translate(Context *context, Box &box, int side, c
   return memory;
 }
 
-static void run_kernel(Context *context, Dimensions grid, unsigned threads, Address boxes_at,
-                       Address slots_at) {
+static std::atomic<bool> damages_next{false};
+
+// The next kernel finds one bit of its source changed, as faulty memory or a faulty link might.
+extern "C" void standInDamage() { damages_next = true; }
+
+struct Arguments {
+  Address boxes, slots, sums;
+  u32 count;
+  Cuts cuts;
+};
+
+static void run_kernel(Context *context, unsigned blocks, Arguments arguments) {
   std::vector<std::shared_ptr<Memory>> touched;
   auto read = [&](Address address, size_t len) {
     return touched.emplace_back(reach(context, address, len))->at(address);
   };
-  auto *listed = (const Box *)read(boxes_at, grid.y * sizeof(Box));
-  std::vector<Box> boxes(listed, listed + grid.y);
-  size_t pairs = 0;
-  for (const Box &box : boxes) pairs = std::max(pairs, (size_t)box.first_pair + box.pairs);
-  auto *slots = (const u32 *)read(slots_at, pairs * 2 * sizeof(u32));
+  auto *listed = (const Box *)read(arguments.boxes, arguments.count * sizeof(Box));
+  std::vector<Box> boxes(listed, listed + arguments.count);
+  size_t pairs = 0, sum_count = 0;
+  for (const Box &box : boxes) {
+    pairs = std::max(pairs, (size_t)box.first_pair + box.pairs);
+    if (box.sum != NO_SUM) sum_count = std::max(sum_count, (size_t)box.sum + 1);
+  }
+  auto *sums = (u32 *)read(arguments.sums, sum_count * sizeof(u32));
+  counts.table_bytes += arguments.sums - arguments.boxes;
+  auto *slots = (const u32 *)read(arguments.slots, pairs * 2 * sizeof(u32));
   for (Box &box : boxes) {
     if (box.window_len == 0 || box.pairs == 0) continue;
-    for (int side : {0, 1}) touched.push_back(translate(context, box, side, slots));
+    bool on_host = false;
+    for (int side : {0, 1}) {
+      on_host |= touched.emplace_back(translate(context, box, side, slots))->is_on_host();
+    }
+    u64 bytes = (u64)box.window_len * box.width * box.pairs;
+    (on_host ? counts.kernel_host_bytes : counts.bytes_on_devices) += bytes;
   }
-  gridDim = grid;
-  for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++) {
-    for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++) {
-      for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) {
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kvferry_copy(boxes.data(), slots);
+  if (damages_next.exchange(false)) {
+    u64 from = boxes[0].bases[0], to = 0;
+    locate(boxes[0], boxes[0].window_start, from, to);
+    *(char *)from ^= 1;
+  }
+  gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    for (threadIdx.y = 0; threadIdx.y < TEAMS; threadIdx.y++) {
+      for (threadIdx.x = 0; threadIdx.x < THREADS; threadIdx.x++) {
+        kvferry_copy(boxes.data(), slots, sums, arguments.count, arguments.cuts);
       }
     }
   }
@@ -95,15 +124,16 @@ API cuModuleGetFunction(Module **function, Module *module, const char *name) {
 
 API cuLaunchKernel(Module *function, unsigned x, unsigned y, unsigned z, unsigned threads,
                    unsigned threads_y, unsigned threads_z, unsigned, Stream *stream,
-                   Address **arguments, void **) {
+                   void **given, void **) {
   if (!function) return INVALID_HANDLE;
   TRY(check_context(function->context));
-  auto within = [](unsigned count, unsigned most) { return count >= 1 && count <= most; };
-  if (!within(x, INT32_MAX) || !within(y, UINT16_MAX) || !within(z, UINT16_MAX) ||
-      !within(threads, THREADS) || threads_y != 1 || threads_z != 1) {
+  if (x == 0 || y != 1 || z != 1 || threads != THREADS || threads_y != TEAMS || threads_z != 1) {
     return INVALID_VALUE;
   }
-  return enqueue_kernel(stream, [=, boxes = *arguments[0], slots = *arguments[1]] {
-    run_kernel(function->context, {x, y, z}, threads, boxes, slots);
-  });
+  Arguments arguments = {*(Address *)given[0], *(Address *)given[1], *(Address *)given[2],
+                         *(u32 *)given[3], *(Cuts *)given[4]};
+  counts.launches++;
+  uint64_t most = counts.most_blocks;
+  while (most < x && !counts.most_blocks.compare_exchange_weak(most, x)) continue;
+  return enqueue_kernel(stream, [=] { run_kernel(function->context, x, arguments); });
 }

@@ -21,6 +21,8 @@ API cuMemsetD8Async(Address to, unsigned char value, size_t len, Stream *stream)
 }
 
 API cuMemcpyDtoDAsync_v2(Address to, Address from, size_t len, Stream *stream) {
+  counts.copy_calls++;
+  counts.bytes_on_devices += len;
   if (!find_memory(from, len)) return INVALID_VALUE;
   return enqueue_at(stream, to, len, [=, context = current()](char *bytes) {
     memmove(bytes, reach(context, from, len)->at(from), len);
@@ -29,6 +31,8 @@ API cuMemcpyDtoDAsync_v2(Address to, Address from, size_t len, Stream *stream) {
 
 // With pageable memory, the two calls below are not asynchronous.
 API cuMemcpyHtoDAsync_v2(Address to, const char *from, size_t len, Stream *stream) {
+  counts.copy_calls++;
+  counts.copy_host_bytes += len;
   if (is_page_locked(from, len)) {
     return enqueue_at(stream, to, len, [=](char *bytes) { memcpy(bytes, from, len); });
   }
@@ -38,6 +42,8 @@ API cuMemcpyHtoDAsync_v2(Address to, const char *from, size_t len, Stream *strea
 }
 
 API cuMemcpyDtoHAsync_v2(char *to, Address from, size_t len, Stream *stream) {
+  counts.copy_calls++;
+  counts.copy_host_bytes += len;
   TRY(enqueue_at(stream, from, len, [=](char *bytes) { memcpy(to, bytes, len); }));
   return is_page_locked(to, len) ? SUCCESS : cuStreamSynchronize(stream);
 }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 
 using Address = unsigned long long;
@@ -29,6 +30,8 @@ enum Result {
   LAUNCH_OUT_OF_RESOURCES = 701,
   HOST_MEMORY_ALREADY_REGISTERED = 712,
   HOST_MEMORY_NOT_REGISTERED = 713,
+  // No driver has this code yet.
+  FROM_A_LATER_DRIVER = 987,
 };
 
 #define API extern "C" Result
@@ -55,7 +58,8 @@ Result check_context(const Context *owner = nullptr);
 
 // A range of addresses that the driver knows.
 struct Memory {
-  enum Kind { DEVICE, IMPORTED, PINNED, REGISTERED } kind;
+  // The first three come from cuMemAlloc, cuMemAllocAsync and cuMemAddressReserve.
+  enum Kind { DEVICE, POOLED, MAPPED, IMPORTED, PINNED, REGISTERED } kind;
   Context *context;
   Address start;
   size_t len;
@@ -66,9 +70,13 @@ struct Memory {
   std::atomic<bool> *freed_by_owner = nullptr;
   Address exported_as[2] = {};
   int opens = 1;
+  // For a reservation: each part that has been mapped, and whether the device has access to it.
+  std::map<Address, std::pair<size_t, bool>> mappings{};
   std::atomic<bool> released{false};
 
   char *at(Address address) const { return bytes + (address - start); }
+  bool is_on_host() const { return kind == PINNED || kind == REGISTERED; }
+  bool has_mapped(Address address, size_t len, bool with_access) const;
   void assert_live() const;
   ~Memory();
 };
@@ -78,6 +86,17 @@ std::shared_ptr<Memory> find_memory(Address address, size_t len);
 // As `find_memory`, for work that is running. It aborts where a GPU would fault.
 std::shared_ptr<Memory> reach(const Context *context, Address address, size_t len);
 bool is_page_locked(const void *host, size_t len);
+
+// What the process has asked of the GPU so far. `tests/engine/gpu/driver.rs` has the same fields.
+struct Counts {
+  std::atomic<uint64_t> launches, copy_calls;
+  // What kernels and copy calls have moved between two places on devices, and to or from the host.
+  std::atomic<uint64_t> bytes_on_devices, kernel_host_bytes, copy_host_bytes;
+  // The part of the last that was kernels' lists of boxes.
+  std::atomic<uint64_t> table_bytes;
+  std::atomic<uint64_t> most_blocks;
+};
+extern Counts counts;
 
 struct Stream;
 // Runs `work` later, on the stream's thread.

@@ -10,9 +10,3 @@ pub(crate) static LIBRARY_PATH: LazyLock<String> = LazyLock::new(|| {
     assert!(Command::new(script).arg(folder).status().unwrap().success());
     std::env::var("LD_LIBRARY_PATH").map_or(folder.into(), |rest| format!("{folder}:{rest}"))
 });
-
-/// Whether this machine has a real one, which a process without the stand-in then finds.
-pub(crate) fn host_has_driver() -> bool {
-    // SAFETY: the driver's initialisers are sound to run.
-    !unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null()
-}

@@ -55,10 +55,9 @@ extern "C" void standInDelay(uint64_t microseconds) {
   engine_delay = Micros(microseconds);
 }
 
-// The next launch is refused, or else faults as it runs and takes its context with it.
-extern "C" void standInFailLaunch(bool while_running) {
-  next_launch = while_running ? ILLEGAL_ADDRESS : LAUNCH_OUT_OF_RESOURCES;
-}
+// The next launch is refused with this code. With ILLEGAL_ADDRESS it faults as it runs instead, and
+// takes its context with it.
+extern "C" void standInFailLaunch(Result failure) { next_launch = failure; }
 
 extern "C" uint64_t standInLaunches() { return engine_launches; }
 
@@ -103,7 +102,7 @@ Result enqueue(Stream *stream, std::function<void()> work) {
 Result enqueue_kernel(Stream *stream, std::function<void()> work) {
   if (!on_engine_thread()) return enqueue(stream, std::move(work));
   Result failure = next_launch.exchange(SUCCESS);
-  if (failure == LAUNCH_OUT_OF_RESOURCES) return failure;
+  if (failure && failure != ILLEGAL_ADDRESS) return failure;
   if (failure) work = [=] { stream->context->fault = failure; };
   TRY(enqueue(stream, std::move(work)));
   engine_launches++;

@@ -38,7 +38,7 @@ fn peers_that_agree_on_wire_version_1_transfer(way: Way) {
     let (mut source, mut target) = Setup::new(way).pair();
     source.offer("r", 0..9);
     let ended = target.fetch("r", &[proxy(source.address, 0, 1)], 0..9);
-    if way == Way::Read {
+    if matches!(way, Way::Read | Way::Staged) {
         return assert!(ended.reason().contains("wire version 2"), "{ended:?}");
     }
     assert_eq!((ended.blocks, ended.ways[0].0), (9, way.lane()));

@@ -30,6 +30,7 @@ mod progress;
 mod provider;
 mod reads;
 mod request_life;
+mod rings;
 mod shards;
 mod store;
 mod streaming;

@@ -36,6 +36,8 @@ pub(crate) enum Way {
     PutOverTcp,
     /// Between two callers' memory.
     Read,
+    /// Without RDMA, its puts between host rings are emulated too.
+    Staged,
 }
 
 /// Makes a test of each function for each way.
@@ -45,7 +47,7 @@ macro_rules! on_every_way {
             $crate::rank::on_every_way!(@ $test:
                 mapped Mapped, packed Packed, packed_over_tcp PackedOverTcp,
                 built_in_tcp BuiltInTcp, put Put, put_into_callers PutIntoCallers, put_over_tcp PutOverTcp,
-                read Read);
+                read Read, staged Staged);
         }
     )*};
     (@ $test:ident: $($name:ident $way:ident),*) => {$(
@@ -62,6 +64,7 @@ impl Way {
         match self {
             Self::Mapped => Lane::Mapped,
             Self::Read => Lane::Read,
+            Self::Staged => Lane::Staged,
             Self::Put | Self::PutIntoCallers | Self::PutOverTcp => Lane::Put,
             Self::Packed | Self::PackedOverTcp | Self::BuiltInTcp => Lane::Packed,
         }

@@ -11,10 +11,10 @@ use crate::streaming::has_landed;
 /// 25 MiB, so that there is a `write_done` after 128 blocks.
 const BLOCKS: u32 = 200;
 
-macro_rules! on_both_lanes {
+macro_rules! on_rdma_lanes {
     ($($test:ident),*) => {$(
         mod $test {
-            on_both_lanes!(@ $test: put Put, packed Packed);
+            on_rdma_lanes!(@ $test: put Put, staged Staged, packed Packed);
         }
     )*};
     (@ $test:ident: $($name:ident $way:ident),*) => {$(
@@ -26,7 +26,7 @@ macro_rules! on_both_lanes {
     )*};
 }
 
-on_both_lanes!(
+on_rdma_lanes!(
     a_cancel_keeps_the_prefix,
     a_killed_source_leaves_its_prefix_and_no_quarantine,
     a_frozen_source_writes_to_no_reused_slot,

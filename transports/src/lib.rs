@@ -20,6 +20,7 @@ mod network;
 pub mod reads;
 pub mod tasks;
 mod tcp;
+pub mod topology;
 pub mod ucx;
 
 pub use activity::Activity;

@@ -89,7 +89,7 @@ pub(crate) trait Carrier: Any {
     /// The memory that unsent frames take.
     fn backlog(&self) -> usize;
     /// Tells `done` whether every put that the carrier itself has posted has landed (S2).
-    fn flush_puts(&self, done: oneshot::Sender<bool>) {
+    fn flush_puts(self: Rc<Self>, done: oneshot::Sender<bool>) {
         let _ = done.send(true);
     }
 }

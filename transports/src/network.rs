@@ -24,6 +24,8 @@ const QUIET_INTERVAL: Duration = Duration::from_micros(200);
 /// The transports of one engine. It lives in the engine's loop.
 pub struct Network {
     context: Option<Arc<Context>>,
+    /// It serves peers on this host, if the other context has RDMA.
+    without_rdma: Option<Arc<Context>>,
     /// The workers that have an endpoint. UCX has no port open until a peer has been admitted.
     workers: RefCell<Vec<Rc<Worker>>>,
     /// The worker that all RDMA peers share. It is never destroyed early, since UCX could not make
@@ -45,7 +47,18 @@ impl Network {
         context.clone().map(Worker::check).transpose()?;
         let (workers, shared, being_destroyed, activity, batches, sockets) = Default::default();
         let all_due = Cell::new(Instant::now());
-        Ok(Self { context, workers, shared, being_destroyed, all_due, activity, batches, sockets })
+        let without_rdma = context.as_deref().and_then(Context::without_rdma);
+        Ok(Self {
+            context,
+            without_rdma,
+            workers,
+            shared,
+            being_destroyed,
+            all_due,
+            activity,
+            batches,
+            sockets,
+        })
     }
 
     /// The flag that keeps the loop from sleeping on work.
@@ -63,13 +76,24 @@ impl Network {
         self.context.as_ref().is_some_and(|context| context.inventory().has_shared_memory())
     }
 
-    /// Begins a UCX link, on the `shared` worker or on one of its own.
+    /// Whether every transport in use can wake a sleeping loop.
+    pub fn raises_events(&self) -> bool {
+        self.workers.borrow().iter().all(|worker| worker.raises_events.get())
+    }
+
+    /// Begins a UCX link, on the `shared` worker or on one of its own. Unless it `needs_rdma`, that
+    /// opens no adapter.
     ///
     /// Only RDMA is safe to share. All senders to a worker through shared memory write to one
     /// queue, and a sender that stops in mid-message blocks it. Over TCP, a dead peer's sockets and
     /// buffers are freed safely only with the worker.
-    pub async fn local_end(&self, shared: bool) -> Result<LocalEnd, TransportError> {
-        let context = self.context.as_ref().ok_or(TransportError::OutOfReach)?;
+    pub async fn local_end(
+        &self,
+        shared: bool,
+        needs_rdma: bool,
+    ) -> Result<LocalEnd, TransportError> {
+        let context = self.without_rdma.as_ref().filter(|_| !shared && !needs_rdma);
+        let context = context.or(self.context.as_ref()).ok_or(TransportError::OutOfReach)?;
         let create = || Worker::create(Arc::clone(context), shared);
         LocalEnd::new(match shared {
             true => Rc::clone(self.shared.get_or_try_init(create).await?),

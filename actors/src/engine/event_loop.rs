@@ -19,6 +19,8 @@ pub(super) const SPIN: Duration = Duration::from_micros(500);
 const GPU_SPIN: Duration = Duration::from_millis(5);
 /// Bounds on a sleep, which grows with the time since the last work.
 const SLEEP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(250));
+/// The longest sleep with a transport that cannot wake the loop, while there is no session.
+const UNWAKEABLE_SLEEP: Duration = Duration::from_millis(10);
 /// The commands, and the actors' turns, of one step of a pass. With more, a peer would wait idle for
 /// the batch that answers them.
 const COMMANDS: usize = 32;
@@ -80,8 +82,8 @@ impl EventLoop {
             return Pass::Worked;
         }
         let idle = now - self.last_work;
-        let expects_work =
-            now - self.last_data < SPIN || (idle < SPIN && !self.sessions.are_all_waiting_long());
+        let may_sleep = || self.sessions.are_all_waiting_long() && self.network.raises_events();
+        let expects_work = now - self.last_data < SPIN || (idle < SPIN && !may_sleep());
         let polls_gpu = idle < GPU_SPIN && self.gpus.is_copying();
         if expects_work || polls_gpu || self.has_work() { Pass::Waiting } else { Pass::Idle }
     }
@@ -93,10 +95,12 @@ impl EventLoop {
             return None;
         }
         // A GPU raises no events, and neither do some of UCX's transports.
-        Some(match self.gpus.is_copying() || self.gpus.awaits_events() {
-            true => SLEEP.0,
-            false => (self.last_work.elapsed() / 2).clamp(SLEEP.0, SLEEP.1),
-        })
+        let is_unwakeable = !self.network.raises_events();
+        let polls = self.gpus.is_copying()
+            || self.gpus.awaits_events()
+            || (is_unwakeable && !self.sessions.is_empty());
+        let longest = if is_unwakeable { UNWAKEABLE_SLEEP } else { SLEEP.1 };
+        Some(if polls { SLEEP.0 } else { (self.last_work.elapsed() / 2).clamp(SLEEP.0, longest) })
     }
 
     fn has_work(&self) -> bool {

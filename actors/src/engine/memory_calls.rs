@@ -10,6 +10,7 @@ use super::command::Command;
 use super::handle::Handle;
 use crate::formatter::layout::{Aliases, PoolLayout};
 use crate::pool::PoolCore;
+use crate::store::Store;
 use crate::{Error, Lane};
 
 impl Handle {
@@ -19,38 +20,37 @@ impl Handle {
         if let Some(ordinal) = device {
             return self.register(self.device(ordinal)?.allocate(len, permit)?);
         }
-        let region = self
-            .ucx
-            .as_ref()
-            .map_or_else(|_| Region::private(len, permit), |ucx| ucx.allocate(len, permit));
-        region.map_err(|error: TransportError| Error::Memory { bytes, reason: error.to_string() })
+        let failed = |error: TransportError| Error::Memory { bytes, reason: error.to_string() };
+        let Ok(ucx) = &self.ucx else { return Region::private(len, permit).map_err(failed) };
+        let region = ucx.allocate(len, permit).map_err(failed)?;
+        self.prepare_rings(ucx, &region).map(|()| region)
     }
 
-    /// Lets puts reach a region, unless another lane is forced.
+    /// Lets puts reach a region or a ring beside it, unless another lane is forced.
     pub fn register(&self, region: Region) -> Result<Region, Error> {
-        let may_put = self.settings().lane.is_none_or(|lane| lane == Lane::Put);
-        let Some(ucx) = self.ucx.as_ref().ok().filter(|_| may_put) else { return Ok(region) };
+        let region = region.with_copy_options(self.settings().copy_options);
+        let Ok(ucx) = &self.ucx else { return Ok(region) };
+        self.prepare_rings(ucx, &region)?;
+        if self.settings().lane.is_some_and(|lane| lane != Lane::Put) {
+            return Ok(region);
+        }
         let bytes = region.spans().iter().map(|span| span.len as u64).sum();
         ucx.register(region).map_err(|error| Error::Memory { bytes, reason: error.to_string() })
     }
 
     /// Opens a device, and the first time gives the engine's loop its streams and buffers there.
     pub fn device(&self, ordinal: u32) -> Result<&'static Device, Error> {
-        if self.settings().checksums {
-            return Err(Error::Config(
-                "checksums need host memory; turn them off to use a GPU".into(),
-            ));
-        }
         let device = Device::open(ordinal)?;
         let mut attached = self.shared.devices.lock().unwrap_or_else(PoisonError::into_inner);
         if !attached.contains(&ordinal) {
             self.shared.first_device.get_or_init(|| device);
-            self.shared.send(Command::AttachDevice(
-                device,
-                [CopyBuffers::new(device)?, CopyBuffers::new(device)?],
-            ));
+            let settings = self.settings();
+            let buffers =
+                || settings.on_own_cpus(|| CopyBuffers::new(device, settings.copy_options));
+            self.shared.send(Command::AttachDevice(device, [buffers()?, buffers()?]));
             attached.push(ordinal);
-            self.shared.store.get().map(|store| store.prepare_for(device)).transpose()?;
+            let prepare = |store: &Arc<Store>| store.prepare_for(device, settings.copy_options);
+            settings.on_own_cpus(|| self.shared.store.get().map(prepare)).transpose()?;
         }
         Ok(device)
     }

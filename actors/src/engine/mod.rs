@@ -13,6 +13,7 @@ mod memory_calls;
 #[cfg(test)]
 mod panics;
 mod request_calls;
+mod ring_calls;
 mod shared;
 mod store_calls;
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! What the engine's loop and its callers both see.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -12,6 +12,7 @@ use kvferry_transports::memory::cuda::Device;
 use super::alarm::Alarm;
 use super::command::Command;
 use crate::Stats;
+use crate::lanes::{NewRings, RingKind};
 use crate::peers::Pools;
 use crate::sessions::Accounting;
 use crate::settings::Settings;
@@ -30,6 +31,11 @@ pub(super) struct Shared {
     /// A hint can be dropped before its command is taken, so their number has a bound of its own.
     pub(super) queued_hints: AtomicUsize,
     pub(super) pools: Arc<Pools>,
+    pub(super) rings: Arc<NewRings>,
+    /// The rings that have been made, or that could not be.
+    pub(super) ring_kinds: Mutex<Vec<RingKind>>,
+    /// Whether an adapter reaches each GPU that has been tried, by its ordinal.
+    pub(super) rdma_reaches: Mutex<BTreeMap<u32, bool>>,
     /// The GPUs that the loop has been given.
     pub(super) devices: Mutex<Vec<u32>>,
     /// UCX looks for a current context, so this device's is current wherever the loop runs.
@@ -39,6 +45,7 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn new(settings: Settings, incarnation: u64, address: SocketAddr) -> Self {
         let (store, commands_sent, queued_hints, pools, devices, first_device) = Default::default();
+        let (rings, ring_kinds, rdma_reaches) = Default::default();
         Self {
             alarm: Arc::new(Alarm::new(settings.progress)),
             accounting: Arc::new(Accounting::new(settings)),
@@ -49,6 +56,9 @@ impl Shared {
             commands_sent,
             queued_hints,
             pools,
+            rings,
+            ring_kinds,
+            rdma_reaches,
             devices,
             first_device,
         }

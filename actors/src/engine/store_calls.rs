@@ -34,7 +34,8 @@ impl Handle {
                 || {},
             )
         };
-        let store = Store::open(config, self.settings(), allocate, pool)?;
+        let settings = self.settings();
+        let store = settings.on_own_cpus(|| Store::open(config, settings, allocate, pool))?;
         self.shared.store.get_or_init(|| store);
         Ok(())
     }

@@ -20,7 +20,7 @@ use super::event_loop::EventLoop;
 use super::shared::Shared;
 use super::watchdog::Watchdog;
 use crate::actor::{Actors, Spawner};
-use crate::lanes::{Gpus, Scratch};
+use crate::lanes::{Gpus, Rings, Scratch};
 use crate::peers::{Connections, Dialer, PeerContext, Router, WriteProof, accept};
 use crate::protocol::Matcher;
 use crate::sessions::{GRACE, Matching, Scheduling, SessionTable, SourceContext, TargetContext};
@@ -121,6 +121,7 @@ fn assemble(
             actors: actors.clone(),
             network: network.clone(),
             gpus: gpus.clone(),
+            rings: Rc::new(Rings::new(shared.rings.clone(), settings.copy_threads)),
             connections: connections.clone(),
             warnings: Default::default(),
             awaited_streams: Default::default(),

@@ -169,6 +169,15 @@ fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {
 
 /// Constructors for the other crates of the workspace, which cannot build non-exhaustive variants.
 pub mod errors {
+    /// Why a GPU's bytes take the packed lane to other hosts, and the remedy.
+    pub const NO_GPUDIRECT: &str = "RDMA cannot reach the GPU, so its bytes pass through the host; \
+                                    install UCX 1.16 or later with CUDA support, and load the \
+                                    nvidia_peermem module";
+    /// Why a pool on a GPU takes the staged lane on one host, and the remedy.
+    pub const NO_IPC: &str = "CUDA IPC cannot share memory from `cuMemAllocAsync` or `cuMemCreate`, \
+                              such as PyTorch's expandable segments, so the GPUs copy its bytes \
+                              twice; for one copy, take the cache from `cudaMalloc` or \
+                              `Engine::allocate`";
     use kvferry_transports::TransportError;
 
     use super::{Error, PathBuf, io};

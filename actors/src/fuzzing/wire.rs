@@ -12,7 +12,7 @@ use crate::formatter::{counterparts, turns};
 use crate::protocol::TargetAction;
 use crate::protocol::{ByLayer, LegTerms, TargetMachine, Watermarks};
 use crate::wire::codec::{parse, structs};
-use crate::wire::{ChunkHeader, Ending, Message, Readable, RequestInfo, SessionId};
+use crate::wire::{ChunkHeader, Ending, Message, Readable, RequestInfo, RingExport, SessionId};
 use crate::wire::{WIRE_VERSIONS, WriteDone};
 use crate::{Cause, Lane, Layout, PoolSpec, Shard};
 
@@ -111,7 +111,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
             slice: slice.clone(),
             bytes: 64,
             boxes: vec![Strided::new(32, [1, 1, 1, 2], [Place::default()])],
+            staged: Some(1),
         }),
+        Message::Ring { id: 1, export: RingExport::Ipc(Vec::new()) },
+        Message::Buffer { chunk: 1, ring: 1, offset: 64 },
+        Message::Filled { chunk: 1, filled: true },
         Message::Read { session, chunks: 1 },
         Message::Abort { request_id: "request".into(), remaining: Duration::from_secs(1) },
         Message::Renew { request_id: "request".into() },

@@ -5,7 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::memory::{Place, Strided};
+use kvferry_transports::ucx::Export;
 use serde_json::json;
 
 use super::hex::{Golden, every_variant};
@@ -14,8 +16,8 @@ use crate::formatter::layout::{ComponentLayout, PlaneLayout, PoolLayout};
 use crate::formatter::{BlockTable, Slice};
 use crate::trace::TraceContext;
 use crate::wire::{
-    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, SessionId, WIRE_VERSIONS,
-    WriteDone,
+    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, RingExport, SessionId,
+    WIRE_VERSIONS, WriteDone,
 };
 use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport, limits};
 
@@ -54,7 +56,14 @@ fn the_messages_of_version_2_keep_their_bytes() {
     check_both_ways(&mut golden, lanes().into_iter().skip(VERSION_1_LANES));
     let mut windowed = request();
     Arc::make_mut(&mut windowed.table).windows_from = 48;
-    check_messages(&mut golden, 2, [("windows_from", Message::RequestInfo(windowed))].into_iter());
+    let staged =
+        Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![], staged: Some(0) };
+    let others = [
+        ("windows_from", Message::RequestInfo(windowed)),
+        ("staged_chunk", Message::Readable(staged)),
+        ("ring_on_a_device", Message::Ring { id: 6, export: RingExport::Ipc(vec![ipc()]) }),
+    ];
+    check_messages(&mut golden, 2, others.into_iter());
     golden.finish();
 }
 
@@ -97,13 +106,15 @@ fn a_request_id_over_the_limit_is_malformed() {
 #[test]
 fn a_chunk_to_read_over_the_limits_is_malformed() {
     let strided = Strided::new(1, [1; 4], [Place::default()]);
-    for (bytes, boxes, is_valid) in [
-        (limits::READ_CHUNK_BYTES, 2048, true),
-        (limits::READ_CHUNK_BYTES + 1, 1, false),
-        (1, 30_000, false),
+    for (bytes, boxes, staged, is_valid) in [
+        (limits::READ_CHUNK_BYTES, 2048, None, true),
+        (limits::READ_CHUNK_BYTES + 1, 1, None, false),
+        (1, 30_000, None, false),
+        (limits::STAGED_CHUNK_BYTES, 0, Some(0), true),
+        (limits::STAGED_CHUNK_BYTES + 1, 0, Some(0), false),
     ] {
         let (boxes, mut encoded) = (vec![strided.clone(); boxes], Vec::new());
-        Message::Readable(Readable { session: SESSION, slice: SLICE, bytes, boxes })
+        Message::Readable(Readable { session: SESSION, slice: SLICE, bytes, boxes, staged })
             .encode(2, &mut encoded);
         assert_eq!(Message::decode(2, &encoded).is_ok(), is_valid);
     }
@@ -123,10 +134,16 @@ fn check_messages(
     }
 }
 
-fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
+fn export() -> Export {
     let key = json!({ "bytes": b"key", "checksum": 0x8a90_aba9_u32 });
-    let export = from_fields(json!({ "address": 1_u64 << 46, "len": 70_000, "key": key }));
-    let ipc = from_fields(json!({ "handle": vec![0xcd; 64], "offset": 512, "len": 70_000 }));
+    from_fields(json!({ "address": 1_u64 << 46, "len": 70_000, "key": key }))
+}
+
+fn ipc() -> IpcExport {
+    from_fields(json!({ "handle": vec![0xcd; 64], "offset": 512, "len": 70_000 }))
+}
+
+fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
     let places = [Place { span: 0, offset: 300, strides: [6, 7, 8, 9] }];
     let strided = Strided { run: 1, counts: [2, 3, 4, 5], places, window: 10..11 };
     every_variant!(Message {
@@ -134,8 +151,8 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
             id: 1,
             layout: layout(),
             lanes: vec![Lane::Mapped, Lane::Packed],
-            exports: vec![export],
-            on_device: Some(vec![ipc]),
+            exports: vec![export()],
+            on_device: Some(vec![ipc()]),
         },
         PoolLane { id: 2, lane: Ok(Lane::Put) },
         PoolRetired { id: 3 },
@@ -161,8 +178,11 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
         NoOffer { session: SESSION },
         Abort { request_id: "request-é".into(), remaining: Duration::from_micros(300) },
         Renew { request_id: "request-é".into() },
-        Readable(Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![strided] }),
+        Readable(Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![strided], staged: None }),
         Read { session: SESSION, chunks: 5 },
+        Ring { id: 6, export: RingExport::Puts(vec![export()]) },
+        Buffer { chunk: 7, ring: 8, offset: 4 << 20 },
+        Filled { chunk: 9, filled: true },
     })
 }
 
@@ -183,7 +203,7 @@ fn other_forms() -> impl IntoIterator<Item = (&'static str, Message)> {
 }
 
 fn lanes() -> impl IntoIterator<Item = (&'static str, Lane)> {
-    every_variant!(Lane { Packed, Mapped, Put, Read })
+    every_variant!(Lane { Packed, Mapped, Put, Read, Staged })
 }
 
 fn causes() -> impl IntoIterator<Item = (&'static str, Cause)> {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use kvferry_transports::TransportError;
+use kvferry_transports::memory::cuda::KernelSum;
 use kvferry_transports::memory::{Checksum, Region, Strided, add_to_checksum};
 use kvferry_transports::reads::Chunk;
 
@@ -44,9 +45,10 @@ pub(super) enum TurnSum {
     Known(Checksum),
     /// Other threads sum the chunk as they send it.
     OfChunk(Arc<Chunk>),
+    OfKernel(KernelSum),
 }
 
-/// The sums of a source's slices that have yet to be reported as written.
+/// The sums of the slices that have yet to be reported as written, or to be checked.
 #[derive(Default)]
 pub(super) struct SliceSums {
     current: Vec<TurnSum>,
@@ -59,13 +61,35 @@ impl SliceSums {
         self.posted.extend(ends_slice.then(|| std::mem::take(&mut self.current)));
     }
 
-    /// The oldest slice's sum. It is known, unless the target has claimed bytes that were not sent.
+    /// Lets `add` continue the current slice's sum.
+    pub(super) fn update<T>(&mut self, add: impl FnOnce(&mut Checksum) -> T) -> T {
+        match self.current.last_mut() {
+            Some(TurnSum::Known(sum)) => add(sum),
+            _ => {
+                let mut sum = Checksum::new();
+                let result = add(&mut sum);
+                self.current.push(TurnSum::Known(sum));
+                result
+            }
+        }
+    }
+
+    /// Whether a kernel has yet to sum a part of the oldest slice.
+    pub(super) fn awaits_a_kernel(&self) -> bool {
+        let is_unset =
+            |turn: &TurnSum| matches!(turn, TurnSum::OfKernel(sum) if sum.get().is_none());
+        self.posted.front().is_some_and(|turns| turns.iter().any(is_unset))
+    }
+
+    /// The oldest slice's sum. It is known, unless a kernel has failed or the peer has claimed bytes
+    /// that were not sent.
     pub(super) fn pop(&mut self) -> Option<u32> {
         let mut whole = Checksum::new();
         for turn in self.posted.pop_front()? {
             whole.combine(&match turn {
                 TurnSum::Known(sum) => sum,
                 TurnSum::OfChunk(chunk) => chunk.checksum().ok()?,
+                TurnSum::OfKernel(sum) => sum.get()?.clone(),
             });
         }
         Some(whole.finalize())

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_transports::memory::cuda::{
-    CopyBuffers, CopyQueue, CudaError, Device, Event, Mark, ScatterQueue,
+    CopyBuffers, CopyQueue, CudaError, Device, Event, KernelSum, Mark, ScatterQueue,
 };
 use kvferry_transports::memory::{Region, Strided};
 use kvferry_transports::{Link, TransportError};
@@ -17,7 +17,7 @@ use crate::Cause;
 /// One device that has a pool of this engine.
 pub(crate) struct Gpu {
     pub(crate) device: &'static Device,
-    /// Gathers, and copies into peers' pools.
+    /// Gathers, copies into peers' pools, and the staged lane's scatters.
     pub(crate) copy_queue: RefCell<CopyQueue>,
     pub(crate) scatter_queue: RefCell<ScatterQueue>,
 }
@@ -28,10 +28,11 @@ impl Gpu {
         &self,
         link: &Rc<Link>,
         dense: &[u8],
-        (region, boxes): (&Arc<Region>, &[Strided<1>]),
+        to: (&Arc<Region>, &[Strided<1>]),
+        sum: Option<KernelSum>,
     ) -> Result<(), TransportError> {
         let mut scatter_queue = self.scatter_queue.borrow_mut();
-        scatter_queue.scatter(dense, region, boxes)?;
+        scatter_queue.scatter(dense, to, sum)?;
         if scatter_queue.is_behind() {
             link.hold_credit(scatter_queue.fence(Mark::default()).passed());
         }

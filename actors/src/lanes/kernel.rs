@@ -1,4 +1,7 @@
 //! The mapped lane between GPUs: a kernel writes into the target's memory through CUDA IPC.
+//!
+//! It also stands in for puts where that lane is forced on one host. UCX's own would be copies on a
+//! stream of UCX's, for which no proof waits (S3).
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -18,6 +21,7 @@ use crate::formatter::{Cost, Extent, Plan, SlotTable};
 const SLICE_BYTES: usize = 512 << 20;
 
 struct Kernel {
+    lane: Lane,
     plan: Rc<Plan<2>>,
     gpu: Rc<Gpu>,
     target: Arc<Region>,
@@ -28,12 +32,15 @@ struct Kernel {
 }
 
 pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
-    let (Reach::Device(memory), Lane::Mapped) = (&leg.target.reach, leg.request.lane) else {
+    let (Reach::Device(memory), lane @ (Lane::Mapped | Lane::Put)) =
+        (&leg.target.reach, leg.request.lane)
+    else {
         return None;
     };
-    let gpu = leg.gpu.clone()?;
+    let gpu = leg.gpu.clone().filter(|_| !leg.sums_on_a_device())?;
     let (target, since) = (memory.mapped_by(gpu.device)?.ok()?, gpu.copy_queue.borrow().mark());
     Some(Box::new(Kernel {
+        lane,
         plan: leg.direct_plan(),
         gpu,
         target,
@@ -44,7 +51,7 @@ pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
 
 impl Sender for Kernel {
     fn lane(&self) -> Lane {
-        Lane::Mapped
+        self.lane
     }
 
     /// A kernel's writes land after its launch, as puts do.
@@ -74,7 +81,7 @@ impl Sender for Kernel {
         }
         let slice_over = self.unlaunched.is_empty();
         let blocked_until = (!slice_over).then(|| queue.next_landing(self.since));
-        Ok(Progress { bytes, slice_over, blocked_until, sum: None })
+        Ok(Progress { bytes, slice_over, blocked_until, ..Progress::default() })
     }
 
     fn flush(&self, _: &Rc<Link>) -> Flush {

@@ -59,6 +59,6 @@ impl Sender for Mapped {
             stores,
             sum.as_mut(),
         )?;
-        Ok(Progress { bytes, slice_over, blocked_until: None, sum: sum.map(TurnSum::Known) })
+        Ok(Progress { bytes, slice_over, sum: sum.map(TurnSum::Known), ..Progress::default() })
     }
 }

@@ -4,11 +4,12 @@ use std::rc::Rc;
 
 use kvferry_transports::memory::cuda::Fence;
 use kvferry_transports::{Link, TransportError};
+use tokio::sync::oneshot;
 
 use super::checksum::{RunningSum, SliceSums, TurnSum};
 use super::remote_pool::{Reach, unavailable};
 use super::sender::{Flush, Pairing, Scratch, Sender, Turn};
-use super::{kernel, mapped, packed, put, read, staged};
+use super::{kernel, mapped, packed, packed_device, put, read, staged};
 use crate::formatter::{Cost, Cursor, Extent, Plan, Slice, SlotTable};
 use crate::pool::PoolCore;
 use crate::wire::RequestInfo;
@@ -17,8 +18,15 @@ use crate::{Cause, Lane};
 type Open = fn(&Pairing<'_>) -> Option<Box<dyn Sender>>;
 
 /// A leg takes the first lane that works for its two pools.
-const LANES: &[Open] =
-    &[mapped::open, kernel::open, put::open, read::open, packed::open, staged::open];
+const LANES: &[Open] = &[
+    mapped::open,
+    kernel::open,
+    put::open,
+    staged::open,
+    read::open,
+    packed::open,
+    packed_device::open,
+];
 
 /// The sending end of one leg.
 pub(crate) struct Outbound {
@@ -31,6 +39,8 @@ pub(crate) struct Outbound {
     position: Option<(Cursor, bool)>,
     /// The next turn is of no use before this has passed.
     pub(crate) blocked_until: Option<Fence>,
+    /// It tells why the last turn's chunk could not be sent, if that happens later.
+    pub(crate) failure: Option<oneshot::Receiver<Cause>>,
 }
 
 struct Summing {
@@ -52,16 +62,20 @@ impl Outbound {
         let sender = LANES.iter().find_map(|open| open(leg));
         let sender = sender.filter(|sender| forced.is_none_or(|lane| lane == sender.lane()));
         let sender = sender.ok_or_else(|| unavailable(forced))?;
-        if leg.has_checksums && (leg.gpu.is_some() || leg.target.on_device) {
-            let reason = "checksums need host memory; turn them off at both ends";
-            return Err(Cause::Refused(reason.into()));
-        }
         let extent = leg.request.table.extent(leg.target.layout.block_tokens);
         let cost = sender.cost(&extent, &leg.request.table.slots);
         let summing =
             || Summing { plan: leg.packing_plan(), running: None, slices: SliceSums::default() };
         let summing = leg.has_checksums.then(summing).map(Box::new);
-        Ok(Self { sender, summing, extent, cost, position: None, blocked_until: None })
+        Ok(Self {
+            sender,
+            summing,
+            extent,
+            cost,
+            position: None,
+            blocked_until: None,
+            failure: None,
+        })
     }
 
     pub(crate) fn lane(&self) -> Lane {
@@ -159,7 +173,7 @@ impl Outbound {
             slices.push(sum, progress.slice_over);
         }
         self.position.take_if(|_| progress.slice_over);
-        self.blocked_until = progress.blocked_until;
+        (self.blocked_until, self.failure) = (progress.blocked_until, progress.failure);
         Ok((progress.bytes, progress.slice_over))
     }
 }

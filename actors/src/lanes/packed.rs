@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use kvferry_transports::TransportError;
 
-use super::sender::{Pairing, Progress, Sender, Turn, can_send};
+use super::link_calls::can_send;
+use super::sender::{Pairing, Progress, Sender, Turn};
 use crate::Lane;
 use crate::formatter::{Cost, Extent, Plan, SlotTable};
 use crate::wire::ChunkHeader;

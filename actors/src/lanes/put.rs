@@ -5,8 +5,9 @@ use std::rc::Rc;
 use kvferry_transports::TransportError;
 use kvferry_transports::ucx::RemoteRegion;
 
+use super::link_calls::can_send;
 use super::remote_pool::Reach;
-use super::sender::{Pairing, Progress, Sender, Turn, can_send};
+use super::sender::{Pairing, Progress, Sender, Turn};
 use crate::Lane;
 use crate::formatter::{Cost, Extent, Plan, SlotTable};
 
@@ -26,7 +27,8 @@ pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
     let (Reach::Put(target), Lane::Put) = (&leg.target.reach, leg.request.lane) else {
         return None;
     };
-    let plan = target.takes_puts_from(&leg.source.region).then(|| leg.direct_plan())?;
+    let works = target.takes_puts_from(&leg.source.region) && !leg.sums_on_a_device();
+    let plan = works.then(|| leg.direct_plan())?;
     let run = plan.typical_run();
     let put =
         Put { plan, target: Rc::clone(target), turn_bytes: TURN_BYTES.min(run * PUTS_A_TURN) };

@@ -6,51 +6,45 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread;
 
 use kvferry_transports::TransportError;
 use kvferry_transports::reads::{Gate, Streams, locate};
 
 use super::checksum::TurnSum;
-use super::read_channel::ReadChannel;
+use super::link_calls::send_message;
+use super::read_channel::WindowShare;
 use super::remote_pool::Reach;
 use super::sender::{Pairing, Progress, Sender, Turn};
 use crate::formatter::{Cost, Extent, Plan, SlotTable};
-use crate::wire::{Message, Readable, WIRE_VERSIONS};
+use crate::wire::{Message, Readable};
 use crate::{Lane, limits};
 
 /// A smaller leg has arrived by messages before the threads that would read it are awake.
 const FEWEST_BYTES: u64 = 2 << 20;
 /// The kernel looks up each run of the other process, so with shorter runs two copies are faster.
 const SHORTEST_RUN: usize = 16 << 10;
-/// What a chunk takes of the window beside its bytes, which bounds the number of tiny ones (S8).
-const CHUNK_OVERHEAD: u64 = 64 << 10;
 
 struct Read {
     plan: Rc<Plan<1>>,
-    channel: Rc<ReadChannel>,
+    window: WindowShare,
     /// It is present where threads of ours send the chunks over streams.
     gate: Option<Arc<Gate>>,
     has_checksums: bool,
-    /// This leg's part of the channel's window.
-    unread: u64,
 }
 
 pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
     let has_streams = leg.channel.with_streams(|_| ()).is_some();
     let is_read_lane = matches!((&leg.target.reach, leg.request.lane), (Reach::Read, Lane::Read));
-    if !(has_streams || is_read_lane) || leg.gpu.is_some() || leg.target.on_device {
+    if !(has_streams || (is_read_lane && leg.gpu.is_none() && !leg.target.on_device)) {
         return None;
     }
-    let (plan, table) = (leg.packing_plan(), &leg.request.table);
-    let extent = table.extent(leg.target.layout.block_tokens);
-    let is_large = plan.cost(&extent, &table.slots).bytes(&extent, u32::MAX, true) >= FEWEST_BYTES;
+    let (plan, is_large) = (leg.packing_plan(), leg.bytes() >= FEWEST_BYTES);
     let pays = || is_large && (has_streams || leg.direct_plan().typical_run() >= SHORTEST_RUN);
     let works = has_streams || leg.source.peers_can_read;
     (works && (leg.target.forced == Some(Lane::Read) || pays())).then(|| {
         let gate = has_streams.then(|| Gate::new(Arc::clone(&leg.source.region)));
-        let (channel, has_checksums) = (Rc::clone(leg.channel), leg.has_checksums);
-        Box::new(Read { plan, channel, gate, has_checksums, unread: 0 }) as _
+        let (window, has_checksums) = (WindowShare::new(leg.channel), leg.has_checksums);
+        Box::new(Read { plan, window, gate, has_checksums }) as _
     })
 }
 
@@ -78,7 +72,7 @@ impl Sender for Read {
 
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {
         let Turn { link, session, cursor, extent, slots: [slots, _], scratch, .. } = turn;
-        if !self.channel.has_room() {
+        if !self.window.channel.has_room() {
             return Ok(Progress::default());
         }
         let (bytes, slice_over) = cursor.advance(
@@ -92,29 +86,26 @@ impl Sender for Read {
             None => (locate(turn.source, &scratch.gathers)?, None),
             Some(gate) => {
                 let send = |it: &Streams| it.send((gate, &scratch.gathers), self.has_checksums);
-                let sent = self.channel.with_streams(send).unwrap_or(Err(TransportError::Closed));
+                let sent =
+                    self.window.channel.with_streams(send).unwrap_or(Err(TransportError::Closed));
                 // A part of the chunk may be on its way, so the streams are out of step.
                 let chunk = sent.inspect_err(|error| link.close(error.clone()))?;
                 (Vec::new(), Some(TurnSum::OfChunk(chunk)))
             }
         };
-        let readable = Readable { session, slice: cursor.slice().clone(), bytes, boxes };
-        Message::Readable(readable).encode(*WIRE_VERSIONS.end(), &mut scratch.header);
-        link.send_message(&scratch.header);
+        let readable =
+            Readable { session, slice: cursor.slice().clone(), bytes, boxes, staged: None };
+        send_message(link, &Message::Readable(readable));
         Ok(Progress { bytes, slice_over, sum, ..Progress::default() })
     }
 
-    fn set_unread(&mut self, (chunks, bytes): (usize, u64)) {
-        let before = std::mem::replace(&mut self.unread, bytes + chunks as u64 * CHUNK_OVERHEAD);
-        self.channel.unread.update(|all| all + self.unread - before);
+    fn set_unread(&mut self, unread: (usize, u64)) {
+        self.window.set(unread);
     }
 
-    /// A thread is inside the gate only to copy or sum one share, and never waits there (S4).
     fn stop(&mut self) {
-        self.set_unread((0, 0));
-        while self.gate.as_ref().is_some_and(|gate| !gate.close()) {
-            thread::yield_now();
-        }
+        self.window.set((0, 0));
+        self.gate.iter().for_each(|gate| gate.close_now());
     }
 }
 

@@ -1,6 +1,7 @@
 //! How a connection's target reads large chunks for itself, and how far its source may run ahead.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use kvferry_transports::TransportError;
@@ -10,6 +11,8 @@ use kvferry_transports::reads::{Chunk, Gate, ProcessReader, Streams};
 /// A source announces no more while this many bytes are unread. That covers the wake-ups of both
 /// engines, and is what an urgent large request may have to wait for.
 const WINDOW_BYTES: u64 = 16 << 20;
+/// What a chunk takes of the window beside its bytes, which bounds the number of tiny ones (S8).
+const CHUNK_OVERHEAD: u64 = 64 << 10;
 /// A leg that stops gives its part of the window back, though its zeros may be unsent. They must not
 /// pile up in front of later legs, so this is little more than a full window (S8).
 const MAX_UNSENT_SHARES: usize = 64;
@@ -32,7 +35,25 @@ pub(crate) struct ReadChannel {
     /// Why this process may not read a peer that is on its host.
     refusal: RefCell<Option<String>>,
     failures: Cell<u32>,
-    pub(super) unread: Cell<u64>,
+    unread: Cell<u64>,
+}
+
+/// One leg's part of a channel's window.
+pub(super) struct WindowShare {
+    pub(super) channel: Rc<ReadChannel>,
+    taken: u64,
+}
+
+impl WindowShare {
+    pub(super) fn new(channel: &Rc<ReadChannel>) -> Self {
+        Self { channel: Rc::clone(channel), taken: 0 }
+    }
+
+    /// Takes the count and the bytes of the leg's chunks that its target has yet to read.
+    pub(super) fn set(&mut self, (chunks, bytes): (usize, u64)) {
+        let before = std::mem::replace(&mut self.taken, bytes + chunks as u64 * CHUNK_OVERHEAD);
+        self.channel.unread.update(|all| all + self.taken - before);
+    }
 }
 
 impl ReadChannel {
@@ -83,7 +104,7 @@ impl ReadChannel {
             && self.with_streams(Streams::unsent).is_none_or(|unsent| unsent < MAX_UNSENT_SHARES)
     }
 
-    pub(super) fn read(
+    pub(crate) fn read(
         &self,
         ours: (&Arc<Gate>, &[Strided<1>]),
         theirs: &[Strided<1>],

@@ -9,16 +9,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvferry_transports::memory::{Checksum, Region, Stores, Strided, add_to_checksum, scatter};
+use kvferry_transports::memory::cuda::KernelSum;
+use kvferry_transports::memory::{Region, Stores, Strided, add_to_checksum, scatter};
 use kvferry_transports::reads::{Chunk, Gate};
 use kvferry_transports::{Link, TransportError};
 
-use super::checksum::RunningSum;
+use super::checksum::{RunningSum, SliceSums, TurnSum};
 use super::gpus::Gpu;
-use super::read_channel::ReadChannel;
 use crate::formatter::{Cursor, Extent, Plan, Slice, SlotTable};
 use crate::protocol::Watermarks;
-use crate::wire::Readable;
 
 const MISFIT: TransportError = TransportError::Malformed("a chunk that does not fit its request");
 
@@ -30,7 +29,7 @@ pub(crate) struct Destination<'a> {
     pub(crate) region: &'a Arc<Region>,
     pub(crate) stores: Stores,
     /// With the pool on a GPU, a chunk that counts as placed has only been queued there.
-    pub(crate) gpu: Option<&'a Gpu>,
+    pub(crate) gpu: Option<&'a Rc<Gpu>>,
     pub(crate) boxes: &'a mut Vec<Strided<1>>,
 }
 
@@ -52,9 +51,9 @@ struct Burst {
 }
 
 struct Sums {
-    of_current: Checksum,
     /// The slices that have been summed as they arrived, and whose source has yet to send its sum.
-    of_placed: VecDeque<(Slice, u32)>,
+    placed: VecDeque<Slice>,
+    of_placed: SliceSums,
     checked: Watermarks,
 }
 
@@ -68,10 +67,13 @@ struct Reads {
 
 impl Receiver {
     pub(crate) fn new(layers: &Range<u32>, blocks: u32, has_checksums: bool) -> Self {
-        let (placed, (of_current, of_placed)) =
-            (Watermarks::new(layers, blocks), Default::default());
-        let sums = has_checksums
-            .then(|| Box::new(Sums { of_current, of_placed, checked: placed.clone() }));
+        let placed = Watermarks::new(layers, blocks);
+        let sums = || Sums {
+            placed: VecDeque::new(),
+            of_placed: SliceSums::default(),
+            checked: placed.clone(),
+        };
+        let sums = has_checksums.then(sums).map(Box::new);
         Self { placed, cursor: None, burst: None, sums, reads: None }
     }
 
@@ -110,12 +112,16 @@ impl Receiver {
         loop {
             let (len, over) = cursor.advance(to.plan, to.extent, [to.slots], body.len(), to.boxes);
             let (now, later) = body.split_at(len);
-            match to.gpu {
-                None => scatter(now, to.region, to.boxes, stores)?,
-                Some(gpu) => gpu.scatter(link, now, (to.region, to.boxes))?,
-            }
-            if let Some(sums) = &mut self.sums {
-                add_to_checksum(&mut sums.of_current, to.region, to.boxes)?;
+            let mut sums = self.sums.as_mut().map(|sums| &mut sums.of_placed);
+            if let Some(gpu) = to.gpu {
+                let sum = sums.is_some().then(KernelSum::default);
+                sums.iter_mut()
+                    .for_each(|sums| sums.push(sum.clone().map(TurnSum::OfKernel), false));
+                gpu.scatter(link, now, (to.region, to.boxes), sum)?;
+            } else {
+                scatter(now, to.region, to.boxes, stores)?;
+                sums.map(|it| it.update(|sum| add_to_checksum(sum, to.region, to.boxes)))
+                    .transpose()?;
             }
             match (over, later.is_empty()) {
                 (true, false) => return Err(MISFIT),
@@ -128,12 +134,13 @@ impl Receiver {
         Ok(())
     }
 
-    /// Starts to read a chunk. Call [`finish_reads`](Self::finish_reads) once it has finished.
+    /// Has `start` begin to read a chunk into some boxes, with or without a checksum. Call
+    /// [`finish_reads`](Self::finish_reads) once it has finished.
     pub(crate) fn read(
         &mut self,
         to: Destination<'_>,
-        channel: &ReadChannel,
-        Readable { slice, bytes, boxes: theirs, .. }: Readable,
+        (slice, bytes): (Slice, usize),
+        start: impl FnOnce((&Arc<Gate>, &[Strided<1>]), bool) -> Result<Arc<Chunk>, TransportError>,
     ) -> Result<Arc<Chunk>, TransportError> {
         let reads = self.reads.get_or_insert_with(|| {
             let (gate, begun) = (Gate::new(Arc::clone(to.region)), self.placed.clone());
@@ -141,10 +148,10 @@ impl Receiver {
         });
         let cursor = continued(&mut self.cursor, slice, &reads.begun).ok_or(MISFIT)?;
         let (len, over) = cursor.advance(to.plan, to.extent, [to.slots], bytes, to.boxes);
-        if len != bytes || (len == 0 && !over) || to.gpu.is_some() {
+        if len != bytes || (len == 0 && !over) {
             return Err(MISFIT);
         }
-        let chunk = channel.read((&reads.gate, to.boxes), &theirs, self.sums.is_some())?;
+        let chunk = start((&reads.gate, to.boxes), self.sums.is_some())?;
         let ended = self.cursor.take_if(|_| over).map(|cursor| cursor.slice().clone());
         ended.iter().for_each(|slice| reads.begun.record(slice));
         reads.unfinished.push_back((Arc::clone(&chunk), ended));
@@ -163,7 +170,7 @@ impl Receiver {
             reads.finished += 1;
             finished = Some(reads.finished);
             let ended = reads.unfinished.pop_front().and_then(|(_, ended)| ended);
-            self.sums.iter_mut().for_each(|sums| sums.of_current.combine(&sum));
+            self.sums.iter_mut().for_each(|sums| sums.of_placed.update(|all| all.combine(&sum)));
             ended.into_iter().for_each(|slice| self.record(slice));
         }
         Ok(finished)
@@ -174,13 +181,18 @@ impl Receiver {
         self.reads.as_ref().map(|reads| &reads.gate)
     }
 
+    /// Whether [`check`](Self::check) has to wait for the chunks that are queued on the GPU.
+    pub(crate) fn is_summing(&self) -> bool {
+        self.sums.as_ref().is_some_and(|sums| sums.of_placed.awaits_a_kernel())
+    }
+
     /// Compares the source's sum of a slice with that of our own pool. A slice that fails is never
     /// recorded, so no `write_done` can commit it or what follows.
     pub(crate) fn check(&mut self, to: Destination<'_>, slice: &Slice, expected: u32) -> bool {
         let Some(sums) = &mut self.sums else { return true };
-        let found = match sums.of_placed.pop_front() {
+        let found = match sums.placed.pop_front().map(|placed| (placed, sums.of_placed.pop())) {
             _ if !sums.checked.admits(slice) => None,
-            Some((placed, sum)) => (placed == *slice).then_some(sum),
+            Some((placed, sum)) => sum.filter(|_| placed == *slice),
             // Our own threads may be writing to a slice that has not been summed (M3).
             None if self.reads.is_some() => None,
             None => {
@@ -195,8 +207,9 @@ impl Receiver {
 
     fn record(&mut self, slice: Slice) {
         self.placed.record(&slice);
-        if let Some(Sums { of_current, of_placed, .. }) = self.sums.as_deref_mut() {
-            of_placed.push_back((slice, std::mem::take(of_current).finalize()));
+        if let Some(Sums { placed, of_placed, .. }) = self.sums.as_deref_mut() {
+            placed.push_back(slice);
+            of_placed.push(None, true);
         }
     }
 }

@@ -15,6 +15,7 @@ use tokio::sync::{OnceCell, watch};
 use super::cache::Cache;
 use crate::formatter::Plan;
 use crate::formatter::layout::PoolLayout;
+use crate::wire::RingExport;
 use crate::{Cause, Lane};
 
 const HOST_REMEDY: &str =
@@ -28,11 +29,13 @@ pub(crate) struct Announced {
     pub(crate) lanes: Vec<Lane>,
     pub(crate) exports: Vec<Export>,
     pub(crate) on_device: Option<Vec<IpcExport>>,
+    /// How this end reaches the ring that serves the pool, or why it does not.
+    pub(crate) ring: Option<Result<RingPath, String>>,
 }
 
 /// What this end can use to reach a target's pool.
-pub(crate) struct Reachability<'a> {
-    pub(crate) link: &'a Link,
+pub(crate) struct Reachability {
+    pub(crate) link: Rc<Link>,
     pub(crate) on_this_host: bool,
     /// The peer's, if it is in this PID namespace.
     pub(crate) pid: Option<i32>,
@@ -49,6 +52,8 @@ pub(crate) struct RemotePool {
     pub(crate) layout: Arc<PoolLayout>,
     /// Unless a lane is forced, a source's pool that cannot use this still takes the packed one.
     pub(super) reach: Reach,
+    /// It is present if the staged lane is allowed, and works.
+    pub(super) ring: Option<RingPath>,
     /// Why a pool on this host that was made to be mapped is not, and the remedy.
     pub(crate) unmapped_because: Option<String>,
     /// The lane that either end has forced.
@@ -62,15 +67,54 @@ pub(super) enum Reach {
     Mapped(Arc<Region>),
     Device(Rc<DeviceMemory>),
     Put(Rc<RemoteRegion>),
+    Staged,
     /// The target can read this process's memory.
     Read,
     Packed,
 }
 
+/// A target's ring, as its source reaches it.
+pub(crate) enum RemoteRing {
+    Puts(RemoteRegion),
+    Ipc(Rc<DeviceMemory>),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum RingPath {
+    Rdma,
+    Emulated,
+    Ipc,
+}
+
+impl RemoteRing {
+    /// `None` if the ring was not made to be reached from here, as by a rank that has no GPU.
+    pub(crate) async fn reach(
+        export: RingExport,
+        ours: Reachability,
+    ) -> Option<Result<Self, String>> {
+        match export {
+            RingExport::Ipc(spans) if spans.len() == 1 => {
+                ours.map_device(&spans).await.map(|it| it.map(Self::Ipc))
+            }
+            RingExport::Puts(spans) if spans.len() == 1 => (ours.link.one_sided())
+                .map(|link| link.attach_ring(&spans).map(Self::Puts).map_err(|it| it.to_string())),
+            _ => None,
+        }
+    }
+
+    pub(super) fn path(&self) -> RingPath {
+        match self {
+            Self::Puts(ring) if ring.is_direct() => RingPath::Rdma,
+            Self::Puts(_) => RingPath::Emulated,
+            Self::Ipc(_) => RingPath::Ipc,
+        }
+    }
+}
+
 type Mapping = Result<Arc<Region>, String>;
 
-/// A target's pool on a GPU of this host.
-pub(super) struct DeviceMemory {
+/// A target's pool or ring on a GPU of this host.
+pub(crate) struct DeviceMemory {
     exports: Arc<[IpcExport]>,
     /// The key is the ordinal of a device of ours.
     mapped: RefCell<BTreeMap<u32, Rc<OnceCell<Mapping>>>>,
@@ -108,18 +152,9 @@ async fn map_in_background(
     }
 }
 
-/// The lanes that a target allows, best first.
-pub(crate) fn allowed_lanes(forced: Option<Lane>, sees_exit: bool, can_read: bool) -> Vec<Lane> {
-    let lanes = [Lane::Mapped, Lane::Put, Lane::Read, Lane::Packed].into_iter();
-    let lanes = lanes.filter(|&lane| lane != Lane::Read || can_read);
-    // Without a way to see the source exit, a quarantine might never end (S3).
-    let safe = lanes.filter(|&lane| lane != Lane::Mapped || sees_exit);
-    safe.filter(|&lane| forced.is_none_or(|forced| forced == lane)).collect()
-}
-
 impl RemotePool {
     /// Takes the first of the target's lanes that works from here.
-    pub(crate) async fn reach(pool: Announced, ours: Reachability<'_>) -> Result<Self, Cause> {
+    pub(crate) async fn reach(pool: Announced, ours: Reachability) -> Result<Self, Cause> {
         let forced = if let [only] = pool.lanes[..] { Some(only) } else { ours.forced };
         let is_allowed =
             |lane| pool.lanes.contains(&lane) && ours.forced.is_none_or(|forced| forced == lane);
@@ -130,7 +165,9 @@ impl RemotePool {
                 // Each span is mapped, so their number is bounded (S6).
                 None if pool.exports.len() != pool.layout.spans.len() => None,
                 None => ours.map_host(&pool.exports).await.map(|it| it.map(Reach::Mapped)),
-                Some(ipc) if ipc.len() == pool.layout.spans.len() => ours.map_device(ipc).await,
+                Some(ipc) if ipc.len() == pool.layout.spans.len() => {
+                    ours.map_device(ipc).await.map(|it| it.map(Reach::Device))
+                }
                 Some(_) => None,
             };
             (reach, unmapped_because) = match mapped {
@@ -139,21 +176,31 @@ impl RemotePool {
             };
         }
         if reach.is_none() && is_allowed(Lane::Put) {
-            reach =
-                ours.attach(&pool, forced == Some(Lane::Put)).await.map(Rc::new).map(Reach::Put);
+            reach = ours.attach(&pool, forced == Some(Lane::Put)).await;
         }
-        let reach = reach
+        let (ring, no_ring_because) = match pool.ring.filter(|_| is_allowed(Lane::Staged)) {
+            Some(Ok(path)) => (Some(path), None),
+            failed => (None, failed.and_then(Result::err)),
+        };
+        let unmapped_because = unmapped_because.or(no_ring_because.filter(|_| ours.on_this_host));
+        let reach = (reach.or(ring.map(|_| Reach::Staged)))
             .or_else(|| (is_allowed(Lane::Read) && ours.shares_memory()).then_some(Reach::Read));
         let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
             return Err(unmapped_because.map_or_else(
                 || unavailable(forced),
-                |why| Cause::Refused(format!("the mapped lane was forced, but {why}")),
+                |why| {
+                    Cause::Refused(format!(
+                        "the {} lane was forced, but {why}",
+                        forced.unwrap_or(Lane::Mapped)
+                    ))
+                },
             ));
         };
         let (on_device, (direct, packing)) = (pool.on_device.is_some(), Default::default());
         Ok(Self {
             layout: pool.layout,
             reach,
+            ring,
             unmapped_because,
             forced,
             on_device,
@@ -170,15 +217,17 @@ impl RemotePool {
 
     pub(crate) fn lane(&self) -> Lane {
         match self.reach {
+            Reach::Device(_) if self.forced == Some(Lane::Put) => Lane::Put,
             Reach::Mapped(_) | Reach::Device(_) => Lane::Mapped,
             Reach::Put(_) => Lane::Put,
+            Reach::Staged => Lane::Staged,
             Reach::Read => Lane::Read,
             Reach::Packed => Lane::Packed,
         }
     }
 }
 
-impl Reachability<'_> {
+impl Reachability {
     /// Whether the peer is on this host, and UCX here may use shared memory.
     fn shares_memory(&self) -> bool {
         self.on_this_host && self.link.one_sided().is_some_and(|link| link.allows_shared_memory())
@@ -205,7 +254,7 @@ impl Reachability<'_> {
     }
 
     /// Every device maps the pool now, so that its first transfer need not. One is enough.
-    async fn map_device(&self, exports: &[IpcExport]) -> Option<Result<Reach, String>> {
+    async fn map_device(&self, exports: &[IpcExport]) -> Option<Result<Rc<DeviceMemory>, String>> {
         self.link.one_sided().filter(|link| !link.is_over_tcp())?;
         let memory = Rc::new(DeviceMemory {
             exports: exports.into(),
@@ -219,19 +268,22 @@ impl Reachability<'_> {
             let mapped = Rc::clone(&memory).map_for(device).await;
             best = best.filter(Result::is_ok).or(Some(mapped));
         }
-        best.map(|mapped| mapped.map(|_| Reach::Device(memory)))
+        best.map(|mapped| mapped.map(|_| memory))
     }
 
-    async fn attach(&self, pool: &Announced, is_forced: bool) -> Option<RemoteRegion> {
-        let has_rdma = self.link.one_sided()?.has_rdma();
+    async fn attach(&self, pool: &Announced, is_forced: bool) -> Option<Reach> {
+        let has_rdma = self.link.one_sided()?.has_reliable_rdma();
+        if let Some(ipc) = pool.on_device.as_ref().filter(|_| !has_rdma) {
+            (is_forced && ipc.len() == pool.layout.spans.len()).then_some(())?;
+            return self.map_device(ipc).await?.ok().map(Reach::Device);
+        }
         if !(has_rdma || is_forced) || pool.exports.len() != pool.layout.spans.len() {
             return None;
         }
         let mapped = if has_rdma { None } else { self.map_host(&pool.exports).await };
-        let (link, on_device) = (self.link.one_sided()?, pool.on_device.is_some());
-        let attached = link.attach(&pool.exports, mapped.and_then(Result::ok), on_device);
+        let attached = self.link.one_sided()?.attach(&pool.exports, mapped.and_then(Result::ok));
         let closed = |error| background::log(move || tracing::debug!(%error, "no put lane"));
-        attached.map_err(closed).ok()
+        attached.map_err(closed).ok().map(Rc::new).map(Reach::Put)
     }
 }
 
@@ -241,9 +293,17 @@ pub(crate) fn unavailable(forced: Option<Lane>) -> Cause {
     let needs = match lane {
         Lane::Mapped => {
             "UCX's shared memory, one host and PID namespace, a target pool in memory that the \
-             engine allocated or else both pools on GPUs, and "
+             engine allocated or else both pools on GPUs with no checksums and the target's from \
+             `cuMemAlloc`, and "
         }
-        Lane::Put => "UCX, with CUDA support for a pool on a GPU, and ",
+        Lane::Put => {
+            "UCX; for a pool on a GPU, no checksums, and GPUDirect RDMA or what the mapped lane \
+             needs; and "
+        }
+        Lane::Staged => {
+            "UCX and wire version 2; RDMA that reaches both kinds of memory, or else the lane forced \
+             at both ends, with both pools in host memory or on GPUs of one host; and "
+        }
         Lane::Read => {
             "UCX's shared memory, one host and PID namespace, ordinary host memory at both ends, \
              the right to call `process_vm_readv`, wire version 2, and "

@@ -7,15 +7,18 @@ use std::sync::Arc;
 use kvferry_transports::memory::cuda::Fence;
 use kvferry_transports::memory::{CopyPool, Region, Strided};
 use kvferry_transports::{Link, TransportError};
+use tokio::sync::oneshot;
 
 use super::checksum::TurnSum;
 use super::gpus::Gpu;
+use super::link_calls::flush_puts;
 use super::read_channel::ReadChannel;
 use super::remote_pool::RemotePool;
+use super::ring_outbox::RingOutbox;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Share, Side, SlotTable};
 use crate::pool::PoolCore;
 use crate::wire::{RequestInfo, SessionId};
-use crate::{Lane, Shard};
+use crate::{Cause, Lane, Shard};
 
 /// Bytes between two `write_done`s, and so about the most that a source's death forfeits.
 const CONFIRM_BYTES: u64 = 16 << 20;
@@ -75,10 +78,23 @@ pub(crate) struct Pairing<'a> {
     pub(crate) share: &'a Share,
     pub(crate) request: &'a RequestInfo,
     pub(crate) channel: &'a Rc<ReadChannel>,
+    pub(crate) outbox: &'a Rc<RingOutbox>,
     pub(crate) has_checksums: bool,
 }
 
 impl Pairing<'_> {
+    /// All that the target has asked for.
+    pub(super) fn bytes(&self) -> u64 {
+        let table = &self.request.table;
+        let extent = table.extent(self.target.layout.block_tokens);
+        self.packing_plan().cost(&extent, &table.slots).bytes(&extent, u32::MAX, true)
+    }
+
+    /// Only a kernel that gathers or scatters can sum a GPU's bytes, so none may go from pool to pool.
+    pub(super) fn sums_on_a_device(&self) -> bool {
+        self.has_checksums && (self.gpu.is_some() || self.target.on_device)
+    }
+
     /// The plan that copies straight from pool to pool. With checksums it keeps the packed order.
     pub(super) fn direct_plan(&self) -> Rc<Plan<2>> {
         let make = || {
@@ -129,6 +145,8 @@ pub(super) struct Progress {
     pub(super) blocked_until: Option<Fence>,
     /// A lane that has not summed its bytes itself leaves that to its caller.
     pub(super) sum: Option<TurnSum>,
+    /// It tells why the turn's chunk could not be sent, if that happens later.
+    pub(super) failure: Option<oneshot::Receiver<Cause>>,
 }
 
 /// The threads and lists that every leg uses in its turn.
@@ -143,24 +161,5 @@ impl Scratch {
     pub(crate) fn new(copy_threads: usize) -> Self {
         let (copies, gathers, header) = Default::default();
         Self { copy_pool: CopyPool::new(copy_threads), copies, gathers, header }
-    }
-}
-
-pub(crate) fn can_send(link: &Link) -> bool {
-    link.is_drained() && link.has_credit()
-}
-
-/// Resolves once every put so far has landed. After a failure none can be shown to have, so the
-/// link is closed.
-pub(crate) fn flush_puts(
-    link: &Rc<Link>,
-) -> impl Future<Output = Result<(), TransportError>> + use<> {
-    let (link, flushing) = (Rc::clone(link), link.flush());
-    async move {
-        if !flushing.await {
-            link.close(TransportError::Ucx { action: "flush", reason: "a put failed".into() });
-            return Err(TransportError::Closed);
-        }
-        Ok(())
     }
 }

@@ -1,35 +1,80 @@
-//! The packed lane out of device memory: gathers into pinned buffers, sent as each one finishes.
+//! The staged lane: each chunk is gathered, moved into the target's ring by one put, and scattered.
+//!
+//! Only the target writes its slots, so the read lane's rules hold: the source announces each chunk,
+//! and counts it once the target says that it is in place (S4).
 
-use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use kvferry_transports::TransportError;
-use kvferry_transports::memory::cuda::{Mark, STAGED_BYTES};
+use kvferry_transports::memory::Direction;
+use kvferry_transports::reads::{Gate, RingChunk};
 
+use super::checksum::TurnSum;
 use super::gpus::Gpu;
-use super::sender::{Pairing, Progress, Sender, Turn, can_send};
-use crate::Lane;
+use super::link_calls::send_message;
+use super::read_channel::WindowShare;
+use super::remote_pool::RingPath;
+use super::ring_outbox::{Outgoing, RingOutbox};
+use super::rings::Ring;
+use super::sender::{Pairing, Progress, Sender, Turn};
 use crate::formatter::{Cost, Extent, Plan, SlotTable};
-use crate::wire::ChunkHeader;
+use crate::wire::{Message, Readable};
+use crate::{Lane, limits};
+
+/// Between host pools, a smaller leg has arrived by messages before a buffer has been lent.
+const FEWEST_BYTES: u64 = 1 << 20;
+/// A leg is cut into about four chunks, so that their steps overlap, but into none shorter than this.
+const SHORTEST_CHUNK: u64 = 2 << 20;
 
 struct Staged {
     plan: Rc<Plan<1>>,
-    gpu: Rc<Gpu>,
-    /// Where this leg's gathers begin in the GPU's work.
-    since: Mark,
-    /// Gathers hold this count weakly, and send nothing once it has been dropped (S4).
-    unsent: Rc<Cell<usize>>,
+    outbox: Rc<RingOutbox>,
+    own_ring: Option<Rc<Ring>>,
+    gpu: Option<Rc<Gpu>>,
+    gate: Arc<Gate>,
+    window: WindowShare,
+    chunk_bytes: usize,
+    has_checksums: bool,
 }
 
 pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
-    let gpu = leg.gpu.clone()?;
-    let since = gpu.copy_queue.borrow().mark();
-    Some(Box::new(Staged { plan: leg.packing_plan(), gpu, since, unsent: Rc::default() }))
+    let (Some(path), Lane::Put | Lane::Staged) = (leg.target.ring, leg.request.lane) else {
+        return None;
+    };
+    let (outbox, pool, is_forced) = (leg.outbox, &leg.source.region, leg.target.forced.is_some());
+    let own_ring = || outbox.rings.of(pool, Direction::Gather);
+    let own_ring = match (path, &leg.gpu) {
+        (RingPath::Ipc, Some(_)) => None,
+        (RingPath::Rdma, _) => Some(own_ring().filter(|it| it.memory().region.is_known_to_rdma())?),
+        (RingPath::Emulated, None) => Some(own_ring()?),
+        (RingPath::Ipc, None) | (RingPath::Emulated, Some(_)) => return None,
+    };
+    let (plan, bytes) = (leg.packing_plan(), leg.bytes());
+    let pays = bytes >= FEWEST_BYTES || leg.gpu.is_some() || leg.target.on_device;
+    let works = !outbox.has_failed.get() && (own_ring.is_none() || !outbox.rings.are_exhausted());
+    (is_forced || (pays && works)).then(|| {
+        Box::new(Staged {
+            plan,
+            outbox: Rc::clone(outbox),
+            own_ring,
+            gpu: leg.gpu.clone(),
+            gate: Gate::new(Arc::clone(pool)),
+            window: WindowShare::new(leg.channel),
+            chunk_bytes: (bytes / 4).clamp(SHORTEST_CHUNK, limits::STAGED_CHUNK_BYTES as u64)
+                as usize,
+            has_checksums: leg.has_checksums,
+        }) as _
+    })
 }
 
 impl Sender for Staged {
     fn lane(&self) -> Lane {
-        Lane::Packed
+        Lane::Staged
+    }
+
+    fn rules(&self) -> Lane {
+        Lane::Read
     }
 
     fn cost(&self, extent: &Extent, wanted: &SlotTable) -> Cost {
@@ -37,33 +82,48 @@ impl Sender for Staged {
     }
 
     fn turn_bytes(&self, _: bool) -> usize {
-        STAGED_BYTES
+        self.chunk_bytes
+    }
+
+    fn checked_bytes(&self) -> u64 {
+        self.chunk_bytes as u64
     }
 
     fn take_turn(&mut self, turn: Turn<'_>) -> Result<Progress, TransportError> {
-        let Turn { link, session, cursor, posted, extent, slots: [slots, _], scratch, .. } = turn;
-        let (mut queue, mut bytes) = (self.gpu.copy_queue.borrow_mut(), 0);
-        if !*posted && queue.has_room() && can_send(link) {
-            (bytes, *posted) =
-                cursor.advance(&self.plan, extent, [slots], STAGED_BYTES, &mut scratch.gathers);
-            let (link, unsent, mut header) = (Rc::clone(link), Rc::downgrade(&self.unsent), vec![]);
-            ChunkHeader { session, slice: cursor.slice().clone() }.encode(&mut header);
-            // The link takes the bytes whatever its credit, so that a slow peer keeps no buffer.
-            queue.gather(turn.source, &scratch.gathers, self.since, move |bytes| {
-                if let Some(unsent) = unsent.upgrade() {
-                    link.send_dense(&header, bytes);
-                    unsent.update(|unsent| unsent - 1);
-                }
-            })?;
-            self.unsent.update(|unsent| unsent + 1);
+        let Turn { link, session, cursor, extent, slots: [slots, _], scratch, .. } = turn;
+        if !self.window.channel.has_room() {
+            return Ok(Progress::default());
         }
-        let slice_over = *posted && self.unsent.get() == 0;
-        let is_blocked = !slice_over && (*posted || !queue.has_room());
-        let blocked_until = is_blocked.then(|| queue.next_landing(self.since));
-        Ok(Progress { bytes, slice_over, blocked_until, sum: None })
+        let (bytes, slice_over) =
+            cursor.advance(&self.plan, extent, [slots], self.chunk_bytes, &mut scratch.gathers);
+        let chunk = RingChunk::new((&self.gate, &scratch.gathers), self.has_checksums);
+        let (sum, gpu, own_ring) =
+            (TurnSum::OfChunk(chunk.chunk()), self.gpu.clone(), self.own_ring.clone());
+        let (number, failure) = self.outbox.add(Outgoing { chunk, bytes, gpu, own_ring });
+        let (slice, boxes, staged) = (cursor.slice().clone(), Vec::new(), Some(number));
+        send_message(link, &Message::Readable(Readable { session, slice, bytes, boxes, staged }));
+        Ok(Progress {
+            bytes,
+            slice_over,
+            sum: Some(sum),
+            failure: Some(failure),
+            ..Progress::default()
+        })
+    }
+
+    fn set_unread(&mut self, unread: (usize, u64)) {
+        self.window.set(unread);
     }
 
     fn stop(&mut self) {
-        self.unsent = Rc::default();
+        self.window.set((0, 0));
+        self.gate.close_now();
+        self.outbox.purge();
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

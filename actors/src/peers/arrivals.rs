@@ -64,7 +64,7 @@ fn depends_on_commands(message: &Message) -> bool {
         // A delivery that was cancelled before the offer was made must probe first (S5).
         Message::Matched { .. } => true,
         // A device that has just been given a pool must be known.
-        Message::Pool { .. } => true,
+        Message::Pool { .. } | Message::Ring { .. } => true,
         _ => false,
     }
 }

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use super::events::FromSource;
 use crate::formatter::{Plan, Share, Slice};
-use crate::lanes::{Cache, ReadChannel, RemotePool, allowed_lanes, unavailable};
+use crate::lanes::{Cache, ReadChannel, RemotePool, RingInbox, RingOutbox, Rings, unavailable};
 use crate::pool::PoolCore;
 use crate::wire::{Message, Readable, SessionId};
 use crate::{Cause, Lane, Shard, Transmission, Transport};
@@ -56,6 +56,8 @@ pub(crate) struct Connection {
     pub(crate) link: Rc<Link>,
     pub(crate) peer: PeerInfo,
     pub(crate) reads: Rc<ReadChannel>,
+    pub(crate) inbox: Rc<RingInbox>,
+    pub(crate) outbox: Rc<RingOutbox>,
     pub(super) said_goodbye: Cell<bool>,
     /// Our deliveries that have asked this peer.
     pub(crate) deliveries: RefCell<HashMap<SessionId, Route>>,
@@ -111,10 +113,23 @@ impl PartialEq for Connection {
 }
 
 impl Connection {
-    pub(super) fn new(link: Rc<Link>, peer: PeerInfo, reads: ReadChannel) -> Rc<Self> {
+    pub(super) fn new(
+        link: Rc<Link>,
+        peer: PeerInfo,
+        reads: ReadChannel,
+        rings: &Rc<Rings>,
+    ) -> Rc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
         Rc::new(Self {
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            id,
+            inbox: Rc::new(RingInbox::new(
+                Rc::clone(rings),
+                Rc::clone(&link),
+                id,
+                peer.exit.clone(),
+            )),
+            outbox: Rc::new(RingOutbox::new(Rc::clone(rings), Rc::clone(&link), id)),
             link,
             peer,
             reads: Rc::new(reads),
@@ -146,11 +161,17 @@ impl Connection {
         pool: &PoolCore,
         forced: Option<Lane>,
     ) -> impl Future<Output = Result<Lane, Cause>> + use<> {
-        let can_read = self.reads.reads_memory() && pool.region.device().is_none();
         let announce = || {
-            let lanes = allowed_lanes(forced, self.peer.exit.is_some(), can_read);
-            let exports = if lanes == [Lane::Packed] { Vec::new() } else { pool.region.exports() };
-            let ipc = if lanes.contains(&Lane::Mapped) { pool.region.ipc_exports() } else { &[] };
+            let lanes = self.allowed_lanes(&pool.region, forced);
+            // A source that is told of no lane works out why it cannot map the pool.
+            if lanes.is_empty() && (forced != Some(Lane::Mapped) || self.peer.exit.is_some()) {
+                return watch::Sender::new(Some(Err(unavailable(forced))));
+            }
+            let is_written = lanes.iter().any(|lane| matches!(lane, Lane::Mapped | Lane::Put));
+            let exports =
+                if is_written || lanes.is_empty() { pool.region.exports() } else { Vec::new() };
+            let may_map = self.peer.exit.is_some() && is_written;
+            let ipc = if may_map { pool.region.ipc_exports() } else { &[] };
             if !ipc.is_empty() {
                 self.exported.borrow_mut().insert(pool.id, Arc::clone(&pool.region));
             }
@@ -171,9 +192,6 @@ impl Connection {
         let (connection, region) = (Rc::clone(self), Arc::clone(&pool.region));
         async move {
             let mut answer = answer.ok_or_else(|| connection.closed())?;
-            if forced == Some(Lane::Read) && !can_read {
-                return Err(unavailable(forced));
-            }
             let answer = answer.wait_for(Option::is_some).await.ok().and_then(|lane| lane.clone());
             let fenced =
                 || connection.link.one_sided().is_some_and(|link| link.closing_stops_puts());
@@ -192,13 +210,33 @@ impl Connection {
         }
     }
 
+    /// The lanes that this target allows for a pool, best first. It announces any ring that they need.
+    fn allowed_lanes(&self, pool: &Region, forced: Option<Lane>) -> Vec<Lane> {
+        let (peer, on_device) = (&self.peer, pool.device().is_some());
+        // Only a kernel that scatters can sum a GPU's bytes.
+        let takes_writes = !(peer.checksums && on_device);
+        let works = |&lane: &Lane| match lane {
+            _ if forced.is_some_and(|forced| forced != lane) => false,
+            // Without a way to see the source exit, a quarantine might never end (S3).
+            Lane::Mapped => takes_writes && peer.exit.is_some(),
+            Lane::Put => takes_writes,
+            Lane::Staged => peer.has_version_2() && self.inbox.offer(pool, forced.is_some()),
+            Lane::Read => self.reads.reads_memory() && !on_device,
+            Lane::Packed => true,
+        };
+        [Lane::Mapped, Lane::Put, Lane::Staged, Lane::Read, Lane::Packed]
+            .into_iter()
+            .filter(works)
+            .collect()
+    }
+
     /// The route of a delivery that is still running.
     pub(super) fn route(&self, session: SessionId) -> Option<Route> {
         self.deliveries.borrow().get(&session).cloned()
     }
 
     pub(crate) fn retire_pool(&self, id: u64) {
-        if self.announced.borrow_mut().remove(&id).is_some() {
+        if self.announced.borrow_mut().remove(&id).is_some() || self.inbox.has_announced(id) {
             self.send(&Message::PoolRetired { id });
         }
         self.unpacking.forget_pool(id);

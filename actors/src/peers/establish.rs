@@ -99,6 +99,8 @@ pub(super) async fn establish(
         dialed,
         wants_ucx: transport == Transport::Ucx,
         is_neighbour: on_this_host.unwrap_or(true),
+        needs_rdma: !(terms.may_fall_back && their_terms.may_fall_back)
+            || processes.and_then(|(own, peer)| own.pid_of(peer)).is_none(),
         report_delay: &|why| report_delay(if dialed { remote } else { address }, unreached(why)),
     };
     let settling = async {
@@ -156,7 +158,7 @@ pub(super) async fn establish(
         Some(streams) => Ok(Reader::Streams(streams)),
         None => process_reader(&link, probed, settings.copy_threads),
     };
-    let connection = Connection::new(link, peer, ReadChannel::new(reader));
+    let connection = Connection::new(link, peer, ReadChannel::new(reader), &local.rings);
     Peer::launch(local, &connection);
     local.connections.insert(connection, theirs.incarnation == ours.incarnation && !dialed);
     Ok(theirs.incarnation)

@@ -57,6 +57,8 @@ pub(crate) struct LinkSetup<'a> {
     pub(crate) wants_ucx: bool,
     /// Whether the peer is, or may be, on this host, until UCX picks a network to reach it.
     pub(crate) is_neighbour: bool,
+    /// It is false for a peer that should share memory with us, and can fall back if it does not.
+    pub(crate) needs_rdma: bool,
     /// Receives the fault found so far, for requests whose deadlines pass before the test ends.
     pub(crate) report_delay: &'a dyn Fn(String),
 }
@@ -183,7 +185,7 @@ impl LinkSetup<'_> {
     }
 
     async fn local_end(&self, shared: bool) -> Result<LocalEnd, UcxFailure> {
-        let made = timeout(WORKER_TIMEOUT, self.network.local_end(shared)).await;
+        let made = timeout(WORKER_TIMEOUT, self.network.local_end(shared, self.needs_rdma)).await;
         let made = made.map_err(|_| UcxFailure { reason: NO_WORKER.into(), has_remedy: true });
         // Both ends show this reason, so it says which of them has the fault.
         let end = if self.dialed { "target" } else { "source" };

@@ -20,10 +20,10 @@ use super::events::{FromSource, Inbox};
 use super::warnings::{Fallback, PeerWarnings};
 use crate::actor::{Actors, Context, LocalActor, Mailbox, Spawner};
 use crate::formatter::{Share, counterparts, turns};
-use crate::lanes::{Announced, Cache, Gpus, Reachability, RemotePool};
+use crate::lanes::{Announced, Cache, Gpus, Parting, Reachability, RemotePool, RemoteRing, Rings};
 use crate::protocol::{LegEvent, Request};
 use crate::settings::Settings;
-use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
+use crate::wire::{Message, RequestInfo, RingExport, SessionId, WriteDone};
 use crate::{Cause, Lane, limits};
 
 /// The parts of this engine that its end of every connection uses.
@@ -32,6 +32,7 @@ pub(crate) struct PeerContext {
     pub(crate) actors: Rc<Actors>,
     pub(crate) network: Rc<Network>,
     pub(crate) gpus: Rc<Gpus>,
+    pub(crate) rings: Rc<Rings>,
     pub(crate) connections: Rc<Connections>,
     pub(crate) warnings: PeerWarnings,
     pub(crate) awaited_streams: AwaitedStreams,
@@ -43,7 +44,7 @@ pub(super) struct Peer {
     connection: Rc<Connection>,
     /// Why the connection ended, once it has.
     reason: TransportError,
-    /// The pools that the peer has announced and not retired.
+    /// The pools and rings that the peer has announced and not retired.
     pools: HashMap<u64, AnnouncedPool>,
     /// What this rank sends to the peer, for each turn.
     shares: Cache<u32, Share>,
@@ -111,7 +112,7 @@ impl Peer {
         let dispatch = |event| engine.dispatch(connection, event);
         match message {
             Message::Pool { id, layout, lanes, exports, on_device } => {
-                let pool = Announced { layout, lanes, exports, on_device };
+                let pool = Announced { layout, lanes, exports, on_device, ring: None };
                 if let Err(cause) = self.learn_pool(id, pool, context) {
                     self.connection.send(&Message::PoolLane { id, lane: Err(cause) });
                 }
@@ -125,7 +126,15 @@ impl Peer {
                 }
             }
             Message::PoolRetired { id } => self.forget_pool(id),
-            Message::PoolUnmapped { id } => drop(connection.exported.borrow_mut().remove(&id)),
+            Message::PoolUnmapped { id } => {
+                connection.exported.borrow_mut().remove(&id);
+                connection.inbox.forget(id);
+            }
+            Message::Ring { id, export } => self.learn_ring(id, export),
+            Message::Buffer { chunk, ring, offset } => {
+                connection.outbox.fill(chunk, (ring, offset))
+            }
+            Message::Filled { chunk, filled } => connection.inbox.take_back(chunk, filled),
             Message::RequestInfo(info) => {
                 let session = info.session;
                 match self.check_request(info) {
@@ -191,23 +200,14 @@ impl Peer {
         pool: Announced,
         context: &mut Context<Self>,
     ) -> Result<(), Cause> {
-        let (settings, connection) = (&self.local.settings, Rc::clone(&self.connection));
+        let (settings, connection) = (&self.local.settings, &self.connection);
+        let ring = connection.outbox.latest_path();
         pool.layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
-        crate::errors::check_limit("pools a peer", self.pools.len() + 1, limits::POOLS)
-            .map_err(refused)?;
-        if self.pools.contains_key(&id) {
-            return Err(refused("its pool was announced twice"));
-        }
-        let (forced, permit, devices) = (settings.lane, settings.permit, self.local.gpus.devices());
+        self.check_announcement(id)?;
         let mappings = watch::Sender::new(());
-        let (kept, own) = (mappings.clone(), mappings.clone());
-        let search = async move {
-            let (link, peer) = (&*connection.link, &connection.peer);
-            let (on_this_host, pid, queue) = (peer.on_this_host, peer.pid, Rc::clone(&peer.queue));
-            let ours =
-                Reachability { link, on_this_host, pid, queue, forced, devices, permit, mappings };
-            RemotePool::reach(pool, ours).await
-        };
+        let (kept, own, ours) = (mappings.clone(), mappings.clone(), self.reachability(mappings));
+        let search =
+            async move { RemotePool::reach(Announced { ring: ring.await, ..pool }, ours).await };
         let search = context.spawn(search.into_actor(self).map(move |pool, peer, _| {
             // The mailbox is emptied just before this poll, and a retired pool must not come back.
             if peer.pools.get(&id).is_none_or(|known| !known.mappings.same_channel(&own)) {
@@ -221,10 +221,49 @@ impl Peer {
         Ok(())
     }
 
+    fn learn_ring(&mut self, id: u64, export: RingExport) {
+        let Some(attachment) = self.connection.outbox.learn(id) else { return };
+        if self.check_announcement(id).is_err() {
+            return self.connection.outbox.forget(id);
+        }
+        let mappings = watch::Sender::new(());
+        let ours = self.reachability(mappings.clone());
+        let search = tasks::spawn(async move {
+            attachment
+                .send_replace(RemoteRing::reach(export, ours).await.map(|it| it.map(Rc::new)));
+        });
+        self.pools.insert(id, AnnouncedPool { search, mappings });
+    }
+
+    fn check_announcement(&self, id: u64) -> Result<(), Cause> {
+        crate::errors::check_limit("pools a peer", self.pools.len() + 1, limits::POOLS)
+            .map_err(refused)?;
+        if self.pools.contains_key(&id) {
+            Err(refused("its pool was announced twice"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn reachability(&self, mappings: watch::Sender<()>) -> Reachability {
+        let (settings, Connection { link, peer, .. }) = (&self.local.settings, &*self.connection);
+        Reachability {
+            link: Rc::clone(link),
+            on_this_host: peer.on_this_host,
+            pid: peer.pid,
+            queue: Rc::clone(&peer.queue),
+            forced: settings.lane,
+            devices: self.local.gpus.devices(),
+            permit: settings.permit,
+            mappings,
+        }
+    }
+
     fn forget_pool(&mut self, id: u64) {
         let (connection, pool) = (Rc::clone(&self.connection), self.pools.remove(&id));
         pool.iter().for_each(|pool| pool.search.abort());
         connection.remote_pools.borrow_mut().remove(&id);
+        connection.outbox.forget(id);
         debug_assert!(
             connection.remote_pools.borrow().len() <= self.pools.len(),
             "a retired pool is still known"
@@ -275,7 +314,9 @@ impl Drop for Peer {
         let connection = &self.connection;
         connection.link.close(TransportError::Closed);
         connection.reads.close();
+        connection.outbox.close();
         let left = connection.said_goodbye.get();
+        connection.inbox.close(if left { Parting::Goodbye } else { Parting::Lost });
         let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
         self.local.connections.remove(connection);

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use kvferry_transports::memory::Region;
 use kvferry_transports::tasks;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
@@ -18,7 +19,7 @@ use super::warnings::Fallback;
 use crate::formatter::{Share, counterparts, covers_exactly, turns};
 use crate::pool::PoolCore;
 use crate::wire::Message;
-use crate::{Cause, limits};
+use crate::{Cause, Lane, limits};
 
 const READ_REMEDY: &str = "take the pool's memory from `Engine::allocate_shared`, or allow \
                            `process_vm_readv`: run both as one user, with kernel.yama.ptrace_scope=0 \
@@ -81,16 +82,19 @@ impl Router {
         routes.map_or_else(|| Routing::Pending(Box::pin(find())), Routing::Known)
     }
 
-    /// Says once why a large delivery from a source on this host takes the packed lane, if it must.
-    pub(crate) fn explain_two_copies(&self, source: &Source) {
-        let Connection { peer, reads, .. } = &*source.connection;
-        let by_choice = self.local.settings.lane.is_some();
-        if let Some(reason) = reads.refusal().filter(|_| !by_choice) {
-            self.local.warnings.warn_once(
-                peer,
-                Fallback::Read,
-                &format!("{reason}; {READ_REMEDY}"),
-            );
+    /// Says once why a large delivery from a source on this host is copied twice, if it must be.
+    pub(crate) fn explain_two_copies(&self, (source, lane): (&Source, Lane), pool: &Region) {
+        let (Connection { peer, reads, .. }, warnings) =
+            (&*source.connection, &self.local.warnings);
+        match (lane, pool.device(), reads.refusal()) {
+            _ if self.local.settings.lane.is_some() => {}
+            (Lane::Packed, None, Some(reason)) => {
+                warnings.warn_once(peer, Fallback::Read, &format!("{reason}; {READ_REMEDY}"));
+            }
+            (Lane::Staged, Some(_), _) if peer.exit.is_some() && pool.ipc_exports().is_empty() => {
+                warnings.warn_once(peer, Fallback::Allocator, crate::errors::NO_IPC);
+            }
+            _ => {}
         }
     }
 

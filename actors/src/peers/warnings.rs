@@ -16,6 +16,8 @@ pub(super) enum Fallback {
     Transport,
     /// From the mapped lane to another.
     Lane,
+    /// From the mapped lane to the staged one, for a pool of ours.
+    Allocator,
     /// From the read lane to the packed one.
     Read,
     /// From the link's data streams to its one socket.
@@ -44,6 +46,9 @@ impl PeerWarnings {
                 "UCX does not reach a peer, so it gets the built-in TCP transport"
             }
             Fallback::Lane => "a peer on this host gets a slower lane than the mapped one",
+            Fallback::Allocator => {
+                "a peer on this host cannot map a pool, so it takes the staged lane"
+            }
             Fallback::Read => "a peer on this host cannot be read, so its bytes are copied twice",
             Fallback::Streams => "a peer gets one TCP stream in place of several",
             Fallback::Version => "a peer is not told of aborts and renewals",

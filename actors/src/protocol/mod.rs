@@ -8,6 +8,7 @@ mod expiring;
 mod handover;
 mod matcher;
 mod proof;
+mod ring;
 mod scheduler;
 mod secret;
 #[cfg(test)]
@@ -25,6 +26,7 @@ pub(crate) use matcher::{
 };
 pub use matcher::{PinAnswer, PinQuery};
 pub(crate) use proof::{ProofEvent, ProofStep};
+pub(crate) use ring::{Buffer, RingBuffers};
 pub(crate) use scheduler::{Scheduler, TURN_OVERHEAD, Turn};
 pub use secret::{Authentication, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};

@@ -379,7 +379,7 @@ impl SourceMachine {
             (false, _) => {}
             // Bytes in a socket's buffer have not moved yet.
             (true, Lane::Packed) => self.legs[leg].receipts_due += 1,
-            (true, Lane::Mapped | Lane::Put | Lane::Read) => {
+            (true, Lane::Mapped | Lane::Put | Lane::Read | Lane::Staged) => {
                 self.actions.push_back(SourceAction::BurstOver(leg))
             }
         }

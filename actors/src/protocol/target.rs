@@ -30,7 +30,7 @@ impl LegTerms {
     pub(crate) fn new(lane: Lane, has_version_2: bool, owes_state: bool, silent: bool) -> Self {
         let exposure = match lane {
             _ if silent => Exposure::Never,
-            Lane::Packed | Lane::Read => Exposure::Never,
+            Lane::Packed | Lane::Read | Lane::Staged => Exposure::Never,
             Lane::Put if has_version_2 => Exposure::OnceGranted,
             Lane::Put | Lane::Mapped => Exposure::Now,
         };

@@ -22,6 +22,18 @@ pub(crate) struct Leased {
     pub(crate) table: Arc<BlockTable>,
 }
 
+impl Leased {
+    pub(super) fn is_on_device(&self) -> bool {
+        self.pool.region.device().is_some()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Direction {
+    IntoStore,
+    IntoPool,
+}
+
 #[derive(Debug)]
 pub(crate) enum Operation {
     Deposit(Leased),
@@ -32,6 +44,17 @@ pub(crate) enum Operation {
     },
     /// Brings blocks into host memory, from which a session sends them.
     Serve,
+}
+
+impl Operation {
+    /// The caller's slots, if it copies to or from any.
+    pub(super) fn pool_copy(&self) -> Option<(&Leased, Direction)> {
+        match self {
+            Self::Deposit(leased) => Some((leased, Direction::IntoStore)),
+            Self::Deliver(leased) => Some((leased, Direction::IntoPool)),
+            Self::Fetch { .. } | Self::Serve => None,
+        }
+    }
 }
 
 /// How a job ended. By then it touches no pool.

@@ -9,7 +9,7 @@ use smallvec::smallvec;
 
 use super::disk::Disk;
 use super::index::{Location, Move, Tag};
-use super::job::Leased;
+use super::job::{Direction, Leased};
 use crate::formatter::layout::StoredBlock;
 use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::ledger::Traffic;
@@ -32,12 +32,7 @@ pub(super) struct Scratch {
     pub(super) bounce: Location,
     copy_pool: CopyPool,
     boxes: Vec<Strided<2>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
-    IntoStore,
-    IntoPool,
+    next_boxes: Vec<Strided<2>>,
 }
 
 impl Scratch {
@@ -46,6 +41,7 @@ impl Scratch {
             bounce: Location { tier: Tier::Host, slot },
             copy_pool: CopyPool::new(1),
             boxes: Vec::new(),
+            next_boxes: Vec::new(),
         }
     }
 }
@@ -75,13 +71,29 @@ impl Media {
         }
     }
 
-    /// Copies the tokens of one key between a memory tier and a pool. They are visible on return.
+    /// Copies the tokens of some keys between a pool and their slots in one memory tier. They are
+    /// visible on return.
     pub(super) fn pool_copy(
         &self,
-        (Leased { pool, table }, key): (&Leased, u32),
-        (location, direction, stores): (Location, Direction, Stores),
-        scratch: &mut Scratch,
+        (leased, direction): (&Leased, Direction),
+        (tier, keys): (Tier, impl Iterator<Item = (u32, u32)>),
+        (scratch, stores): (&mut Scratch, Stores),
     ) -> Result<(), Cause> {
+        let mut regions = [&*leased.pool.region, self.region(tier)];
+        if direction == Direction::IntoPool {
+            regions.reverse();
+        }
+        scratch.boxes.clear();
+        keys.for_each(|key| self.list_boxes((leased, direction), key, scratch));
+        copy(&mut scratch.copy_pool, regions, &scratch.boxes, stores)
+    }
+
+    fn list_boxes(
+        &self,
+        (Leased { pool, table }, direction): (&Leased, Direction),
+        (key, slot): (u32, u32),
+        scratch: &mut Scratch,
+    ) {
         let (tokens, block) =
             (table.extent(pool.block_tokens()).tokens_of_key(key), pool.block_tokens());
         let [first, last] =
@@ -89,13 +101,12 @@ impl Media {
         let paged = table.slots.iter().zip(&self.host.layout.components);
         let paged = paged.map(|(slots, stored)| slots.as_ref().filter(|_| stored.slots > 0));
         let in_pool: SlotTable = paged.map(|slots| Some(slots?[first..=last].into())).collect();
-        let in_store = smallvec![Some(smallvec![location.slot]); in_pool.len()];
-        let (mut slots, mut regions) =
-            ([&in_pool, &in_store], [&*pool.region, self.region(location.tier)]);
-        if direction == Direction::IntoPool {
-            slots.reverse();
-            regions.reverse();
-        }
+        let in_store = smallvec![Some(smallvec![slot]); in_pool.len()];
+        let slots = if direction == Direction::IntoPool {
+            [&in_store, &in_pool]
+        } else {
+            [&in_pool, &in_store]
+        };
         let extent = Extent {
             tokens,
             source_block: self.block.tokens,
@@ -106,10 +117,11 @@ impl Media {
             Cursor::new(Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX });
         let plan = &self.plans(pool)[direction as usize];
         loop {
-            let (_, over) = cursor.advance(plan, &extent, slots, usize::MAX, &mut scratch.boxes);
-            copy(&mut scratch.copy_pool, regions, &scratch.boxes, stores)?;
+            let (_, over) =
+                cursor.advance(plan, &extent, slots, usize::MAX, &mut scratch.next_boxes);
+            scratch.boxes.append(&mut scratch.next_boxes);
             if over {
-                return Ok(());
+                return;
             }
         }
     }

@@ -24,7 +24,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry_transports::memory::Region;
-use kvferry_transports::memory::cuda::Device;
+use kvferry_transports::memory::cuda::{CopyOptions, Device};
 use tokio::sync::oneshot;
 
 use crate::blocking::Blocking;
@@ -104,7 +104,8 @@ impl Store {
         let region = allocate(block.slot_bytes * u64::from(staging.end))?;
         let on_gpu = |ordinal| {
             let len = block.slot_bytes * u64::from(in_device);
-            Device::open(ordinal)?.allocate(len as usize, settings.permit)
+            let region = Device::open(ordinal)?.allocate(len as usize, settings.permit);
+            region.map(|region| region.with_copy_options(settings.copy_options))
         };
         let device = (in_device > 0).then_some(config.device).map(on_gpu).transpose()?;
         let identity = disk::Identity::new(model, &shard, &block, config.layout);
@@ -163,7 +164,7 @@ impl Store {
             store.spawn("kvferry-store", |_| worker.run())?;
         }
         if let Some(device) = media.device.as_ref().and_then(Region::device) {
-            store.prepare_for(device).inspect_err(|_| store.close())?;
+            store.prepare_for(device, settings.copy_options).inspect_err(|_| store.close())?;
         }
         Ok(store)
     }
@@ -187,8 +188,12 @@ impl Store {
 
     /// Gets the workers ready to copy with `device`. The first device can then also reach the host
     /// tier, which saves its copies a step.
-    pub(crate) fn prepare_for(&self, device: &'static Device) -> Result<(), Error> {
-        device.reserve(self.workers)?;
+    pub(crate) fn prepare_for(
+        &self,
+        device: &'static Device,
+        options: CopyOptions,
+    ) -> Result<(), Error> {
+        device.reserve(self.workers, options)?;
         if let Some(Err(error)) = self.host_pool().map(|host| device.pin(&host.region)) {
             tracing::warn!(%error, "the host tier is not pinned, so copies with the GPU are slower");
         }

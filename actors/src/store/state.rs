@@ -19,6 +19,8 @@ use crate::ledger::{Path, StoreStats, Traffic};
 /// A worker takes about this much of a job at once, so that workers share a large one and a small
 /// one soon gets its turn.
 const BATCH_BYTES: u64 = 512 << 10;
+/// With a pool on a GPU, one launch copies a batch, and this much is worth a launch.
+const DEVICE_BATCH_BYTES: u64 = 8 << 20;
 const BATCH_BLOCKS: u64 = 128;
 
 #[derive(Debug)]
@@ -77,13 +79,15 @@ impl State {
 
     /// Plans a batch of the first job that need not wait. If that job has just failed, it is empty.
     pub(super) fn next_batch(&mut self, block_bytes: u64) -> Option<Batch> {
-        let most = (BATCH_BYTES / block_bytes).clamp(1, BATCH_BLOCKS) as usize;
         let mut turn = 0;
         while let Some(&(priority, id)) = self.queue.get(turn) {
             let Some(job) = self.jobs.get_mut(&id) else {
                 self.queue.remove(turn);
                 continue;
             };
+            let on_device = job.operation.pool_copy().is_some_and(|(it, _)| it.is_on_device());
+            let bytes = if on_device { DEVICE_BATCH_BYTES } else { BATCH_BYTES };
+            let most = (bytes / block_bytes).clamp(1, BATCH_BLOCKS) as usize;
             let mut stats = StoreStats::default();
             let planner = &mut Planner {
                 index: &mut self.index,

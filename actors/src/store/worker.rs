@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use kvferry_transports::memory::Stores;
 
 use super::Store;
-use super::index::{Location, Move};
-use super::job::{Operation, Task};
-use super::media::{Direction, Media, Scratch};
+use super::index::Move;
+use super::job::{Direction, Leased, Task};
+use super::media::{Media, Scratch};
 use super::state::Batch;
 use crate::{Cause, Tier};
 
@@ -52,14 +52,31 @@ impl Worker {
     /// Demotions are carried out even for a cancelled job, since the index already shows them.
     fn perform(&mut self, Batch { job, operation, blocks, tasks, .. }: &mut Batch) {
         let stores = Stores::for_transfer(*blocks as u64 * self.media.block.bytes);
-        for task in tasks {
-            for (demotion, took) in &mut task.demotions {
-                *took = timed(|| self.media.move_block(*demotion, &mut self.scratch)).ok();
+        let copy = operation.pool_copy();
+        // A launch costs as much as copying many blocks. On the host, a block that has just been
+        // promoted is still in the cache.
+        let together = if copy.is_some_and(|(it, _)| it.is_on_device()) { tasks.len() } else { 1 };
+        for tasks in tasks.chunks_mut(together.max(1)) {
+            for task in &mut *tasks {
+                for (demotion, took) in &mut task.demotions {
+                    *took = timed(|| self.media.move_block(*demotion, &mut self.scratch)).ok();
+                }
+                self.promote(task).unwrap_or_else(|cause| task.result = Err(cause));
             }
-            if let Err(cause) =
-                self.promote(task).and_then(|()| self.pool_copy(*job, operation, task, stores))
+            // Blocks on the disk pass through the worker's one slot.
+            let tier = |task: &Task| Some(task.pool_copy.filter(|_| task.result.is_ok())?.0.tier);
+            for tasks in
+                tasks.chunk_by_mut(|a, b| tier(a) == tier(b) && tier(a) != Some(Tier::Disk))
             {
-                task.result = Err(cause);
+                let Some((copy, tier)) = copy.zip(tier(&tasks[0])) else { continue };
+                let took = timed(|| self.pool_copy(*job, copy, (tier, tasks), stores));
+                let took = took.map(|time| time / tasks.len() as u32);
+                for task in tasks {
+                    task.pool_copy
+                        .iter_mut()
+                        .for_each(|(_, time)| *time = took.as_ref().ok().copied());
+                    took.clone().err().into_iter().for_each(|cause| task.result = Err(cause));
+                }
             }
         }
     }
@@ -73,39 +90,35 @@ impl Worker {
     fn pool_copy(
         &mut self,
         job: u64,
-        operation: &Operation,
-        task: &mut Task,
+        (leased, direction): (&Leased, Direction),
+        (tier, tasks): (Tier, &[Task]),
         stores: Stores,
     ) -> Result<(), Cause> {
-        let (leased, direction, (location, took)) = match (operation, &mut task.pool_copy) {
-            (Operation::Deposit(leased), Some(pool_copy)) => {
-                (leased, Direction::IntoStore, pool_copy)
-            }
-            (Operation::Deliver(leased), Some(pool_copy)) => {
-                (leased, Direction::IntoPool, pool_copy)
-            }
-            _ => return Ok(()),
-        };
         let Self { store, media, scratch } = self;
-        let (on_disk, tag, bounce) = (location.tier == Tier::Disk, task.tag, scratch.bounce);
-        let in_memory: Location = if on_disk { bounce } else { *location };
-        *took = Some(timed(|| {
-            if on_disk && direction == Direction::IntoPool {
-                media.move_block(Move { tag, from: *location, to: bounce }, scratch)?;
-            }
-            let inside = store.enter_pool(job).ok_or(Cause::Cancelled)?;
-            media.pool_copy((leased, task.key), (in_memory, direction, stores), scratch)?;
-            drop(inside);
-            if on_disk && direction == Direction::IntoStore {
-                media.move_block(Move { tag, from: bounce, to: *location }, scratch)?;
-            }
-            Ok(())
-        })?);
+        let (tag, bounce) = (tasks[0].tag, scratch.bounce);
+        let on_disk =
+            tasks[0].pool_copy.map(|(location, _)| location).filter(|_| tier == Tier::Disk);
+        if let Some(from) = on_disk.filter(|_| direction == Direction::IntoPool) {
+            media.move_block(Move { tag, from, to: bounce }, scratch)?;
+        }
+        let slot =
+            |task: &Task| Some(if on_disk.is_some() { bounce } else { task.pool_copy?.0 }.slot);
+        let keys = tasks.iter().filter_map(|task| Some((task.key, slot(task)?)));
+        let inside = store.enter_pool(job).ok_or(Cause::Cancelled)?;
+        media.pool_copy(
+            (leased, direction),
+            (on_disk.map_or(tier, |_| bounce.tier), keys),
+            (scratch, stores),
+        )?;
+        drop(inside);
+        if let Some(to) = on_disk.filter(|_| direction == Direction::IntoStore) {
+            media.move_block(Move { tag, from: bounce, to }, scratch)?;
+        }
         Ok(())
     }
 }
 
-/// A panic fails the one block, which would otherwise stay busy for ever (S8).
+/// A panic fails only its blocks, which would otherwise stay busy for ever (S8).
 fn timed(copy: impl FnOnce() -> Result<(), Cause>) -> Result<Duration, Cause> {
     let (started, panicked) = (Instant::now(), |_| Cause::Internal("the store panicked".into()));
     catch_unwind(AssertUnwindSafe(copy)).map_err(panicked)?.map(|()| started.elapsed())

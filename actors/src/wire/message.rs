@@ -104,6 +104,31 @@ pub(crate) enum Message {
         session: SessionId,
         chunks: u64,
     },
+    /// Target to source: a ring of the staged lane. It comes just before each `Pool` that allows that
+    /// lane, and before the first `Buffer` in it. `PoolRetired` ends it.
+    Ring {
+        id: u64,
+        export: RingExport,
+    },
+    /// Target to source: write the staged chunk of this number here.
+    Buffer {
+        chunk: u64,
+        ring: u64,
+        offset: usize,
+    },
+    /// The answer to `Buffer`: the source will not write it again. If it is `filled`, the chunk can be
+    /// read there (S2).
+    Filled {
+        chunk: u64,
+        filled: bool,
+    },
+}
+
+/// How a source reaches a ring.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum RingExport {
+    Puts(Vec<Export>),
+    Ipc(Vec<IpcExport>),
 }
 
 /// The next bytes of a slice, in packed order, which the target is to read for itself.
@@ -112,8 +137,10 @@ pub(crate) struct Readable {
     pub(crate) session: SessionId,
     pub(crate) slice: Slice,
     pub(crate) bytes: usize,
-    /// Where they lie in the source's memory. It is empty if they come over the link's streams.
+    /// Where they lie in the source's memory. It is empty unless the target is to read that.
     pub(crate) boxes: Vec<Strided<1>>,
+    /// On the staged lane, the chunk's number on its connection. The source waits for a `Buffer`.
+    pub(crate) staged: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -124,7 +151,7 @@ pub(crate) struct RequestInfo {
     pub(crate) table: Arc<BlockTable>,
     /// Selects which of the replicas sends.
     pub(crate) turn: u32,
-    /// The source may use this lane or the packed one.
+    /// The source may use this lane or the packed one, and in place of the put lane the staged one.
     pub(crate) lane: Lane,
     pub(crate) priority: i8,
     /// What is left of the target's timeout, so that no shared clock is needed.

@@ -10,7 +10,8 @@ use std::ops::RangeInclusive;
 
 pub use codec::decode;
 pub(crate) use message::{
-    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, SessionId, WriteDone,
+    ChunkHeader, Ending, Malformed, Message, Readable, RequestInfo, RingExport, SessionId,
+    WriteDone,
 };
 
 /// The versions that this release speaks. Two engines use the newest that both do. The oldest stays

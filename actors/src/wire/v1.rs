@@ -70,7 +70,8 @@ enums! {
         7 => Goodbye,
         8 => Checksum { session: SessionId, slice: Slice, sum: u32 },
         9 => PoolUnmapped { id: u64 },
-    } except Matched, Confirm, ReadyToWrite, Grant, NoOffer, Abort, Renew, Readable, Read;
+    } except Matched, Confirm, ReadyToWrite, Grant, NoOffer, Abort, Renew, Readable, Read,
+        Ring, Buffer, Filled;
     Cause {
         0 => NotFound,
         1 => StateMissing,
@@ -90,8 +91,8 @@ enums! {
         13 => Storage(why: String),
         14 => Device(why: String),
     };
-    // Only a peer of version 2 is told of the last.
-    Lane { 0 => Packed, 1 => Mapped, 2 => Put, 3 => Read };
+    // Only a peer of version 2 is told of the last two.
+    Lane { 0 => Packed, 1 => Mapped, 2 => Put, 3 => Read, 4 => Staged };
     Slice { 0 => Paged { layers: Range<u32>, blocks: Range<u32> }, 1 => State };
 }
 structs! {

@@ -7,12 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::RouteKind;
+use kvferry_transports::memory::cuda::IpcExport;
 use kvferry_transports::memory::{Place, Strided};
+use kvferry_transports::ucx::Export;
 use prost::Message as _;
 
 use super::codec::{append, enums, parse, parse_prefix, structs};
 use super::handshake::{PathState, StreamOf, Terms, UcxFailure};
-use super::message::{ChunkHeader, Malformed, Message, Readable, RequestInfo, SessionId};
+use super::message::{
+    ChunkHeader, Malformed, Message, Readable, RequestInfo, RingExport, SessionId,
+};
 use crate::formatter::MAX_BOXES;
 use crate::limits;
 
@@ -26,6 +30,9 @@ const RENEW: u32 = 16;
 const REQUEST_WITH_MORE: u32 = 17;
 const READABLE: u32 = 18;
 const READ: u32 = 19;
+const RING: u32 = 20;
+const BUFFER: u32 = 21;
+const FILLED: u32 = 22;
 
 /// The numbers that describe one box of a `Readable`.
 const BOX_NUMBERS: usize = 12;
@@ -50,6 +57,7 @@ enums! {
         3 => NotRdma,
     };
     RouteKind { 0 => SharedMemory, 1 => Tcp, 2 => Rdma };
+    RingExport { 0 => Puts(spans: Vec<Export>), 1 => Ipc(spans: Vec<IpcExport>) };
 }
 
 /// The body of a message about one session.
@@ -92,6 +100,23 @@ struct Chunk {
     /// For each box: its address, run, four counts, four strides, and the two ends of its window.
     #[prost(uint64, repeated, tag = "3")]
     boxes: Vec<u64>,
+    #[prost(uint64, optional, tag = "4")]
+    staged: Option<u64>,
+}
+
+/// The body of a message about a ring, or about one of its buffers.
+#[derive(prost::Message)]
+struct Ring {
+    #[prost(uint64, tag = "1")]
+    id: u64,
+    #[prost(bytes, tag = "2")]
+    export: Vec<u8>,
+    #[prost(uint64, tag = "3")]
+    chunk: u64,
+    #[prost(uint64, tag = "4")]
+    offset: u64,
+    #[prost(bool, tag = "5")]
+    filled: bool,
 }
 
 pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
@@ -114,14 +139,24 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
                 RequestWithMore { in_version_1: Vec::new(), windows_from: info.table.windows_from };
             append(info, &mut body.in_version_1) && tagged(REQUEST_WITH_MORE, &body, bytes)
         }
-        Message::Readable(Readable { session, slice, bytes: len, boxes }) => {
+        Message::Readable(Readable { session, slice, bytes: len, boxes, staged }) => {
             let boxes = boxes.iter().flat_map(numbers_of).map(|number| number as u64).collect();
-            let mut body = Chunk { header: Vec::new(), bytes: *len as u64, boxes };
+            let mut body = Chunk { header: Vec::new(), bytes: *len as u64, boxes, staged: *staged };
             append(&ChunkHeader { session: *session, slice: slice.clone() }, &mut body.header)
                 && tagged(READABLE, &body, bytes)
         }
         &Message::Read { ref session, chunks } => {
             tagged(READ, &Session { chunks, ..body(session) }, bytes)
+        }
+        Message::Ring { id, export } => {
+            let mut body = Ring { id: *id, ..Ring::default() };
+            append(export, &mut body.export) && tagged(RING, &body, bytes)
+        }
+        &Message::Buffer { chunk, ring: id, offset } => {
+            tagged(BUFFER, &Ring { id, chunk, offset: offset as u64, ..Ring::default() }, bytes)
+        }
+        &Message::Filled { chunk, filled } => {
+            tagged(FILLED, &Ring { chunk, filled, ..Ring::default() }, bytes)
         }
         of_version_1 => append(of_version_1, bytes),
     }
@@ -160,6 +195,15 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
             let chunks = Session::decode(body).map_err(|_| Malformed)?.chunks;
             Message::Read { session: session()?, chunks }
         }
+        RING | BUFFER | FILLED => {
+            let Ring { id, export, chunk, offset, filled } =
+                Ring::decode(body).map_err(|_| Malformed)?;
+            match kind {
+                RING => Message::Ring { id, export: parse(&export).ok_or(Malformed)? },
+                BUFFER => Message::Buffer { chunk, ring: id, offset: offset as usize },
+                _ => Message::Filled { chunk, filled },
+            }
+        }
         _ => return Ok(None),
     }))
 }
@@ -167,12 +211,12 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
 fn readable(body: &[u8]) -> Option<Readable> {
     // Each number takes eight times as much once it is decoded (S6).
     let is_bounded = body.len() <= MAX_BOXES * BOX_NUMBERS * 10 + 1024;
-    let Chunk { header, bytes, boxes } = is_bounded.then(|| Chunk::decode(body))?.ok()?;
+    let Chunk { header, bytes, boxes, staged } = is_bounded.then(|| Chunk::decode(body))?.ok()?;
     let (ChunkHeader { session, slice }, (boxes, rest)) = (parse(&header)?, boxes.as_chunks());
-    let is_valid =
-        rest.is_empty() && boxes.len() <= MAX_BOXES && bytes <= limits::READ_CHUNK_BYTES as u64;
+    let most = if staged.is_some() { limits::STAGED_CHUNK_BYTES } else { limits::READ_CHUNK_BYTES };
+    let is_valid = rest.is_empty() && boxes.len() <= MAX_BOXES && bytes <= most as u64;
     let boxes = boxes.iter().map(|numbers| box_of(numbers.map(|number| number as usize))).collect();
-    is_valid.then_some(Readable { session, slice, bytes: bytes as usize, boxes })
+    is_valid.then_some(Readable { session, slice, bytes: bytes as usize, boxes, staged })
 }
 
 fn numbers_of(strided: &Strided<1>) -> [usize; BOX_NUMBERS] {

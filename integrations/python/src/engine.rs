@@ -68,7 +68,7 @@ impl Engine {
         model, *, tp = 1, pp = 1, dp = 1, stage_layers = None, rank = 0, listen = None,
         secret = None, insecure = false, transport = None, lane = None, checksums = false,
         timeout = None, max_sessions = None, copy_threads = None, tcp_streams = None,
-        progress = "thread", net_devices = None,
+        progress = "thread", device = None, gpu_sms = None, copy_engines = false, net_devices = None,
         cpus = Vec::new(), store = None, time_output = None, capture = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
@@ -91,6 +91,9 @@ impl Engine {
         copy_threads: Option<usize>,
         tcp_streams: Option<usize>,
         progress: &str,
+        device: Option<u32>,
+        gpu_sms: Option<u32>,
+        copy_engines: bool,
         net_devices: Option<String>,
         cpus: Vec<usize>,
         store: Option<&Store>,
@@ -106,8 +109,9 @@ impl Engine {
         let shard = group.shard(&model.0, rank).map_err(exception)?;
         let transport =
             transport.map(|it| choice("transport", it, &[Transport::Ucx, Transport::Tcp]));
-        let lane =
-            lane.map(|it| choice("lane", it, &[Lane::Packed, Lane::Mapped, Lane::Put, Lane::Read]));
+        let lane = lane.map(|it| {
+            choice("lane", it, &[Lane::Packed, Lane::Mapped, Lane::Put, Lane::Read, Lane::Staged])
+        });
         let progress = choice("progress", progress, &[Progress::Thread, Progress::Caller])?;
         let mut config = Config::new(model.0.clone()).shard(shard).checksums(checksums).cpus(cpus);
         config = listen.map(address).transpose()?.into_iter().fold(config, Config::listen);
@@ -119,6 +123,8 @@ impl Engine {
         config = max_sessions.into_iter().fold(config, Config::max_sessions);
         config = copy_threads.into_iter().fold(config, Config::copy_threads);
         config = tcp_streams.into_iter().fold(config.progress(progress), Config::tcp_streams);
+        config = device.into_iter().fold(config, Config::device);
+        config = gpu_sms.into_iter().fold(config.copy_engines(copy_engines), Config::gpu_sms);
         config = net_devices.into_iter().fold(config, Config::net_devices);
         config = store.map(|it| it.0.clone()).into_iter().fold(config, Config::store);
         config = time_output.into_iter().fold(config, Config::time_output);

@@ -76,6 +76,8 @@ enum LaneChoice {
     Put,
     /// The target copies out of the source's memory, on this host
     Read,
+    /// The source gathers into a ring of the target's, by RDMA or between GPUs, and the target scatters
+    Staged,
 }
 
 #[derive(ValueEnum, Debug, Clone, Copy, serde::Serialize)]
@@ -131,7 +133,10 @@ impl EngineOptions {
         let config = match self.transport {
             // These lanes need UCX, so its absence is the error, not a reason to fall back.
             TransportChoice::Auto
-                if matches!(self.lane, LaneChoice::Mapped | LaneChoice::Put | LaneChoice::Read) =>
+                if matches!(
+                    self.lane,
+                    LaneChoice::Mapped | LaneChoice::Put | LaneChoice::Read | LaneChoice::Staged
+                ) =>
             {
                 config.transport(Transport::Ucx)
             }
@@ -145,6 +150,7 @@ impl EngineOptions {
             LaneChoice::Mapped => config.lane(Lane::Mapped),
             LaneChoice::Put => config.lane(Lane::Put),
             LaneChoice::Read => config.lane(Lane::Read),
+            LaneChoice::Staged => config.lane(Lane::Staged),
         }
     }
 

@@ -9,6 +9,7 @@ use std::ptr;
 use std::time::Duration;
 
 use kvferry::{CudaEvent, Pool};
+use serde::{Deserialize, Serialize};
 
 use crate::rank::KV;
 
@@ -18,6 +19,7 @@ type Handle = *mut c_void;
 const PREFILL_TIME: Duration = Duration::from_millis(300);
 const NON_BLOCKING: u32 = 1;
 const NO_TIMING: u32 = 2;
+const GRANULE: u64 = 2 << 20;
 
 macro_rules! call {
     ($name:ident($($value:expr => $kind:ty),*) -> $result:ty) => {{
@@ -46,28 +48,94 @@ fn within<T>(device: u32, work: impl FnOnce() -> T) -> T {
     }
 }
 
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Allocator {
+    /// `cuMemAlloc`.
+    Plain,
+    /// `cuMemAllocAsync`, as candle uses.
+    StreamOrdered,
+    /// `cuMemCreate` for each 2 MiB of a longer reservation, as PyTorch's expandable segments use.
+    Virtual,
+}
+
 /// Device memory of the application's own.
-pub(super) struct Allocation(u32, u64);
+pub(super) struct Allocation {
+    allocator: Allocator,
+    device: u32,
+    address: u64,
+    len: u64,
+}
 
 impl Allocation {
     pub(super) fn new(device: u32, len: u64) -> Self {
-        let mut address = 0;
+        Self::by(Allocator::Plain, device, len)
+    }
+
+    pub(super) fn by(allocator: Allocator, device: u32, len: u64) -> Self {
+        let mut own = Self { allocator, device, address: 0, len };
+        let address = &raw mut own.address;
         // SAFETY: D1.
         within(device, || unsafe {
-            call!(cuMemAlloc_v2(&raw mut address => *mut u64, len => u64))
+            match allocator {
+                Allocator::Plain => call!(cuMemAlloc_v2(address => *mut u64, len => u64)),
+                Allocator::StreamOrdered => {
+                    let stream = Stream::new();
+                    call!(cuMemAllocAsync(address => *mut u64, len => u64, stream.0 => Handle));
+                }
+                Allocator::Virtual => {
+                    let reserved = own.reserved();
+                    call!(cuMemAddressReserve(address => *mut u64, reserved => u64, 0 => u64, 0 => u64, 0 => u64));
+                    own.granules().for_each(|at| map_granule(device, at));
+                }
+            }
         });
-        Self(device, address)
+        own
     }
 
     pub(super) fn at(&self, offset: u64) -> *mut u8 {
-        ptr::with_exposed_provenance_mut((self.1 + offset) as usize)
+        ptr::with_exposed_provenance_mut((self.address + offset) as usize)
+    }
+
+    fn reserved(&self) -> u64 {
+        self.len.next_multiple_of(GRANULE) + GRANULE
+    }
+
+    fn granules(&self) -> impl Iterator<Item = u64> {
+        (self.address..self.address + self.len).step_by(GRANULE as usize)
+    }
+}
+
+fn map_granule(device: u32, address: u64) {
+    // These are a `CUmemAllocationProp` and a `CUmemAccessDesc`, for reads and writes on the device.
+    let (properties, access, mut handle) =
+        (Properties([1, 0, 1, device, 0, 0, 0, 0]), [1, device, 3], 0);
+    #[repr(C, align(8))]
+    struct Properties([u32; 8]);
+    // SAFETY: D1.
+    unsafe {
+        call!(cuMemCreate(&raw mut handle => *mut u64, GRANULE => u64, properties.0.as_ptr() => *const u32, 0 => u64));
+        call!(cuMemMap(address => u64, GRANULE => u64, 0 => u64, handle => u64, 0 => u64));
+        call!(cuMemSetAccess(address => u64, GRANULE => u64, access.as_ptr() => *const u32, 1 => u64));
+        call!(cuMemRelease(handle => u64));
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: D1.
-        within(self.0, || unsafe { call!(cuMemFree_v2(self.1 => u64)) });
+        within(self.device, || unsafe {
+            match self.allocator {
+                Allocator::Plain => call!(cuMemFree_v2(self.address => u64)),
+                Allocator::StreamOrdered => {
+                    let stream = Stream::new();
+                    call!(cuMemFreeAsync(self.address => u64, stream.0 => Handle));
+                }
+                Allocator::Virtual => {
+                    self.granules().for_each(|at| call!(cuMemUnmap(at => u64, GRANULE => u64)));
+                    call!(cuMemAddressFree(self.address => u64, self.reserved() => u64));
+                }
+            }
+        });
     }
 }
 
@@ -157,10 +225,37 @@ pub(super) fn delay(delay: Duration) {
     unsafe { call!(standInDelay(delay.as_micros() as u64 => u64) -> ()) }
 }
 
-/// The engine's next launch is refused, or else faults and takes its context with it.
-pub(super) fn fail_launch(while_running: bool) {
+/// The engine's next launch is refused with this code. With 700 it faults, and takes its context with it.
+pub(super) fn fail_launch(code: u32) {
     // SAFETY: D1.
-    unsafe { call!(standInFailLaunch(while_running => bool) -> ()) }
+    unsafe { call!(standInFailLaunch(code => u32) -> ()) }
+}
+
+/// The next kernel finds one bit of its source changed.
+pub(super) fn damage() {
+    // SAFETY: D1.
+    unsafe { call!(standInDamage() -> ()) }
+}
+
+/// `Counts` in `tests/cuda/stand_in.h`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[repr(C)]
+pub(super) struct Counts {
+    pub(super) launches: u64,
+    pub(super) copy_calls: u64,
+    pub(super) bytes_on_devices: u64,
+    pub(super) kernel_host_bytes: u64,
+    pub(super) copy_host_bytes: u64,
+    pub(super) table_bytes: u64,
+    pub(super) most_blocks: u64,
+}
+
+/// What the process has asked of the GPU since the last call.
+pub(super) fn take_counts() -> Counts {
+    let mut counts = Counts::default();
+    // SAFETY: D1.
+    unsafe { call!(standInTakeCounts(&raw mut counts => *mut Counts) -> ()) };
+    counts
 }
 
 /// The kernels that the engine's thread has launched.

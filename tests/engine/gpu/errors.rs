@@ -4,7 +4,7 @@ use kvferry::{CudaError, Engine, Error, Lane, Pool, PoolSpec, StoreConfig};
 
 use super::driver::Allocation;
 use super::side::Side;
-use super::stand_in;
+use super::{real_driver, stand_in};
 use crate::process::Process;
 use crate::rank::{BLOCK_BYTES, BLOCK_TOKENS, Local, Setup, Way};
 
@@ -34,7 +34,7 @@ fn without_a_driver_only_host_memory_works() {
         for error in
             [refusal(engine.allocate(&spec().device(0))), refusal(with_device_tier(0, BLOCK_BYTES))]
         {
-            let hidden = stand_in::host_has_driver()
+            let hidden = real_driver::host_has_driver()
                 && matches!(error, CudaError::NoDevice { count: 0, .. });
             assert!(hidden || matches!(error, CudaError::NoDriver(_)), "{error}");
         }

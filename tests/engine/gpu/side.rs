@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use kvferry::{Config, Engine, Plane, Pool, PoolSpec, StoreConfig};
 use serde::{Deserialize, Serialize};
 
-use super::driver::Allocation;
+use super::driver::{Allocation, Allocator};
 use super::stand_in;
 use crate::cache;
 use crate::process::{PATIENCE, Process};
@@ -23,6 +23,10 @@ pub(super) struct Side {
     pub(super) block_tokens: u32,
     /// The application allocates each layer, and the pool starts this far into it.
     pub(super) registered_at: Option<u64>,
+    pub(super) allocator: Allocator,
+    pub(super) checksums: bool,
+    pub(super) copy_engines: bool,
+    pub(super) gpu_sms: Option<u32>,
     /// The blocks in the device, host and disk tiers, and the last one's folder.
     pub(super) store: Option<([u64; 3], PathBuf)>,
 }
@@ -38,6 +42,10 @@ impl Side {
             layout: "nhd".into(),
             block_tokens: BLOCK_TOKENS,
             registered_at: None,
+            allocator: Allocator::Plain,
+            checksums: false,
+            copy_engines: false,
+            gpu_sms: None,
             store: None,
         }
     }
@@ -96,6 +104,11 @@ impl Side {
         let config = Config::new(model.clone()).shard(parallelism.shard(model, *rank).unwrap());
         let mut config =
             config.listen(self.setup.listen).transport(way.transport()).timeout(PATIENCE);
+        config = config
+            .checksums(self.checksums)
+            .copy_engines(self.copy_engines)
+            .tcp_streams(self.setup.tcp_streams);
+        config = self.gpu_sms.into_iter().fold(config, Config::gpu_sms);
         if self.forces_lane {
             config = config.lane(way.lane());
         }
@@ -110,7 +123,8 @@ impl Side {
     fn register(&self, engine: &Engine, spec: &PoolSpec, offset: u64) -> Pool {
         let layers = engine.model().layers();
         let layer_bytes = spec.bytes(engine.model(), engine.shard()).unwrap() / u64::from(layers);
-        let allocate = |_| Allocation::new(self.device.unwrap(), offset + layer_bytes);
+        let allocate =
+            |_| Allocation::by(self.allocator, self.device.unwrap(), offset + layer_bytes);
         let memory: Vec<_> = (0..layers).map(allocate).collect();
         let bases: Vec<_> = memory.iter().map(|layer| layer.at(offset)).collect();
         let locate = |plane: &Plane| {

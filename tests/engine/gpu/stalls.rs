@@ -6,7 +6,7 @@ use kvferry::{Cause, Request};
 
 use super::driver::{self, Stream};
 use super::side::Side;
-use super::{on_gpu_ways, on_packed_ways};
+use super::{on_gpu_ways, on_scattering_ways};
 use crate::cache;
 use crate::late_writes::{canary, reuse_free_slots, reuse_the_rest};
 use crate::rank::{BLOCK_BYTES, KV, Local, Rank, Way, until};
@@ -21,9 +21,10 @@ on_gpu_ways!(
     a_failed_launch_at_the_source_commits_nothing,
     a_source_that_shuts_down_keeps_the_memory_that_its_kernels_read,
 );
-on_packed_ways!(
+on_scattering_ways!(
     a_stalled_target_holds_up_its_source_and_quarantines_its_slots,
     a_failed_launch_at_the_target_commits_nothing,
+    a_chunk_that_is_damaged_on_its_way_commits_nothing,
     a_target_that_shuts_down_keeps_the_memory_that_its_kernels_write,
 );
 
@@ -177,9 +178,12 @@ fn a_target_that_shuts_down_keeps_the_memory_that_its_kernels_write(way: Way) {
 }
 
 fn a_stalled_target_holds_up_its_source_and_quarantines_its_slots(way: Way) {
-    /// 32 MiB.
-    const BLOCKS: u32 = 256;
-    let (mut source, mut target) = Side::new(way).slots(BLOCKS + 1).pair();
+    /// 48 MiB.
+    const BLOCKS: u32 = 384;
+    // The stand-in stalls only what the engine's thread launches, so no data stream may take the bytes.
+    let mut side = Side::new(way).slots(BLOCKS + 1);
+    side.setup.tcp_streams = 0;
+    let (mut source, mut target) = side.pair();
     source.offer("connect", 0..1);
     target.fetch("connect", &[source.address], 0..1).assert("success", 1, None);
     source.offer("r", 0..BLOCKS);
@@ -199,10 +203,13 @@ fn a_stalled_target_holds_up_its_source_and_quarantines_its_slots(way: Way) {
 
 /// Fails the first launch of the source, which is end 0, or of the target.
 fn assert_failed_launch_commits_nothing(way: Way, end: usize) {
-    for (while_running, name) in [(false, "LAUNCH_OUT_OF_RESOURCES"), (true, "ILLEGAL_ADDRESS")] {
-        let mut ranks: [Rank; 2] = Side::new(way).pair().into();
+    let failures =
+        [(701, "LAUNCH_OUT_OF_RESOURCES"), (700, "ILLEGAL_ADDRESS"), (987, "FROM_A_LATER_DRIVER")];
+    for (code, name) in failures {
+        let checksums = code == 987 && way != Way::Mapped;
+        let mut ranks: [Rank; 2] = Side { checksums, ..Side::new(way) }.pair().into();
         ranks[0].offer("r", 0..8);
-        ranks[end].with(while_running, |_, while_running| driver::fail_launch(while_running));
+        ranks[end].with(code, |_, code| driver::fail_launch(code));
         let source = ranks[0].address;
         let ended = ranks[1].fetch("r", &[source], 0..8);
         assert!(matches!(ended.cause, Some(Cause::Device(_))), "{ended:?}");
@@ -213,7 +220,7 @@ fn assert_failed_launch_commits_nothing(way: Way, end: usize) {
             });
         }
         // A refusal leaves the context working, and so must leave the engine working.
-        if !while_running {
+        if code != 700 {
             ranks[0].offer("next", 0..8);
             ranks[1].fetch("next", &[source], 0..8).assert("success", 8, None);
             ranks[1].assert_holds_only(0..8);
@@ -227,4 +234,12 @@ fn a_failed_launch_at_the_source_commits_nothing(way: Way) {
 
 fn a_failed_launch_at_the_target_commits_nothing(way: Way) {
     assert_failed_launch_commits_nothing(way, 1);
+}
+
+fn a_chunk_that_is_damaged_on_its_way_commits_nothing(way: Way) {
+    let (mut source, mut target) = Side { checksums: true, ..Side::new(way) }.pair();
+    source.offer("r", 0..8);
+    target.run(|_| driver::damage());
+    target.fetch("r", &[source.address], 0..8).assert("failed", 0, Some(Cause::Corrupt));
+    target.assert_settles();
 }

@@ -1,13 +1,11 @@
 //! One GPU's primary context, with the copy kernel loaded.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::sys::{self, CUresult};
-
 use super::driver::{self, check};
+use super::sys::{self, Status};
 use crate::error::CudaError;
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
@@ -16,9 +14,9 @@ const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
 #[derive(Debug)]
 pub struct Device {
     ordinal: u32,
-    handle: sys::CUdevice,
-    pub(crate) context: sys::CUcontext,
-    pub(crate) kernel: sys::CUfunction,
+    pub(crate) sms: u32,
+    pub(crate) context: sys::Handle,
+    pub(crate) kernel: sys::Handle,
 }
 
 // SAFETY: the driver's handles may be used from any thread (C2).
@@ -30,31 +28,29 @@ impl Device {
     /// The first call for a device loads the kernel, which can take a second.
     pub fn open(ordinal: u32) -> Result<&'static Self, CudaError> {
         static OPEN: Mutex<BTreeMap<u32, &'static Device>> = Mutex::new(BTreeMap::new());
-        let count = driver::load()?;
-        if ordinal >= count {
-            return Err(CudaError::NoDevice { device: ordinal, count });
-        }
+        let handle = driver::find(ordinal)?;
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = open.get(&ordinal) {
             return Ok(device);
         }
-        let (mut handle, mut module, mut kernel) = (0, ptr::null_mut(), ptr::null_mut());
-        let mut device = Self { ordinal, handle, context: ptr::null_mut(), kernel };
-        // SAFETY: the driver is loaded (C1), the strings end in NUL, and each call writes one handle.
+        let (mut module, mut kernel) = (ptr::null_mut(), ptr::null_mut());
+        let mut device = Self { ordinal, sms: 0, context: ptr::null_mut(), kernel };
+        // SAFETY: the driver is loaded (C1), the strings end in NUL, and each call writes one value.
         unsafe {
-            check("find the device", sys::cuDeviceGet(&raw mut handle, ordinal.cast_signed()))?;
+            let sms = sys::ATTRIBUTE_MULTIPROCESSOR_COUNT;
+            check("count its SMs", sys::cuDeviceGetAttribute(&raw mut device.sms, sms, handle))?;
             check(
                 "open the device",
                 sys::cuDevicePrimaryCtxRetain(&raw mut device.context, handle),
             )?;
             device.call("load kvferry's kernel", || {
-                sys::cuModuleLoadData(&raw mut module, PTX.as_ptr().cast())
+                sys::cuModuleLoadData(&raw mut module, PTX.as_ptr())
             })?;
             device.call("find kvferry's kernel", || {
                 sys::cuModuleGetFunction(&raw mut kernel, module, c"kvferry_copy".as_ptr())
             })?;
         }
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self { handle, kernel, ..device }))))
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(Self { kernel, ..device }))))
     }
 
     /// Its number among the visible devices.
@@ -67,7 +63,7 @@ impl Device {
     /// The thread's capture mode is relaxed meanwhile. Otherwise, while the stack captures a CUDA
     /// graph on any thread, a query would fail and spoil that capture.
     pub fn within<T>(&self, work: impl FnOnce() -> T) -> Result<T, CudaError> {
-        struct Restore(sys::CUstreamCaptureMode);
+        struct Restore(u32);
         impl Drop for Restore {
             fn drop(&mut self) {
                 // SAFETY: this undoes the two calls below (C2).
@@ -79,22 +75,12 @@ impl Device {
         }
         // SAFETY: the context is live (C2).
         check("enter its context", unsafe { sys::cuCtxPushCurrent_v2(self.context) })?;
-        let mut restore = Restore(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        let mut restore = Restore(sys::CAPTURE_MODE_RELAXED);
         // SAFETY: the call swaps one mode for another (C1).
         check("relax its capture mode", unsafe {
             sys::cuThreadExchangeStreamCaptureMode(&raw mut restore.0)
         })?;
         Ok(work())
-    }
-
-    /// Whether an RDMA adapter can reach this device's memory.
-    pub(crate) fn has_gpudirect(&self) -> bool {
-        let loaded = |module| Path::new("/sys/module").join(module).exists();
-        let (mut dma_buf, which) =
-            (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
-        // SAFETY: the call writes one number (C1). A failure leaves it 0.
-        let _ = unsafe { sys::cuDeviceGetAttribute(&raw mut dma_buf, which, self.handle) };
-        dma_buf != 0 || ["nvidia_peermem", "nv_peer_mem"].into_iter().any(loaded)
     }
 
     /// Leaves the context current on a thread of kvferry's own, where UCX looks for it.
@@ -106,7 +92,7 @@ impl Device {
     pub(crate) fn call(
         &self,
         action: &'static str,
-        call: impl FnOnce() -> CUresult,
+        call: impl FnOnce() -> Status,
     ) -> Result<(), CudaError> {
         check(action, self.within(call)?)
     }

@@ -4,9 +4,9 @@ use std::ffi::CStr;
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult};
 use kvferry_ucx_sys::libloading::os::unix::{Library, RTLD_LAZY};
 
+use super::sys::{self, Status};
 use crate::error::CudaError;
 
 /// The shipped PTX needs CUDA 12.0.
@@ -21,20 +21,25 @@ pub(super) fn load() -> Result<u32, CudaError> {
 /// Whether anything in this process has loaded and started a driver that kvferry can use.
 pub(crate) fn is_running() -> bool {
     // SAFETY: `RTLD_NOLOAD` runs no code.
-    let found = |name| unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
-    // SAFETY: the library is there, every driver has this call, and it writes only the number.
-    let started = || unsafe { sys::cuDeviceGetCount(&mut 0) } == CUresult::CUDA_SUCCESS;
-    ["libcuda.so.1", "libcuda.so"].into_iter().any(found) && started() && load().is_ok()
+    let found = unsafe { Library::open(Some(sys::LIBRARY), RTLD_LAZY | libc::RTLD_NOLOAD) }.is_ok();
+    // SAFETY: the call writes only the number.
+    let started = || unsafe { sys::cuDeviceGetCount(&mut 0) } == Status::SUCCESS;
+    found && has_driver() && started() && load().is_ok()
 }
 
-/// Whether the driver's library loads, without which cudarc panics. Its own test for that exists
-/// only if no other crate of the program, such as candle, has chosen to link CUDA.
+/// Whether the driver's library loads.
 pub fn has_driver() -> bool {
-    let open = |name: &String| {
-        // SAFETY: the driver's initialisers are sound to run, and it is never unloaded.
-        unsafe { Library::open(Some(name), RTLD_LAZY | libc::RTLD_NODELETE) }.is_ok()
-    };
-    cudarc::get_lib_name_candidates("cuda").iter().any(open)
+    sys::load()
+}
+
+/// The driver's handle for a visible device.
+pub(super) fn find(ordinal: u32) -> Result<i32, CudaError> {
+    let (count, mut handle) = (load()?, 0);
+    if ordinal >= count {
+        return Err(CudaError::NoDevice { device: ordinal, count });
+    }
+    // SAFETY: the driver is loaded (C1), and the call writes one handle.
+    check("find the device", unsafe { sys::cuDeviceGet(&raw mut handle, ordinal) }).map(|()| handle)
 }
 
 fn start() -> Result<u32, CudaError> {
@@ -45,8 +50,8 @@ fn start() -> Result<u32, CudaError> {
     // SAFETY: every driver has these calls, and they write only the numbers.
     unsafe {
         match sys::cuInit(0) {
-            CUresult::CUDA_SUCCESS => {}
-            CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
+            Status::SUCCESS => {}
+            Status::NO_DEVICE => return Ok(0),
             refusal => return Err(CudaError::NoDriver(name_of(refusal))),
         }
         check("give its version", sys::cuDriverGetVersion(&raw mut version))?;
@@ -62,31 +67,27 @@ fn start() -> Result<u32, CudaError> {
     Ok(count.unsigned_abs())
 }
 
-pub(super) fn check(action: &'static str, result: CUresult) -> Result<(), CudaError> {
+pub(crate) fn check(action: &'static str, result: Status) -> Result<(), CudaError> {
     match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(CudaError::OutOfMemory(action)),
+        Status::SUCCESS => Ok(()),
+        Status::OUT_OF_MEMORY => Err(CudaError::OutOfMemory(action)),
         _ => Err(CudaError::Failed { action, reason: name_of(result) }),
     }
 }
 
 /// For a query: whether the work has finished.
-pub(crate) fn finished(action: &'static str, result: CUresult) -> Result<bool, CudaError> {
-    if result == CUresult::CUDA_ERROR_NOT_READY {
-        Ok(false)
-    } else {
-        check(action, result).map(|()| true)
-    }
+pub(crate) fn finished(action: &'static str, result: Status) -> Result<bool, CudaError> {
+    if result == Status::NOT_READY { Ok(false) } else { check(action, result).map(|()| true) }
 }
 
-/// Asks the driver for the name, since it also knows codes that are newer than the bindings.
-fn name_of(result: CUresult) -> String {
+/// Asks the driver for the name, since it knows every code that it returns.
+fn name_of(result: Status) -> String {
     let mut name = ptr::null();
     // SAFETY: the driver is loaded, since it gave `result`, and its names are static strings.
     unsafe {
-        if sys::cuGetErrorName(result, &raw mut name) == CUresult::CUDA_SUCCESS && !name.is_null() {
+        if sys::cuGetErrorName(result, &raw mut name) == Status::SUCCESS && !name.is_null() {
             return CStr::from_ptr(name).to_string_lossy().into();
         }
     }
-    format!("error {}", result as u32)
+    format!("error {}", result.0)
 }

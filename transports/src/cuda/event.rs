@@ -4,10 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
-
-use super::Device;
 use super::driver::finished;
+use super::{Device, sys};
 use crate::background::{DeferredDrop, Work};
 use crate::error::CudaError;
 
@@ -18,7 +16,7 @@ use crate::error::CudaError;
 #[derive(Clone)]
 pub struct Event {
     device: &'static Device,
-    handle: sys::CUevent,
+    handle: sys::Handle,
     _owner: Arc<DeferredDrop<Box<dyn Send + Sync>>>,
 }
 
@@ -36,7 +34,7 @@ impl Event {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self, CudaError> {
         let _owner = Arc::new(DeferredDrop::new(Work::Release, Box::new(owner) as _));
-        let event = Self { device, handle: handle.cast(), _owner };
+        let event = Self { device, handle, _owner };
         event.has_happened().map(|_| event)
     }
 

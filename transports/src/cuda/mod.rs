@@ -11,11 +11,13 @@ pub(crate) mod driver;
 mod event;
 mod inventory;
 mod ipc_export;
+mod options;
 mod pinned;
+pub(crate) mod sys;
 
 pub use device::Device;
 pub use event::Event;
-pub use inventory::device_names;
-pub(crate) use ipc_export::HANDLE_BYTES;
+pub use inventory::{current_device, device_names, pci_address};
 pub use ipc_export::IpcExport;
+pub use options::CopyOptions;
 pub(crate) use pinned::Pinned;

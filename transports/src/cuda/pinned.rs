@@ -1,17 +1,14 @@
 //! Host memory that is page-locked, so that a GPU's kernels can reach it.
 
-use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use cudarc::driver::sys;
-
-use super::Device;
+use super::{Device, sys};
 use crate::error::CudaError;
 
 /// A host span that one device can reach.
 pub(crate) struct Pinned {
     pub(crate) device: &'static Device,
-    start: *mut c_void,
+    start: *mut u8,
     /// Where the device's kernels find the span.
     pub(crate) address: u64,
 }
@@ -29,8 +26,8 @@ impl Pinned {
         start: NonNull<u8>,
         len: usize,
     ) -> Result<Self, CudaError> {
-        let start = start.as_ptr().cast();
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let start = start.as_ptr();
+        let flags = sys::HOST_PORTABLE | sys::HOST_DEVICE_MAP;
         // SAFETY: the caller keeps the span mapped until `drop` has unregistered it.
         let register = || unsafe { sys::cuMemHostRegister_v2(start, len, flags) };
         device.call("pin host memory", register)?;

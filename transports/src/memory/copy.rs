@@ -3,8 +3,17 @@
 use std::ops::Range;
 
 use super::kernel::{Cursor, Stores, copy_row, store_fence};
-use super::{Region, Strided};
+use super::{AXES, Place, Region, Strided};
 use crate::TransportError;
+
+/// Which way a copy goes between a pool and dense bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// Out of the pool.
+    Gather,
+    /// Into the pool.
+    Scatter,
+}
 
 /// Appends the windows of `boxes` to `dense`.
 pub fn gather(
@@ -78,6 +87,28 @@ pub fn scatter(
     });
     store_fence();
     result
+}
+
+/// Copies between the windows of `boxes` and the dense bytes at `offset` of another region's first
+/// span. The bytes are visible on return.
+pub(crate) fn copy_dense(
+    direction: Direction,
+    (region, boxes): (&Region, &[Strided<1>]),
+    (buffer, offset): (&Region, usize),
+    stores: Stores,
+) -> Result<(), TransportError> {
+    let len = total_len(boxes);
+    let dense = Strided::new(len, [1; AXES], [Place { offset, ..Place::default() }]);
+    let dense = dense.base(0, buffer)?.wrapping_add(offset);
+    // SAFETY: the dense bytes lie in a live span (M1, M2), which is this copy's alone (M3).
+    unsafe {
+        match direction {
+            Direction::Gather => gather_raw(region, boxes, 0..len, dense),
+            Direction::Scatter => {
+                scatter(std::slice::from_raw_parts(dense, len), region, boxes, stores)
+            }
+        }
+    }
 }
 
 /// Copies each box from its first place to its second. The caller must fence.

@@ -22,8 +22,8 @@ mod strided;
 mod tests;
 
 pub use checksum::{Checksum, add_to_checksum};
-pub(crate) use copy::{check_bounds, gather_raw, list_runs, total_len};
-pub use copy::{gather, scatter};
+pub use copy::{Direction, gather, scatter};
+pub(crate) use copy::{check_bounds, copy_dense, gather_raw, list_runs, total_len};
 pub use copy_pool::CopyPool;
 pub use file::{read_file, write_file};
 pub use kernel::{Stores, prefetch};

@@ -9,7 +9,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::RegionPermit;
 use crate::background::{DeferredDrop, Work};
-use crate::cuda::{Device, IpcExport, Pinned};
+use crate::cuda::{CopyOptions, Device, IpcExport, Pinned};
 use crate::{TransportError, machine};
 
 /// A contiguous range of addresses.
@@ -36,6 +36,7 @@ pub struct Region {
     /// A transport's registration of the spans. It is dropped before the owner.
     registration: DeferredDrop<Box<dyn Any + Send + Sync>>,
     device: Option<&'static Device>,
+    pub(super) copy_options: CopyOptions,
     ipc: Vec<IpcExport>,
     pub(super) pinned: DeferredDrop<OnceLock<Pinned>>,
     _owner: DeferredDrop<Box<dyn Any + Send + Sync>>,
@@ -65,6 +66,7 @@ impl Region {
             queue,
             registration: DeferredDrop::new(queue, Box::new(())),
             device: None,
+            copy_options: CopyOptions::default(),
             ipc: Vec::new(),
             pinned: DeferredDrop::new(queue, OnceLock::new()),
             _owner: DeferredDrop::new(queue, Box::new(owner)),
@@ -100,6 +102,12 @@ impl Region {
 
     pub(super) fn on_device(self, device: &'static Device) -> Self {
         Self { device: Some(device), ..self }
+    }
+
+    /// Says how other threads than the engine's copy to and from a region on a device.
+    #[must_use]
+    pub fn with_copy_options(self, copy_options: CopyOptions) -> Self {
+        Self { copy_options, ..self }
     }
 
     pub(super) fn with_ipc_exports(self, ipc: Vec<IpcExport>) -> Self {
@@ -178,7 +186,8 @@ struct Mapping(Span);
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the whole of our own mapping, and its region is being dropped (M1).
-        let _ = unsafe { mm::munmap(self.0.start.as_ptr().cast(), self.0.len) };
+        // SAFETY: this is the whole of our own mapping, and its region is being dropped (M1). The
+        // call goes through libc, where UCX's registration cache sees it.
+        unsafe { libc::munmap(self.0.start.as_ptr().cast(), self.0.len) };
     }
 }

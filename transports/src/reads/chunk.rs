@@ -18,7 +18,7 @@ pub(super) const SHARE_BYTES: usize = 512 << 10;
 #[derive(Debug)]
 pub struct Chunk {
     pub(super) gate: Arc<Gate>,
-    has_checksums: bool,
+    pub(super) has_checksums: bool,
     /// Each is set once its share has been read out of the pool, or into it.
     sums: Box<[OnceLock<Checksum>]>,
     error: OnceLock<TransportError>,
@@ -29,7 +29,7 @@ pub struct Chunk {
 /// Dropping it counts it as finished, whether or not its bytes have moved.
 pub(super) struct Share {
     pub(super) chunk: Arc<Chunk>,
-    index: usize,
+    pub(super) index: usize,
     pub(super) boxes: Vec<Strided<1>>,
 }
 
@@ -39,7 +39,14 @@ impl Chunk {
         boxes: &[Strided<1>],
         has_checksums: bool,
     ) -> (Arc<Self>, Vec<Share>) {
-        let parts = split(boxes, SHARE_BYTES);
+        Self::of_parts(gate, split(boxes, SHARE_BYTES), has_checksums)
+    }
+
+    pub(super) fn of_parts(
+        gate: &Arc<Gate>,
+        parts: Vec<Vec<Strided<1>>>,
+        has_checksums: bool,
+    ) -> (Arc<Self>, Vec<Share>) {
         let chunk = Arc::new(Self {
             gate: Arc::clone(gate),
             has_checksums,
@@ -53,15 +60,21 @@ impl Chunk {
         (chunk, shares)
     }
 
+    /// Whether its leg is still running.
+    pub fn is_wanted(&self) -> bool {
+        self.gate.is_open()
+    }
+
     /// Whether every thread is done with the chunk.
     pub fn is_finished(&self) -> bool {
         self.unfinished.load(Acquire) == 0
     }
 
-    /// Resolves once the chunk [`is_finished`](Self::is_finished). One task may wait.
+    /// Resolves once the chunk [`is_finished`](Self::is_finished).
     pub async fn finished(self: Arc<Self>) {
-        while !self.is_finished() {
-            self.finished.notified().await;
+        let notified = self.finished.notified();
+        if !self.is_finished() {
+            notified.await;
         }
     }
 
@@ -83,8 +96,13 @@ impl Share {
         if self.chunk.has_checksums {
             crate::memory::add_to_checksum(&mut sum, region, &self.boxes)?;
         }
-        self.chunk.sums[self.index].get_or_init(|| sum);
+        self.note_summed(sum);
         Ok(())
+    }
+
+    /// Counts the share as read by a kernel, which has summed it if that is wanted.
+    pub(super) fn note_summed(&self, sum: Checksum) {
+        self.chunk.sums[self.index].get_or_init(|| sum);
     }
 
     pub(super) fn fail(&self, error: TransportError) {
@@ -95,7 +113,7 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         if self.chunk.unfinished.fetch_sub(1, AcqRel) == 1 {
-            self.chunk.finished.notify_one();
+            self.chunk.finished.notify_waiters();
         }
     }
 }

@@ -35,6 +35,14 @@ impl Gate {
         is_empty
     }
 
+    /// Closes a source's gate, and waits until no thread is inside. A thread is in there only to copy
+    /// or sum one share, and never waits there (S4).
+    pub fn close_now(&self) {
+        while !self.close() {
+            std::thread::yield_now();
+        }
+    }
+
     /// Closes the gate, and resolves once no thread is inside.
     pub async fn emptied(self: Arc<Self>) {
         while !self.close() {
@@ -44,18 +52,39 @@ impl Gate {
 
     /// Calls `work`, unless the gate has closed.
     pub(super) fn enter<T>(&self, work: impl FnOnce(&Region) -> T) -> Option<T> {
+        self.hold().map(|inside| work(&inside.region))
+    }
+
+    /// Stays inside until the result is dropped, unless the gate has closed.
+    pub(super) fn hold(&self) -> Option<Inside<'_>> {
         let mut state = self.lock();
         let region = Arc::clone(state.region.as_ref()?);
         state.inside += 1;
-        drop(state);
-        // The region goes first, so that this thread is never the one that frees a pool.
-        let inside = (region, Leave(self));
-        Some(work(&inside.0))
+        Some(Inside { region, _leave: Leave(self) })
+    }
+
+    /// The region of an open gate, if it is on a GPU.
+    ///
+    /// A kernel that only reads it need not be inside, so a stalled GPU does not hold up a source.
+    /// A source confirms nothing that was read after it closed the gate (S4).
+    pub(super) fn device_region(&self) -> Option<Arc<Region>> {
+        self.lock().region.as_ref().filter(|region| region.device().is_some()).cloned()
+    }
+
+    /// Whether threads are still let in.
+    pub(super) fn is_open(&self) -> bool {
+        self.lock().region.is_some()
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+pub(super) struct Inside<'a> {
+    /// It is dropped first, so that this thread is never the one that frees a pool.
+    pub(super) region: Arc<Region>,
+    _leave: Leave<'a>,
 }
 
 struct Leave<'a>(&'a Gate);

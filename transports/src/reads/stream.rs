@@ -14,11 +14,14 @@ use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::Notify;
 
 use super::Gate;
-use super::chunk::{Chunk, Share};
+use super::chunk::{Chunk, SHARE_BYTES, Share};
 use super::vectors::Vectors;
 use super::workers::Workers;
 use crate::TransportError;
-use crate::memory::{AXES, Place, Stores, Strided, gather, list_runs, scatter, total_len};
+use crate::memory::cuda::{PinnedBuffer, STAGED_BYTES};
+use crate::memory::{
+    self, AXES, Place, Region, Stores, Strided, gather, list_runs, scatter, total_len,
+};
 
 /// With more runs than this in a share, a copy of ours beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
@@ -63,7 +66,7 @@ impl Streams {
         }
     }
 
-    /// The shares that have yet to be sent.
+    /// The shares, or for a GPU the batches of them, that have yet to be sent.
     pub fn unsent(&self) -> usize {
         self.streams.iter().map(|stream| stream.workers[Direction::Send as usize].queued()).sum()
     }
@@ -97,23 +100,46 @@ impl Streams {
         direction: Direction,
         (chunk, shares): (Arc<Chunk>, Vec<Share>),
     ) -> Result<Arc<Chunk>, TransportError> {
+        // One launch serves as many of a stream's shares as fit a pinned buffer.
+        let most =
+            if chunk.gate.device_region().is_some() { STAGED_BYTES / SHARE_BYTES } else { 1 };
+        let (next, count) = (&self.next[direction as usize], self.streams.len());
+        let mut batches = Vec::from_iter(self.streams.iter().map(|_| Vec::new()));
         for share in shares {
-            let next = &self.next[direction as usize];
-            let stream = &self.streams[next.replace((next.get() + 1) % self.streams.len())];
-            let (socket, failure) = (Arc::clone(&stream.socket), Arc::clone(&self.failure));
-            stream.workers[direction as usize].push(move |buffer| {
-                let mut out_of_step = OutOfStep(Some((&socket, &failure)));
-                let moved = match direction {
-                    Direction::Send => send(&socket, &share, buffer),
-                    Direction::Receive => receive(&socket, &share, buffer),
-                };
-                match moved {
-                    Ok(()) => out_of_step.0 = None,
-                    Err(error) => share.fail(failure.0.get_or_init(|| error).clone()),
-                }
-            })?;
+            let index = next.replace((next.get() + 1) % count);
+            batches[index].push(share);
+            if batches[index].len() == most {
+                self.queue(direction, index, mem::take(&mut batches[index]))?;
+            }
         }
+        let mut rest = batches.into_iter().enumerate().filter(|(_, batch)| !batch.is_empty());
+        rest.try_for_each(|(index, batch)| self.queue(direction, index, batch))?;
         Ok(chunk)
+    }
+
+    fn queue(
+        &self,
+        direction: Direction,
+        index: usize,
+        shares: Vec<Share>,
+    ) -> Result<(), TransportError> {
+        let Stream { socket, workers } = &self.streams[index];
+        let (socket, failure) = (Arc::clone(socket), Arc::clone(&self.failure));
+        workers[direction as usize].push(move |buffer| {
+            let mut out_of_step = OutOfStep(Some((&socket, &failure)));
+            let moved = match (direction, shares[0].chunk.gate.device_region()) {
+                (Direction::Send, Some(region)) => send_from_device(&socket, &shares, region),
+                (Direction::Receive, Some(region)) => receive_on_device(&socket, &shares, region),
+                (Direction::Send, None) => {
+                    shares.iter().try_for_each(|it| send(&socket, it, buffer))
+                }
+                (_, None) => shares.iter().try_for_each(|it| receive(&socket, it, buffer)),
+            };
+            match moved {
+                Ok(()) => out_of_step.0 = None,
+                Err(error) => shares[0].fail(failure.0.get_or_init(|| error).clone()),
+            }
+        })
     }
 }
 
@@ -173,6 +199,49 @@ fn receive(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<()
         share.note_read(region)
     });
     placed.unwrap_or(Ok(()))
+}
+
+/// A failed gather closes the stream, since the target would take any bytes in its place for good.
+fn send_from_device(
+    socket: &TcpStream,
+    shares: &[Share],
+    region: Arc<Region>,
+) -> Result<(), TransportError> {
+    let mut pinned = PinnedBuffer::for_region(&region)?;
+    copy_pinned(&mut pinned, memory::Direction::Gather, &region, shares)?;
+    drop(region);
+    move_buffer(socket, Direction::Send, bytes_of(&mut pinned, shares))
+}
+
+fn receive_on_device(
+    socket: &TcpStream,
+    shares: &[Share],
+    region: Arc<Region>,
+) -> Result<(), TransportError> {
+    let mut pinned = PinnedBuffer::for_region(&region)?;
+    drop(region);
+    move_buffer(socket, Direction::Receive, bytes_of(&mut pinned, shares))?;
+    let scatter = |region: &_| copy_pinned(&mut pinned, memory::Direction::Scatter, region, shares);
+    if let Some(Err(error)) = shares[0].chunk.gate.enter(scatter) {
+        shares[0].fail(error);
+    }
+    Ok(())
+}
+
+fn copy_pinned(
+    pinned: &mut PinnedBuffer,
+    direction: memory::Direction,
+    region: &Region,
+    shares: &[Share],
+) -> Result<(), TransportError> {
+    let (parts, summed) = (shares.iter().map(|it| &*it.boxes), shares[0].chunk.has_checksums);
+    let mut sums = pinned.copy(direction, region, parts, summed)?.into_iter();
+    shares.iter().for_each(|share| share.note_summed(sums.next().unwrap_or_default()));
+    Ok(())
+}
+
+fn bytes_of<'a>(pinned: &'a mut PinnedBuffer, shares: &[Share]) -> &'a mut [u8] {
+    &mut pinned.bytes()[..shares.iter().map(|share| total_len(&share.boxes)).sum()]
 }
 
 /// Moves `runs` of the share's pool until its gate closes, and returns the bytes that are left.
@@ -255,7 +324,7 @@ mod tests {
     use std::net::TcpListener;
 
     use super::*;
-    use crate::memory::{Region, RegionPermit};
+    use crate::memory::RegionPermit;
 
     const LEN: usize = 5 << 18;
 

@@ -11,13 +11,21 @@ use super::library::{Library, printed};
 use super::settings::Settings;
 use super::{AbsentDevices, Inventory, devices, resource_check};
 use crate::TransportError;
-use crate::cuda::Device;
 
 /// The API version of the headers that the bindings came from.
 const API_VERSION: (u32, u32) = (1, 13);
 
 /// Before this version, UCX's default put is for host memory only.
 pub(super) const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
+
+/// The network devices for a context to use.
+#[derive(Debug, Clone, Default)]
+pub struct NetDevices {
+    /// The user's list, which takes the place of `UCX_NET_DEVICES`.
+    pub named: Option<String>,
+    /// The RDMA ports to use if the user has named none. All are used if this is empty.
+    pub nearest: Vec<String>,
+}
 
 /// One engine's UCX. Pools that it allocated keep it alive.
 pub struct Context {
@@ -36,18 +44,34 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Loads UCX and starts it. Unless `devices` are named, over TCP it uses only the interface
+    /// Loads UCX and starts it. Unless devices are named, over TCP it uses only the interface
     /// that has `listen`.
-    pub fn new(listen: IpAddr, devices: Option<String>) -> Result<Arc<Self>, TransportError> {
+    pub fn new(
+        listen: IpAddr,
+        NetDevices { named, nearest }: NetDevices,
+    ) -> Result<Arc<Self>, TransportError> {
         // UCX aborts if it runs out of descriptors as it starts.
         resource_check::check_descriptors()?;
         let library = Library::get()?;
-        let mut settings =
-            Settings::from_environment(library.version, devices::for_address(listen));
-        settings.overrides.extend(devices.clone().map(|named| ("NET_DEVICES".into(), named)));
-        let started = Self::start(library, settings);
+        let start = |nearest: &[String]| {
+            let devices = devices::for_address(listen, nearest);
+            let mut settings = Settings::from_environment(library.version, devices, nearest.len());
+            settings.overrides.extend(named.clone().map(|named| ("NET_DEVICES".into(), named)));
+            match Self::start(library, settings.clone())? {
+                // Such puts are copies on a stream, which closing their endpoint does not stop (S3).
+                context if context.has_rdma() && context.inventory.has(&["cuda_ipc"]) => {
+                    Self::start(library, Settings { without_cuda_ipc: true, ..settings })
+                }
+                context => Ok(context),
+            }
+        };
+        let mut started = start(&nearest);
+        // A container may list adapters that it has not been given.
+        if !nearest.is_empty() && !started.as_ref().is_ok_and(Self::has_rdma) {
+            started = start(&[]);
+        }
         let known = started.as_ref().map(|context| context.inventory.devices_of(&[""]));
-        let absent = AbsentDevices::find(devices.as_deref(), &known.unwrap_or_default());
+        let absent = AbsentDevices::find(named.as_deref(), &known.unwrap_or_default());
         if let Some(absent) = absent.clone().filter(|absent| absent.all) {
             return Err(absent.into());
         }
@@ -57,7 +81,19 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    fn start(library: &'static Library, mut settings: Settings) -> Result<Self, TransportError> {
+    /// A context for peers on this host, whose workers open no RDMA adapter. `None` where this one's
+    /// open none either, or have no other way to such a peer.
+    pub(crate) fn without_rdma(&self) -> Option<Arc<Self>> {
+        let interfaces = self.inventory.devices_of(&["tcp"]).join(",");
+        (self.has_rdma() && self.inventory.has_shared_memory() && !interfaces.is_empty())
+            .then_some(())?;
+        let mut settings = self.settings.clone();
+        settings.overrides.retain(|(key, _)| key != "NET_DEVICES");
+        settings.overrides.push(("NET_DEVICES".into(), interfaces));
+        Self::start(self.library, settings).ok().map(Arc::new)
+    }
+
+    fn start(library: &'static Library, settings: Settings) -> Result<Self, TransportError> {
         let api = library.api();
         let params = sys::ucp_params_t {
             field_mask: u64::from(
@@ -78,14 +114,15 @@ impl Context {
             let report = printed(|stream| {
                 api.ucp_config_print(config, stream, ptr::null(), sys::UCS_CONFIG_PRINT_CONFIG);
             });
-            settings.adapt_to(&report);
-            let configured = settings.overrides.iter().try_for_each(|(key, value)| {
-                let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
-                let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());
-                // Versions differ in the keys that they know, and only the devices are essential.
-                let taken = library.check("take a setting", status);
-                taken.or_else(|error| if *key == *c"NET_DEVICES" { Err(error) } else { Ok(()) })
-            });
+            let adapted = settings.adapted_to(&report);
+            let configured =
+                settings.overrides.iter().chain(&adapted).try_for_each(|(key, value)| {
+                    let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
+                    let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());
+                    // Versions differ in the keys that they know, and only the devices are essential.
+                    let taken = library.check("take a setting", status);
+                    taken.or_else(|error| if *key == *c"NET_DEVICES" { Err(error) } else { Ok(()) })
+                });
             let (major, minor) = API_VERSION;
             let started = configured.and_then(|()| {
                 let status = api.ucp_init_version(major, minor, &params, config, &raw mut handle);
@@ -122,13 +159,6 @@ impl Context {
     /// Whether this context has an RDMA device.
     pub fn has_rdma(&self) -> bool {
         self.inventory.has(Inventory::RDMA)
-    }
-
-    /// Whether RDMA could put into this device's memory.
-    pub fn can_put_on(&self, device: &Device) -> bool {
-        self.library.version >= PUTS_ON_DEVICES
-            && self.inventory.has(&["cuda_copy"])
-            && device.has_gpudirect()
     }
 
     /// The loaded library's version, such as `1.13.1`.

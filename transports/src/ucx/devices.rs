@@ -5,12 +5,10 @@
 
 use std::ffi::CStr;
 use std::net::IpAddr;
-use std::path::Path;
-use std::{env, fs, ptr};
+use std::{env, ptr};
 
 use crate::error::AbsentDevices;
-
-const RDMA_DEVICES: &str = "/sys/class/infiniband";
+use crate::topology::rdma_ports;
 
 impl AbsentDevices {
     /// UCX only logs this, and goes on without a network. `known` are the devices that it uses.
@@ -48,32 +46,21 @@ impl AbsentDevices {
     }
 }
 
-/// A value for `UCX_NET_DEVICES`, or `None` if `listen` names no interface, as 0.0.0.0 does.
-pub(super) fn for_address(listen: IpAddr) -> Option<String> {
+/// A value for `UCX_NET_DEVICES`, or `None` to let UCX use all. `nearest` are the RDMA ports to use,
+/// unless it is empty.
+pub(super) fn for_address(listen: IpAddr, nearest: &[String]) -> Option<String> {
     if listen.to_canonical().is_loopback() {
         return Some("lo".into());
     }
-    let mut devices = rdma_ports();
-    devices.push(interface_with(listen.to_canonical())?);
-    Some(devices.join(","))
-}
-
-/// The active RDMA ports, as UCX names them.
-pub fn rdma_ports() -> Vec<String> {
-    let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut active = Vec::new();
-    for device in list(Path::new(RDMA_DEVICES)) {
-        for port in list(&device.path().join("ports")) {
-            if fs::read_to_string(port.path().join("state")).is_ok_and(|it| it.contains("ACTIVE")) {
-                active.push(format!(
-                    "{}:{}",
-                    device.file_name().display(),
-                    port.file_name().display()
-                ));
-            }
-        }
+    let mut devices = if nearest.is_empty() { rdma_ports() } else { nearest.to_vec() };
+    match interface_with(listen.to_canonical()) {
+        Some(interface) => devices.push(interface),
+        None if nearest.is_empty() => return None,
+        None => devices.extend(interfaces(libc::IFF_RUNNING).into_iter().map(|(name, _)| name)),
     }
-    active
+    devices.sort();
+    devices.dedup();
+    Some(devices.join(","))
 }
 
 fn interface_with(wanted: IpAddr) -> Option<String> {
@@ -118,8 +105,13 @@ mod tests {
     #[test]
     fn an_address_names_its_interface_and_a_wildcard_none() {
         assert_eq!(interface_with([127, 0, 0, 1].into()).as_deref(), Some("lo"));
-        assert_eq!(for_address([127, 0, 0, 2].into()).as_deref(), Some("lo"));
-        assert_eq!(for_address([0; 4].into()), None);
+        assert_eq!(for_address([127, 0, 0, 2].into(), &[]).as_deref(), Some("lo"));
+        assert_eq!(for_address([0; 4].into(), &[]), None);
+        let near = for_address([0; 4].into(), &["mlx5_3:1".into()]).unwrap();
+        assert!(
+            ["lo", "mlx5_3:1"].iter().all(|it| near.split(',').any(|name| name == *it)),
+            "{near}"
+        );
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! A UCX endpoint.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::ptr;
 use std::rc::Rc;
 
@@ -27,10 +28,19 @@ pub(super) struct Endpoint {
 pub(super) struct Route {
     /// The transport and device of the active-message lane.
     pub(super) name: String,
-    pub(super) puts_take_rdma: bool,
+    /// How many adapters' ports a put may take. It is 0 unless puts take RDMA.
+    pub(super) rails: usize,
+    /// Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
+    pub(super) is_reliable: bool,
+    /// EFA's transport cannot wake a sleeping worker.
+    pub(super) raises_events: bool,
 }
 
 impl Route {
+    pub(super) fn puts_take_rdma(&self) -> bool {
+        self.rails > 0
+    }
+
     pub(super) fn is_over_tcp(&self) -> bool {
         self.name.starts_with("tcp/")
     }
@@ -66,8 +76,9 @@ impl Endpoint {
         // SAFETY: the endpoint is live (U3), and the stream is open during the call.
         let report = printed(|stream| unsafe { library.api().ucp_ep_print_info(handle, stream) });
         let route = read_report(&report);
-        worker.has_rdma.update(|has| has || route.puts_take_rdma);
-        let puts_in_background = Cell::new(route.puts_take_rdma);
+        worker.has_rdma.update(|has| has || route.puts_take_rdma());
+        worker.raises_events.update(|raises| raises && route.raises_events);
+        let puts_in_background = Cell::new(route.puts_take_rdma());
         Ok(Self { worker: Rc::clone(worker), handle, route, puts_in_background })
     }
 
@@ -112,14 +123,21 @@ impl Drop for Endpoint {
 /// Parses `ucp_ep_print_info`, the only place where UCX 1.13 reports an endpoint's transports.
 fn read_report(report: &str) -> Route {
     let route = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
-    // Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
-    let carries_puts = |transports: &[&str]| {
-        let mut lanes = lanes_for(report, |role| role.starts_with("rma"));
-        lanes.any(|lane| transports.iter().any(|name| lane.starts_with(name)))
-    };
-    let puts_take_rdma = carries_puts(&["rc_"]) && !carries_puts(&["dc_", "gga_", "srd/"]);
+    let is_one_of =
+        |lane: &str, transports: &[&str]| transports.iter().any(|it| lane.starts_with(it));
     // On one host, shared memory beats a trip through the adapter.
-    Route { name: route.into(), puts_take_rdma: puts_take_rdma && !route.ends_with("/memory") }
+    let for_puts: Vec<_> = lanes_for(report, |role| role.starts_with("rma"))
+        .filter(|lane| {
+            is_one_of(lane, &["rc_", "dc_", "gga_", "srd/"]) && !route.ends_with("/memory")
+        })
+        .collect();
+    let ports: BTreeSet<_> = for_puts.iter().filter_map(|lane| lane.split('/').nth(1)).collect();
+    Route {
+        name: route.into(),
+        rails: ports.len(),
+        is_reliable: !ports.is_empty() && for_puts.iter().all(|lane| is_one_of(lane, &["rc_"])),
+        raises_events: lanes_for(report, |_| true).all(|lane| !is_one_of(lane, &["srd/"])),
+    }
 }
 
 fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str> {
@@ -134,7 +152,7 @@ fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str>
 mod tests {
     fn read_report(report: &str) -> (String, bool) {
         let route = super::read_report(report);
-        (route.name, route.puts_take_rdma)
+        (route.name, route.is_reliable)
     }
 
     const TCP: &str = "# lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#1";
@@ -148,5 +166,21 @@ mod tests {
         assert!(!read_report(&format!("{VERBS} am\n{connectionless}")).1);
         assert_eq!(read_report(&format!("{TCP} am")), ("tcp/lo".into(), false));
         assert_eq!(read_report(&format!("{SHARED} am\n{VERBS}")), ("sysv/memory".into(), false));
+    }
+
+    #[test]
+    fn connectionless_rdma_takes_puts_and_efa_raises_no_events() {
+        let facts = |lanes: &[&str]| {
+            let lane = |name| VERBS.replace("rc_verbs/mlx5_0:1", name) + " am\n";
+            let route = super::read_report(&lanes.iter().copied().map(lane).collect::<String>());
+            (route.rails, route.is_reliable, route.raises_events)
+        };
+        assert_eq!(
+            facts(&["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_1:1"]),
+            (2, true, true)
+        );
+        assert_eq!(facts(&["dc_mlx5/mlx5_0:1"]), (1, false, true));
+        assert_eq!(facts(&["srd/rdmap79s0:1", "srd/rdmap80s0:1"]), (2, false, false));
+        assert_eq!(facts(&["tcp/eth0"]), (0, false, true));
     }
 }

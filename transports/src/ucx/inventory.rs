@@ -2,9 +2,14 @@
 
 use std::fmt;
 
-/// Pairs such as `rc_mlx5` and `mlx5_0:1`, in UCX's order.
+/// What a context may use.
 #[derive(Debug, Default)]
-pub struct Inventory(Vec<(String, String)>);
+pub struct Inventory {
+    /// Pairs such as `rc_mlx5` and `mlx5_0:1`, in UCX's order.
+    resources: Vec<(String, String)>,
+    /// A bit for each memory domain that an RDMA transport uses.
+    pub(super) rdma_domains: u64,
+}
 
 impl Inventory {
     /// How the names of UCX's RDMA transports begin.
@@ -14,14 +19,24 @@ impl Inventory {
     pub(super) fn read(report: &str) -> Self {
         let lines =
             report.lines().filter(|line| line.split_whitespace().nth(1) == Some("resource"));
-        let pairs = lines.filter_map(|line| line.split_whitespace().last()?.split_once('/'));
-        Self(pairs.map(|(transport, device)| (transport.into(), device.into())).collect())
+        let mut inventory = Self::default();
+        for words in lines.map(|line| line.split_whitespace()) {
+            let resource = words.clone().last().and_then(|last| last.split_once('/'));
+            let Some((transport, device)) = resource else { continue };
+            let domain =
+                words.skip_while(|&word| word != "md").nth(1).and_then(|it| it.parse().ok());
+            if Self::RDMA.iter().any(|prefix| transport.starts_with(prefix)) {
+                inventory.rdma_domains |= domain.and_then(|it| 1_u64.checked_shl(it)).unwrap_or(0);
+            }
+            inventory.resources.push((transport.into(), device.into()));
+        }
+        inventory
     }
 
     /// The distinct devices of the transports whose names start with one of these prefixes.
     pub fn devices_of(&self, transports: &[&str]) -> Vec<&str> {
         let mut devices = Vec::new();
-        for (transport, device) in &self.0 {
+        for (transport, device) in &self.resources {
             let wanted = transports.iter().any(|prefix| transport.starts_with(prefix));
             if wanted && !devices.contains(&&**device) {
                 devices.push(device);
@@ -44,7 +59,7 @@ impl Inventory {
 impl fmt::Display for Inventory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut transports: Vec<(&str, Vec<&str>)> = Vec::new();
-        for (transport, device) in &self.0 {
+        for (transport, device) in &self.resources {
             match transports.iter_mut().find(|(known, _)| known == transport) {
                 Some((_, devices)) => devices.push(device),
                 None => transports.push((transport, vec![device])),
@@ -75,6 +90,7 @@ mod tests {
         let listed = "tcp (eth0, lo), sysv, rc_verbs (mlx5_0:1), rc_mlx5 (mlx5_0:1)";
         assert_eq!(inventory.to_string(), listed);
         assert_eq!(inventory.devices_of(&["rc_"]), ["mlx5_0:1"]);
+        assert_eq!(inventory.rdma_domains, 1 << 4);
         assert!(inventory.has_shared_memory() && !inventory.has(&["dc_", "cuda"]));
     }
 }

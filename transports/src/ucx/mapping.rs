@@ -143,7 +143,7 @@ mod tests {
     fn a_pool_maps_only_while_its_owner_has_it_and_is_the_process_named() {
         // SAFETY: nothing reads or writes the regions (M3).
         let (permit, pid) = (unsafe { RegionPermit::new() }, std::process::id() as i32);
-        let context = Context::new(Ipv4Addr::LOCALHOST.into(), None).unwrap();
+        let context = Context::new(Ipv4Addr::LOCALHOST.into(), Default::default()).unwrap();
         let pool = context.allocate(1 << 16, permit).unwrap();
         let exports = pool.exports();
         assert_eq!(Export::map(&exports, pid, permit).unwrap().spans()[0].len, 1 << 16);

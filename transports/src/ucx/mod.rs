@@ -28,6 +28,7 @@ mod one_sided;
 mod packed_key;
 mod path_monitor;
 mod put;
+mod read_back;
 mod registration;
 mod remote_key;
 mod requests;
@@ -37,8 +38,7 @@ mod settings;
 mod worker;
 mod worker_handle;
 
-pub use context::Context;
-pub use devices::rdma_ports;
+pub use context::{Context, NetDevices};
 use envelope::Envelope;
 pub use inventory::Inventory;
 pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};
@@ -48,3 +48,4 @@ pub use registration::Export;
 pub(crate) use worker::Worker;
 
 pub use crate::error::AbsentDevices;
+pub use crate::topology::rdma_ports;

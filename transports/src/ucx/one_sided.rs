@@ -45,13 +45,18 @@ pub struct OneSided(Rc<Sender>);
 impl OneSided {
     /// Whether puts take RDMA. Elsewhere they are emulated, more slowly than chunks travel.
     pub fn has_rdma(&self) -> bool {
-        self.0.endpoint.route.puts_take_rdma
+        self.0.endpoint.route.puts_take_rdma()
+    }
+
+    /// Whether puts take RDMA over a connection, which they need to go straight into a pool (S3).
+    pub fn has_reliable_rdma(&self) -> bool {
+        self.0.endpoint.route.is_reliable
     }
 
     /// Whether closing this link is known to stop the peer's puts (S3). UCX pairs two workers'
     /// endpoints by counting them, so a handshake that was cut short can leave them crossed.
     pub fn closing_stops_puts(&self) -> bool {
-        !self.has_rdma() || self.0.inbox.is_paired()
+        !self.has_reliable_rdma() || self.0.inbox.is_paired()
     }
 
     /// Whether this end's UCX may use shared memory.
@@ -59,24 +64,29 @@ impl OneSided {
         self.0.endpoint.worker.context.inventory().has_shared_memory()
     }
 
-    /// Gets ready to put into a region, which this process may have `mapped`. The next message
-    /// lets the peer check the pairing.
+    /// Gets ready to put into a pool, which this process may have `mapped`. The next message lets
+    /// the peer check the pairing.
     pub fn attach(
         &self,
         exports: &[Export],
         mapped: Option<Arc<Region>>,
-        on_device: bool,
     ) -> Result<RemoteRegion, TransportError> {
         let is_system_v = |it: &Export| matches!(it.segment(), Some((Segment::SystemV(_), _)));
         let path = match (exports.iter().all(is_system_v), mapped) {
-            _ if self.has_rdma() => PutPath::Rdma,
-            _ if on_device && self.is_over_tcp() => return Err(TransportError::OutOfReach),
-            _ if on_device => PutPath::BetweenDevices,
+            _ if self.has_reliable_rdma() => PutPath::Rdma,
             (true, Some(mapped)) if !self.is_over_tcp() => PutPath::SharedMemory(mapped),
             _ => PutPath::Emulated,
         };
-        self.0.announce_pairing.update(|pending| pending || self.has_rdma());
+        self.0.announce_pairing.update(|pending| pending || self.has_reliable_rdma());
         RemoteRegion::attach(&self.0.endpoint, exports, path)
+    }
+
+    /// Gets ready to put into a ring. A late put does no harm there, so any RDMA will do.
+    pub fn attach_ring(&self, exports: &[Export]) -> Result<RemoteRegion, TransportError> {
+        let path = if self.has_rdma() { PutPath::Rdma } else { PutPath::Emulated };
+        let mut ring = RemoteRegion::attach(&self.0.endpoint, exports, path)?;
+        ring.is_ring = true;
+        Ok(ring)
     }
 
     /// Whether messages go through a socket, in which case no lane may bypass it through shared

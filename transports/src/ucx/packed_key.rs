@@ -28,9 +28,14 @@ pub(super) enum Segment {
     File(PathBuf),
 }
 
+/// The memory domains that have registered the key's memory, as a bitmap.
+pub(super) fn domains(key: &[u8]) -> Option<u64> {
+    key.first_chunk().copied().map(u64::from_ne_bytes)
+}
+
 /// The segment that begins at `address` in the peer, and the key without its entry.
 pub(super) fn split(key: &[u8], address: u64) -> Option<(Segment, Vec<u8>)> {
-    let (domains, mut start) = (u64::from_ne_bytes(*key.first_chunk()?), HEADER_BYTES);
+    let (domains, mut start) = (domains(key)?, HEADER_BYTES);
     for domain in (0..u64::BITS).map(|bit| 1 << bit).filter(|domain| domains & domain != 0) {
         let end = start + 1 + usize::from(*key.get(start)?);
         if let Some(segment) = read_entry(key.get(start + 1..end)?, address) {

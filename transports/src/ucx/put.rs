@@ -9,19 +9,22 @@ use tokio::sync::oneshot;
 
 use super::Export;
 use super::endpoint::Endpoint;
+use super::read_back::ReadBacks;
 use super::registration::Registration;
-use super::remote_key::RemoteKey;
+use super::remote_key::{RemoteKey, RemoteSpan};
 use super::requests::Operation;
 use crate::TransportError;
 use crate::memory::{Region, Strided};
 
-/// Puts stop being posted while this many bytes, or this many puts, are still being read.
+/// The put lane posts no more while this many bytes, or this many puts, are still being read.
 const WINDOW: (usize, usize) = (4 << 20, 512);
 
 /// A peer's pool, as puts reach it.
 pub struct RemoteRegion {
     spans: Rc<[RemoteSpan]>,
     path: PutPath,
+    /// Puts into a ring are bounded by its buffers, and take no part of the window.
+    pub(super) is_ring: bool,
 }
 
 /// How puts get to a region.
@@ -30,16 +33,7 @@ pub(super) enum PutPath {
     Rdma,
     /// With our own mapping of the segment.
     SharedMemory(Arc<Region>),
-    /// UCX's own CUDA IPC.
-    BetweenDevices,
     Emulated,
-}
-
-struct RemoteSpan {
-    address: u64,
-    len: usize,
-    /// Emulated puts need no key.
-    key: Option<RemoteKey>,
 }
 
 impl RemoteRegion {
@@ -63,21 +57,23 @@ impl RemoteRegion {
                 key,
             })
         };
-        Ok(Self { spans: exports.iter().map(span).collect::<Result<_, _>>()?, path })
+        Ok(Self {
+            spans: exports.iter().map(span).collect::<Result<_, _>>()?,
+            path,
+            is_ring: false,
+        })
     }
 
     /// Whether UCX can write the region without the peer's help.
-    pub(super) fn is_direct(&self) -> bool {
+    pub fn is_direct(&self) -> bool {
         !matches!(self.path, PutPath::Emulated)
     }
 
     /// Whether puts can reach this region from the kind of memory that `region` has.
     pub fn takes_puts_from(&self, region: &Region) -> bool {
-        let known_to_ucx = Registration::of(region, 0).is_some();
-        match (&self.path, region.device()) {
-            (PutPath::Rdma | PutPath::BetweenDevices, Some(_)) => known_to_ucx,
-            (PutPath::BetweenDevices, None) | (_, Some(_)) => false,
-            (_, None) => true,
+        match self.path {
+            PutPath::Rdma => region.is_known_to_rdma(),
+            _ => region.device().is_none(),
         }
     }
 
@@ -125,6 +121,7 @@ pub(super) struct Puts {
     ever_posted: Cell<bool>,
     /// Once set, no flush on this endpoint proves anything.
     failed: Cell<bool>,
+    pub(super) read_backs: Rc<ReadBacks>,
 }
 
 /// Everything that UCX may read until it completes a put (U4).
@@ -148,16 +145,22 @@ impl Puts {
         let Run { spans, offsets, len } = *run;
         let library = endpoint.worker.library();
         let key = to.spans[spans[1]].key.as_ref().ok_or(TransportError::OutOfReach)?.handle;
+        if let PutPath::Rdma = to.path {
+            self.read_backs.note_put(from, &to.spans, (spans[1], offsets[1] + len))?;
+        }
         self.ever_posted.set(true);
         self.open.update(|open| open + 1);
-        self.open_bytes.update(|bytes| bytes + len);
+        let counted = if to.is_ring { 0 } else { len };
+        self.open_bytes.update(|bytes| bytes + counted);
         endpoint.worker.note_activity();
         let _memory = (Arc::clone(from), Rc::clone(&to.spans));
-        let posted = Posted { puts: Rc::clone(self), len, _memory };
+        let posted = Posted { puts: Rc::clone(self), len: counted, _memory };
         // SAFETY: `RemoteRegion::runs` found the run inside both spans (M2), and `posted` keeps the
         // memory and the key (U4).
         let finished = unsafe {
             endpoint.worker.requests.post(posted, |_, mut params| {
+                // Without this, UCX picks a protocol for one put's latency, and copies short ones.
+                params.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_MULTI_SEND;
                 if let Some(registration) = Registration::of(from, spans[0]) {
                     params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
                     params.memh = registration.handle;
@@ -181,7 +184,7 @@ impl Puts {
         library.check("put", status)
     }
 
-    /// Tells `done` whether every put posted so far has landed (S2).
+    /// Tells `done` whether the peer has acknowledged every put posted so far.
     pub(super) fn flush(self: &Rc<Self>, endpoint: &Endpoint, done: oneshot::Sender<bool>) {
         let (worker, flush) = (&endpoint.worker, Flush { puts: Rc::clone(self), done });
         if !self.ever_posted.get() {

@@ -9,10 +9,15 @@ use serde::{Deserialize, Serialize};
 
 use super::context::PUTS_ON_DEVICES;
 use super::packed_key::{self, Segment};
-use super::{Context, Envelope, devices};
+use super::{Context, Envelope};
 use crate::TransportError;
+use crate::cuda::Device;
 use crate::machine::{self, SharedMemory, Size};
 use crate::memory::{Region, RegionPermit, Span, check_available_memory};
+use crate::topology;
+
+/// The size of the buffer that puts are read back into.
+pub(super) const READ_BACK_BYTES: usize = 256 << 10;
 
 /// What a peer needs to map one span of a region, or to put into it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,40 +47,83 @@ impl Context {
         if self.inventory().has_shared_memory() && !export.is_shared_memory() {
             warn_of_private_pool(len);
         }
+        let spans = vec![Arc::new((registration, export))];
+        let registrations = Registrations { spans, read_back: self.read_back_buffer(None)? };
         // SAFETY: the memory is ours alone until `registration` drops (M1, M3). UCX's last resort is
         // the heap, whose bytes are not zeroed.
         unsafe {
             span.start.write_bytes(0, len);
-            Ok(Region::new(vec![span], ())
-                .registered(Registrations(vec![Arc::new((registration, export))])))
+            Ok(Region::new(vec![span], ()).registered(registrations))
         }
     }
 
     /// Lets puts read and write a region. With RDMA this pins its pages, which takes a while.
     ///
-    /// A region on a device stays unregistered unless UCX itself finds that it is device memory. If
-    /// UCX mistook it for host memory, the first put would crash.
+    /// A region on a device stays unregistered unless the result shows that an adapter reaches it.
+    /// Otherwise UCX would emulate puts, or take the memory for the host's, and either can crash.
     pub fn register(self: &Arc<Self>, region: Region) -> Result<Region, TransportError> {
+        let register = || {
+            let spans = self.register_spans(&region)?;
+            Ok::<_, TransportError>(Registrations {
+                spans,
+                read_back: self.read_back_buffer(region.device())?,
+            })
+        };
+        let registrations = match region.device() {
+            None => register()?,
+            Some(_) if self.library.version < PUTS_ON_DEVICES || !self.has_rdma() => {
+                return Ok(region);
+            }
+            Some(device) => device.within(register)?.unwrap_or_default(),
+        };
+        Ok(region.registered(registrations))
+    }
+
+    /// Whether RDMA could put into this device's memory. It tries with a small allocation.
+    pub fn can_put_on(self: &Arc<Self>, device: &'static Device) -> bool {
+        self.library.version >= PUTS_ON_DEVICES
+            && device.within(|| matches!(self.read_back_buffer(Some(device)), Ok(Some(_))))
+                == Ok(true)
+    }
+
+    fn register_spans(
+        self: &Arc<Self>,
+        region: &Region,
+    ) -> Result<Vec<Registered>, TransportError> {
         let register = |span: &Span| {
             let (registration, _, export) = Registration::new(self, Some(span.start), span.len)?;
-            Ok(Arc::new((registration, export)))
+            let is_reached = region.device().is_none()
+                || (registration.is_on_device() && self.rdma_reaches(&export));
+            is_reached.then(|| Arc::new((registration, export))).ok_or(TransportError::OutOfReach)
         };
-        let register_all =
-            || region.spans().iter().map(register).collect::<Result<Vec<_>, TransportError>>();
-        let registrations = match region.device() {
-            None => register_all()?,
-            Some(_) if self.library.version < PUTS_ON_DEVICES => Vec::new(),
-            // UCX would emulate the puts, and crash the target if the source died.
-            Some(device) if !devices::rdma_ports().is_empty() && !device.has_gpudirect() => {
-                Vec::new()
-            }
-            Some(device) => {
-                let seen =
-                    |all: &Vec<Arc<(Registration, _)>>| all.iter().all(|one| one.0.is_on_device());
-                device.within(register_all)?.ok().filter(seen).unwrap_or_default()
-            }
+        region.spans().iter().map(register).collect()
+    }
+
+    /// UCX reports success if any of its transports took the memory, so only the key tells.
+    fn rdma_reaches(&self, export: &Export) -> bool {
+        let domains = export.key.open().ok().and_then(packed_key::domains);
+        domains.unwrap_or(0) & self.inventory().rdma_domains != 0
+    }
+
+    /// It is in the same kind of memory as the region that it serves, so that UCX picks the same
+    /// adapters for both. `None` without RDMA.
+    fn read_back_buffer(
+        self: &Arc<Self>,
+        device: Option<&'static Device>,
+    ) -> Result<Option<Arc<Region>>, TransportError> {
+        if !self.has_rdma() {
+            return Ok(None);
+        }
+        // SAFETY: adapters write the buffer, and nothing reads it (M3).
+        let permit = unsafe { RegionPermit::new() };
+        let buffer = match device {
+            Some(device) => device.allocate(READ_BACK_BYTES, permit)?,
+            None => Region::private(READ_BACK_BYTES, permit)?,
         };
-        Ok(region.registered(Registrations(registrations)))
+        let spans = self.register_spans(&buffer)?;
+        let is_reached = spans.iter().all(|span| self.rdma_reaches(&span.1));
+        Ok(is_reached
+            .then(|| Arc::new(buffer.registered(Registrations { spans, read_back: None }))))
     }
 }
 
@@ -89,8 +137,15 @@ fn warn_of_private_pool(len: usize) {
     );
 }
 
-/// A region's registrations, one for each span.
-struct Registrations(Vec<Arc<(Registration, Export)>>);
+type Registered = Arc<(Registration, Export)>;
+
+/// A region's registrations.
+#[derive(Default)]
+struct Registrations {
+    /// One for each span.
+    spans: Vec<Registered>,
+    read_back: Option<Arc<Region>>,
+}
 
 impl Region {
     /// A region of all the spans of `parts`, which peers reach as they would reach those.
@@ -100,15 +155,30 @@ impl Region {
     pub unsafe fn joined(parts: Vec<Arc<Self>>, owner: impl std::any::Any + Send + Sync) -> Self {
         let spans = parts.iter().flat_map(|part| part.spans()).copied().collect();
         let registered = parts.iter().filter_map(|part| part.registration::<Registrations>());
-        let registrations = Registrations(registered.flat_map(|all| all.0.clone()).collect());
+        let read_back = registered.clone().find_map(|all| all.read_back.clone());
+        let registrations = Registrations {
+            spans: registered.flat_map(|all| all.spans.clone()).collect(),
+            read_back,
+        };
         // SAFETY: the parts keep their spans alive (M1), and the caller vouches for M3.
         unsafe { Self::of_caller(spans, (owner, parts)) }.registered(registrations)
     }
 
     /// What a peer needs to reach each span, if UCX knows the region.
     pub fn exports(&self) -> Vec<Export> {
-        let registrations = self.registration::<Registrations>().into_iter().flat_map(|all| &all.0);
+        let registrations =
+            self.registration::<Registrations>().into_iter().flat_map(|all| &all.spans);
         registrations.map(|one| one.1.clone()).collect()
+    }
+
+    /// Whether an RDMA adapter can read and write the region.
+    pub fn is_known_to_rdma(&self) -> bool {
+        self.read_back_buffer().is_some()
+    }
+
+    /// Where to read back the puts that came out of this region.
+    pub(super) fn read_back_buffer(&self) -> Option<&Arc<Self>> {
+        self.registration::<Registrations>()?.read_back.as_ref()
     }
 }
 
@@ -126,7 +196,7 @@ unsafe impl Sync for Registration {}
 impl Registration {
     /// The registration of one of a region's spans, if UCX knows the region.
     pub(super) fn of(region: &Region, span: usize) -> Option<&Self> {
-        region.registration::<Registrations>()?.0.get(span).map(|one| &one.0)
+        region.registration::<Registrations>()?.spans.get(span).map(|one| &one.0)
     }
 
     /// Registers `len` bytes at `start`, or has UCX allocate them.
@@ -158,7 +228,7 @@ impl Registration {
         Ok((registration, span, Export { address, len: len as u64, key }))
     }
 
-    pub(super) fn is_on_device(&self) -> bool {
+    fn is_on_device(&self) -> bool {
         let found = self.query(sys::UCP_MEM_ATTR_FIELD_MEM_TYPE);
         found.is_ok_and(|found| found.mem_type == sys::UCS_MEMORY_TYPE_CUDA)
     }
@@ -214,5 +284,5 @@ pub(super) fn check_lockable(context: &Arc<Context>, len: usize) -> Result<(), T
 }
 
 fn rdma_memlock_limit() -> Option<u64> {
-    machine::locked_memory_limit().filter(|_| !devices::rdma_ports().is_empty())
+    machine::locked_memory_limit().filter(|_| !topology::rdma_ports().is_empty())
 }

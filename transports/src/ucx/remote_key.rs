@@ -1,4 +1,4 @@
-//! The key with which an endpoint puts into a peer's memory.
+//! The key with which an endpoint reaches a peer's memory.
 
 use std::ptr;
 use std::rc::Rc;
@@ -11,6 +11,14 @@ use super::packed_key::Segment;
 use super::{Export, Worker};
 use crate::TransportError;
 use crate::memory::Region;
+
+/// One span of a peer's memory.
+pub(super) struct RemoteSpan {
+    pub(super) address: u64,
+    pub(super) len: usize,
+    /// Emulated puts need no key.
+    pub(super) key: Option<RemoteKey>,
+}
 
 /// A peer's key, unpacked.
 ///

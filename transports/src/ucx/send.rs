@@ -25,7 +25,7 @@ use crate::link::{Body, CONGESTED_BYTES, Carrier, MAX_HEADER_BYTES};
 use crate::memory::{
     AXES, Place, Region, Strided, check_bounds, gather, gather_raw, list_runs, total_len,
 };
-use crate::tasks::AbortHandle;
+use crate::tasks::{self, AbortHandle};
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
@@ -231,8 +231,19 @@ impl Carrier for Sender {
         self.unsent.bytes.get()
     }
 
-    fn flush_puts(&self, done: oneshot::Sender<bool>) {
-        self.puts.flush(&self.endpoint, done);
+    fn flush_puts(self: Rc<Self>, done: oneshot::Sender<bool>) {
+        let read_backs = Rc::clone(&self.puts.read_backs);
+        let Some(puts) = read_backs.unconfirmed() else {
+            return self.puts.flush(&self.endpoint, done);
+        };
+        let ((flush, flushed), sender) = (oneshot::channel(), Rc::downgrade(&self));
+        self.puts.flush(&self.endpoint, flush);
+        // The task holds the endpoint only to post, so that closing the link closes it.
+        let post =
+            move || sender.upgrade().map(|sender| sender.puts.read_backs.post(&sender.endpoint));
+        tasks::spawn(async move {
+            done.send(flushed.await == Ok(true) && read_backs.confirm(puts, post).await)
+        });
     }
 }
 

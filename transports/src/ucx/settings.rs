@@ -13,42 +13,52 @@ const TCP_SEGMENT: usize = (448 << 10) + HEADER_RESERVE;
 const TCP_BUFFERS: usize = 32;
 /// UCX accepts larger segments, but keeps a shared-memory message's length in 16 bits.
 const SHARED_SEGMENT: usize = (60 << 10) + HEADER_RESERVE;
-const RAILS: usize = 2;
+/// The adapters that one put takes: this many, or all that are nearest to the GPU, up to the second.
+const RAILS: (usize, usize) = (2, 4);
 const UCX_DEFAULT_SEGMENT: usize = 8 << 10;
 
 const TCP_SIZES: &[&str] = &["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "TX_SEG_SIZE", "RX_SEG_SIZE"];
 const SHARED_SIZES: &[&str] = &["MM_SEG_SIZE", "POSIX_SEG_SIZE", "SYSV_SEG_SIZE", "SEG_SIZE"];
 
 /// Keys for `ucp_config_modify`, and the chunk sizes that fit the resulting segments.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Settings {
+    /// Whether to take UCX's own CUDA IPC out of the transports that are allowed.
+    pub(super) without_cuda_ipc: bool,
     pub(super) overrides: Vec<(String, String)>,
     pub(super) tcp_chunk: usize,
     pub(super) shared_chunk: usize,
 }
 
 impl Settings {
-    pub(super) fn from_environment(version: (u32, u32, u32), devices: Option<String>) -> Self {
-        Self::new(version, devices, &|name| env::var(format!("UCX_{name}")).ok())
+    pub(super) fn from_environment(
+        version: (u32, u32, u32),
+        devices: Option<String>,
+        adapters: usize,
+    ) -> Self {
+        Self::new(version, (devices, adapters), &|name| env::var(format!("UCX_{name}")).ok())
     }
 
-    /// Adds the settings that are edits of UCX's own, which `report` lists as it has read them from
+    /// The settings that are edits of UCX's own, which `report` lists as it has read them from
     /// its defaults, `ucx.conf` and the environment.
-    pub(super) fn adapt_to(&mut self, report: &str) {
+    pub(super) fn adapted_to(&self, report: &str) -> Vec<(String, String)> {
         let value = |name| report.lines().find_map(|line| line.strip_prefix(name));
-        let transports = value("UCX_TLS=").and_then(resource_check::transports);
-        self.overrides.extend(transports.map(|allowed| ("TLS".into(), allowed)));
+        let mut transports = value("UCX_TLS=").and_then(resource_check::transports);
+        if self.without_cuda_ipc {
+            transports = transports.as_deref().or(value("UCX_TLS=")).map(without_cuda_ipc);
+        }
         // `thp` takes each worker's buffers from `posix_memalign`. glibc does not reuse such blocks
         // once they are freed, so every peer that came and went would cost 2 MiB.
         let methods = value("UCX_ALLOC_PRIO=").filter(|_| env::var_os("UCX_ALLOC_PRIO").is_none());
         let kept = methods.map(|all| all.split(',').filter(|&it| it != "thp").collect::<Vec<_>>());
         let kept = kept.filter(|kept| !kept.is_empty());
-        self.overrides.extend(kept.map(|kept| ("ALLOC_PRIO".into(), kept.join(","))));
+        let edits = [("TLS", transports), ("ALLOC_PRIO", kept.map(|kept| kept.join(",")))];
+        edits.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
 
     fn new(
         version: (u32, u32, u32),
-        devices: Option<String>,
+        (devices, adapters): (Option<String>, usize),
         user: &dyn Fn(&str) -> Option<String>,
     ) -> Self {
         let untouched = |names: &[&str]| names.iter().all(|name| user(name).is_none());
@@ -61,7 +71,7 @@ impl Settings {
         }
         // UCX would put through one adapter only, as older versions always do.
         if version >= (1, 14, 0) && untouched(&["MAX_RMA_RAILS"]) {
-            set("MAX_RMA_RAILS", &RAILS);
+            set("MAX_RMA_RAILS", &adapters.clamp(RAILS.0, RAILS.1));
         }
         // The cache in 1.13 keeps 1 MiB of each destroyed worker's buffers for good. Its RDMA
         // transport has a cache of its own.
@@ -107,7 +117,17 @@ impl Settings {
         };
         let tcp_chunk = chunk(TCP_SIZES, TCP_SEGMENT);
         let shared_chunk = chunk(SHARED_SIZES, SHARED_SEGMENT).min(SHARED_SEGMENT - HEADER_RESERVE);
-        Self { overrides, tcp_chunk, shared_chunk }
+        Self { without_cuda_ipc: false, overrides, tcp_chunk, shared_chunk }
+    }
+}
+
+fn without_cuda_ipc(allowed: &str) -> String {
+    let kept = allowed.split(',').filter(|&name| name != "cuda_ipc");
+    match allowed {
+        "all" => "^cuda_ipc".into(),
+        _ if allowed.starts_with('^') => format!("{allowed},cuda_ipc"),
+        _ => Vec::from_iter(kept.map(|name| if name == "cuda" { "cuda_copy" } else { name }))
+            .join(","),
     }
 }
 
@@ -129,7 +149,7 @@ mod tests {
 
     fn with_user(loopback: bool, pairs: &[(&str, &str)]) -> Settings {
         let user = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into());
-        Settings::new((1, 22, 0), loopback.then(|| "lo".into()), &user)
+        Settings::new((1, 22, 0), (loopback.then(|| "lo".into()), 0), &user)
     }
 
     fn sets(settings: &Settings, fragment: &str) -> bool {
@@ -156,6 +176,12 @@ mod tests {
             assert!(sets(&ours, fragment));
             assert!(!sets(&with_user(true, &[(variable, value)]), fragment), "{variable}");
         }
+    }
+
+    #[test]
+    fn cuda_ipc_is_taken_out_of_any_list() {
+        let lists = ["all", "^tcp", "rc,cuda", "rc,cuda_ipc,cuda_copy"].map(without_cuda_ipc);
+        assert_eq!(lists, ["^cuda_ipc", "^tcp,cuda_ipc", "rc,cuda_copy", "rc,cuda_copy"]);
     }
 
     #[test]

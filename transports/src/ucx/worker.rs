@@ -42,6 +42,8 @@ pub(crate) struct Worker {
     pub(super) is_shared: bool,
     /// Whether a peer's puts may reach it by RDMA, so that they stop only with its queue pairs.
     pub(super) has_rdma: Cell<bool>,
+    /// It is cleared for good once an endpoint takes a transport that cannot wake the worker.
+    pub(crate) raises_events: Cell<bool>,
     /// Endpoints to close at the next `progress`: a link may end inside one of UCX's handlers.
     unwanted: RefCell<Vec<sys::ucp_ep_h>>,
     /// Endpoints that are unwanted, or that UCX is still closing.
@@ -99,6 +101,7 @@ impl Worker {
             handlers: Rc::default(),
             is_shared,
             has_rdma: Cell::new(false),
+            raises_events: Cell::new(true),
             unwanted: RefCell::default(),
             closing: watch::Sender::new(0),
             stopped: Cell::new(false),

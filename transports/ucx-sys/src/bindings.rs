@@ -701,6 +701,14 @@ pub struct Ucp {
         rkey: ucp_rkey_h,
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t,
+    pub ucp_get_nbx: unsafe extern "C" fn(
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t,
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_dt_create_generic: unsafe extern "C" fn(
         ops: *const ucp_generic_dt_ops_t,
@@ -763,6 +771,7 @@ impl Ucp {
             unsafe { __library.get(b"ucp_worker_set_am_recv_handler\0") }.map(|sym| *sym)?;
         let ucp_am_send_nbx = unsafe { __library.get(b"ucp_am_send_nbx\0") }.map(|sym| *sym)?;
         let ucp_put_nbx = unsafe { __library.get(b"ucp_put_nbx\0") }.map(|sym| *sym)?;
+        let ucp_get_nbx = unsafe { __library.get(b"ucp_get_nbx\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_dt_create_generic =
             unsafe { __library.get(b"ucp_dt_create_generic\0") }.map(|sym| *sym)?;
@@ -799,6 +808,7 @@ impl Ucp {
             ucp_worker_set_am_recv_handler,
             ucp_am_send_nbx,
             ucp_put_nbx,
+            ucp_get_nbx,
             ucp_request_free,
             ucp_dt_create_generic,
         })
@@ -997,6 +1007,17 @@ impl Ucp {
         param: *const ucp_request_param_t,
     ) -> ucs_status_ptr_t {
         unsafe { (self.ucp_put_nbx)(ep, buffer, count, remote_addr, rkey, param) }
+    }
+    pub unsafe fn ucp_get_nbx(
+        &self,
+        ep: ucp_ep_h,
+        buffer: *mut ::std::os::raw::c_void,
+        count: usize,
+        remote_addr: u64,
+        rkey: ucp_rkey_h,
+        param: *const ucp_request_param_t,
+    ) -> ucs_status_ptr_t {
+        unsafe { (self.ucp_get_nbx)(ep, buffer, count, remote_addr, rkey, param) }
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_request_free)(request) }

@@ -3,8 +3,10 @@
 use std::process::Command;
 use std::{env, thread};
 
-use kvferry_transports::memory::cuda::{Device, Repeated, copy_repeated, download};
-use kvferry_transports::memory::{AXES, Place, Strided};
+use kvferry_transports::memory::cuda::{
+    CopyOptions, Device, PinnedBuffer, Repeated, copy_repeated, download,
+};
+use kvferry_transports::memory::{AXES, Checksum, Direction, Place, Strided, add_to_checksum};
 
 use super::{Coverage, Way, check_seed, region_of, seeds, whole};
 
@@ -22,6 +24,7 @@ fn the_kernel_moves_what_a_naive_copy_would() {
     let ways = [Way::Copy, Way::Pack, Way::Kernel];
     let device = Some(Device::open(0).unwrap());
     check_a_launch_that_outgrows_its_grid(device);
+    (0..40).for_each(|seed| check_sums(device, seed));
     let check_share = |share| -> Coverage {
         let own = seeds().skip(share).step_by(THREADS);
         own.flat_map(|seed| check_seed(seed, device, &ways)).collect()
@@ -39,7 +42,7 @@ fn the_kernel_moves_what_a_naive_copy_would() {
     }
 }
 
-/// No drawn case is large enough for a block to loop, along a box or over its slots.
+/// No drawn case is large enough for a team to loop, along a box or over its slots.
 fn check_a_launch_that_outgrows_its_grid(device: Option<&'static Device>) {
     let (boxes, run, slots) = (Repeated::LIMITS.0, 601, 6);
     let slot_bytes = boxes * run;
@@ -58,6 +61,37 @@ fn check_a_launch_that_outgrows_its_grid(device: Option<&'static Device>) {
     let mut landed = Vec::new();
     download(&to, &whole(bytes.len()), &mut landed).unwrap();
     assert!(landed.chunks(slot_bytes).eq(bytes.chunks(slot_bytes).rev()), "wrong bytes");
+}
+
+/// The kernel's checksums are the host's, at every width and wherever a window is cut.
+fn check_sums(device: Option<&'static Device>, seed: u64) {
+    let (mut rng, width) = (fastrand::Rng::with_seed(seed), WIDTHS[seed as usize % WIDTHS.len()]);
+    let mut bytes = vec![0; 1 << 20];
+    rng.fill(&mut bytes);
+    let options = CopyOptions { sms: Some(rng.u32(1..4)), copy_engines: rng.bool() };
+    let region = region_of(&bytes, device).with_copy_options(options);
+    let mut draw = |index: usize| {
+        let (run, count) = (rng.usize(1..100) * width, rng.usize(1..60));
+        let place = Place { span: 0, offset: index << 17, strides: [0, 0, 0, run + width] };
+        let mut edges = [(); 2].map(|()| rng.usize(..=run * count / width) * width);
+        edges.sort_unstable();
+        Strided { window: edges[0]..edges[1], ..Strided::new(run, [1, 1, 1, count], [place]) }
+    };
+    let boxes = Vec::from_iter((0..8).map(&mut draw));
+    let (parts, mut pinned) =
+        ([&boxes[..3], &[], &boxes[3..]], PinnedBuffer::for_region(&region).unwrap());
+    let expected = parts.map(|part| {
+        let mut sum = Checksum::new();
+        add_to_checksum(&mut sum, &region_of(&bytes, None), part).unwrap();
+        sum.finalize()
+    });
+    for direction in [Direction::Gather, Direction::Scatter] {
+        let sums = pinned.copy(direction, &region, parts, true).unwrap();
+        assert!(
+            sums.into_iter().map(Checksum::finalize).eq(expected),
+            "seed {seed}, {direction:?}"
+        );
+    }
 }
 
 /// The loader reads its search path only when a process starts.

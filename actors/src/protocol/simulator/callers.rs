@@ -7,17 +7,18 @@ use fastrand::Rng;
 use super::Situation;
 use super::state::{Call, Health, Origin, Process, Prompt, SOURCE, TARGET, TIMEOUT, World};
 use crate::Lane;
-use crate::protocol::{Admission, Matcher, PinAnswer, Scheduler};
+use crate::protocol::{Admission, Matcher, PinAnswer, RingBuffers, Scheduler};
 
 impl World {
     pub(super) fn new(seed: u64, tracing: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let (calm, has_provider) = (rng.u32(..10) == 0, rng.u32(..4) == 0);
         let (stages, replicas) = [(1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)][rng.usize(..6)];
-        let lane =
-            |_| [Lane::Packed, Lane::Mapped, Lane::Put, Lane::Put, Lane::Read][rng.usize(..5)];
+        let choices = [Lane::Packed, Lane::Mapped, Lane::Put, Lane::Put, Lane::Read, Lane::Staged];
+        let lane = |_| choices[rng.usize(..choices.len())];
         let lanes: Vec<_> = (0..stages).map(lane).collect();
-        let version = if calm || lanes.contains(&Lane::Read) || rng.u32(..4) > 0 { 2 } else { 1 };
+        let is_new = |lane: &Lane| matches!(lane, Lane::Read | Lane::Staged);
+        let version = if calm || lanes.iter().any(is_new) || rng.u32(..4) > 0 { 2 } else { 1 };
         let prompts = (0..rng.usize(1..=3)).map(|index| {
             let (blocks, wants_state) = (rng.u32(1..=4), rng.u32(..3) == 0);
             let request_id = if calm { index } else { rng.usize(..=index) }.to_string();
@@ -53,6 +54,8 @@ impl World {
             connections: Vec::new(),
             offers: Vec::new(),
             deliveries: Vec::new(),
+            staged: Vec::new(),
+            ring_puts: Vec::new(),
         };
         for (side, size) in [(SOURCE, stages * replicas), (TARGET, world.rng.usize(1..=2))] {
             world.ranks[side] = (0..size).map(|rank| world.spawn(rank)).collect();
@@ -73,6 +76,8 @@ impl World {
             known_dead: false,
             admission: Admission::new(self.max_sessions, TIMEOUT),
             matcher,
+            ring: RingBuffers::new(self.rng.usize(1..=4)),
+            ring_memory: Default::default(),
             scheduler: Scheduler::new(self.epoch),
             queries: Vec::new(),
             aborted: Vec::new(),

@@ -150,7 +150,9 @@ impl World {
         let frame = frame.clone();
         let repeatable = !matches!(
             frame,
-            Frame::Message(Message::RequestInfo(_)) | Frame::Chunk(..) | Frame::Readable(..)
+            Frame::Message(Message::RequestInfo(_) | Message::Buffer { .. })
+                | Frame::Chunk(..)
+                | Frame::Readable(..)
         );
         repeatable.then(|| self.send_frame(connection, side, frame))
     }

@@ -15,6 +15,7 @@ mod reads;
 mod rules;
 mod schedule;
 mod source;
+mod staged;
 mod state;
 mod target;
 
@@ -43,6 +44,10 @@ situations![
     ReadOfReleasedPin,
     ReadOfDeadSource,
     QuarantineOfRead,
+    StagedCommit,
+    BufferLeftEmpty,
+    PutIntoWithheldBuffer,
+    RingReplaced,
     StateCommit,
     StreamedBurst,
     PackedInPlaceOfAnother,

@@ -127,6 +127,8 @@ impl World {
             Message::Read { session, chunks } => {
                 self.feed(process, |it| it.tell_leg(key(session), LegEvent::Read(chunks)))
             }
+            Message::Buffer { chunk, ring, offset } => self.fill(chunk as usize, (ring, offset)),
+            Message::Filled { chunk, filled } => self.take_back(chunk as usize, filled),
             Message::Probe { session, cause } => {
                 if self.feed(process, |matcher| matcher.probe(key(session), cause.clone())) {
                     let (answer, link) =
@@ -187,5 +189,6 @@ impl World {
         for route in routes {
             self.deliveries[route.delivery].mailbox.push_back(TargetInput::PeerLost(route.leg));
         }
+        self.withhold_buffers(connection);
     }
 }

@@ -1,4 +1,4 @@
-//! The read lane: a target's threads read a source's chunks as late as they can.
+//! The read lane, and the last step of the staged one: a target's threads read a source's chunks as late as they can.
 
 use super::Situation;
 use super::memory::cells;
@@ -16,7 +16,9 @@ impl World {
         };
         let state = &mut self.deliveries[delivery];
         if state.machine.begin_reading(leg) {
+            let staged = read.staged;
             state.legs[leg].reads.push_back(read);
+            staged.into_iter().for_each(|chunk| self.want_buffer(chunk));
         }
     }
 
@@ -24,18 +26,22 @@ impl World {
     pub(super) fn read_cell(&mut self, delivery: usize, leg: usize) {
         let state = &mut self.deliveries[delivery].legs[leg];
         let (source, mut read) = (state.source, state.reads.pop_front().expect("it was listed"));
-        if self.is_dead(source) {
+        if self.is_dead(source) && read.staged.is_none() {
             self.deliveries[delivery].legs[leg].reads.clear();
             return self.note(Situation::ReadOfDeadSource, true);
         }
         if let Some(index) = read.cells.next() {
             let blocks = self.prompts[self.deliveries[delivery].prompt].blocks;
             let cell = cells(&read.slice, &self.layers_of(self.stage_of(source)), blocks)[index];
-            let content = self.read(read.offer, cell);
+            let content = match read.staged {
+                Some(chunk) => self.scattered(chunk, read.cells.len()),
+                None => self.read(read.offer, cell),
+            };
             self.note(Situation::ReadOfReleasedPin, !content.pinned);
             self.write(delivery, cell, content);
             return self.deliveries[delivery].legs[leg].reads.push_front(read);
         }
+        read.staged.into_iter().for_each(|chunk| self.free_buffer(chunk));
         let ended = read.ends_slice.then_some(read.slice);
         self.deliveries[delivery].mailbox.push_back(TargetInput::ChunkRead(leg, ended));
     }
@@ -53,8 +59,11 @@ impl World {
 
     /// The gate closes. A thread that is inside goes on with its chunk.
     pub(super) fn stop_reading(&mut self, delivery: usize, leg: usize) {
-        let (inside, state) = (self.rng.usize(..2), &mut self.deliveries[delivery].legs[leg]);
-        state.reads.truncate(inside);
+        let front = self.deliveries[delivery].legs[leg].reads.front();
+        let inside = usize::from(front.is_some_and(|read| self.is_filled(read)) && self.rng.bool());
+        let state = &mut self.deliveries[delivery].legs[leg];
         state.is_stopping_reads = true;
+        let dropped = state.reads.split_off(inside).into_iter().filter_map(|read| read.staged);
+        dropped.for_each(|chunk| self.free_buffer(chunk));
     }
 }

@@ -135,6 +135,7 @@ impl World {
             (Situation::MappedCommit, used(Lane::Mapped)),
             (Situation::PutCommit, used(Lane::Put)),
             (Situation::ReadCommit, used(Lane::Read)),
+            (Situation::StagedCommit, used(Lane::Staged)),
             (Situation::QuarantineOfRead, legs.iter().any(|leg| leg.is_stopping_reads)),
             (Situation::StateCommit, with_state),
             (Situation::Shortfall, *cause == Some(Cause::NotFound) && *blocks > 0),

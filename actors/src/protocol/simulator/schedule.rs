@@ -7,7 +7,7 @@ use super::state::{
 };
 use crate::protocol::{LegEvent, OfferEvent};
 
-/// Each step has the index of the call, process, connection, offer or delivery, and of its side or leg.
+/// Each step has the index of the call, process, connection, offer, delivery or chunk, and of its side or leg.
 #[derive(Debug, Clone, Copy)]
 enum Step {
     Call(usize),
@@ -29,6 +29,9 @@ enum Step {
     Read(usize, usize),
     ReadsStopped(usize, usize),
     Grace(usize),
+    LandInRing,
+    AnswerBuffer(usize),
+    ReplaceRing(usize),
 }
 
 /// How eager each kind of step is in this run, so that some runs starve puts, others mailboxes.
@@ -41,9 +44,13 @@ impl Pace {
             Step::Arrive(_, side) => 1 + side,
             Step::Peer(..) => 3,
             Step::NoticeLoss(_, side) => 4 + side,
-            Step::FinishClosing(..) | Step::DeathKnown(_) => 6,
-            Step::Land(_) | Step::Read(..) | Step::ReadsStopped(..) => 7,
-            Step::Source(_) | Step::Turn(..) | Step::Flush(..) | Step::Vouch(_) => 8,
+            Step::FinishClosing(..) | Step::DeathKnown(_) | Step::ReplaceRing(_) => 6,
+            Step::Land(_) | Step::Read(..) | Step::ReadsStopped(..) | Step::LandInRing => 7,
+            Step::Source(_)
+            | Step::Turn(..)
+            | Step::Flush(..)
+            | Step::Vouch(_)
+            | Step::AnswerBuffer(_) => 8,
             Step::Route(_) | Step::Target(_) | Step::Seek(..) | Step::Grace(_) => 9,
         }]
     }
@@ -136,7 +143,14 @@ impl World {
             allow(process.health == Health::Dead && !process.known_dead, Step::DeathKnown(index));
             allow(self.runs(index) && !process.queries.is_empty(), Step::Answer(index));
             allow(self.runs(index) && !process.scheduler.is_empty(), Step::Turn(index));
+            allow(
+                self.runs(index) && process.ring.replacement_due().is_some(),
+                Step::ReplaceRing(index),
+            );
         }
+        allow(!self.ring_puts.is_empty(), Step::LandInRing);
+        (0..self.staged.len())
+            .for_each(|chunk| allow(self.can_answer(chunk), Step::AnswerBuffer(chunk)));
         for (index, it) in self.connections.iter().enumerate() {
             for (side, end) in it.ends.iter().enumerate().filter(|(_, end)| self.runs(end.process))
             {
@@ -169,7 +183,10 @@ impl World {
         }
         for (index, it) in self.deliveries.iter().enumerate() {
             for (leg, state) in it.legs.iter().enumerate().filter(|_| self.runs(it.process)) {
-                allow(!state.reads.is_empty(), Step::Read(index, leg));
+                allow(
+                    state.reads.front().is_some_and(|read| self.is_filled(read)),
+                    Step::Read(index, leg),
+                );
                 allow(
                     state.is_stopping_reads && state.reads.is_empty(),
                     Step::ReadsStopped(index, leg),
@@ -246,6 +263,9 @@ impl World {
                 self.deliveries[delivery].legs[leg].is_stopping_reads = false;
                 self.run_target(delivery, TargetInput::ReadsStopped(leg));
             }
+            Step::LandInRing => self.land_in_ring(),
+            Step::AnswerBuffer(chunk) => self.answer(chunk),
+            Step::ReplaceRing(target) => self.replace_ring(target),
             Step::Grace(delivery) => {
                 self.deliveries[delivery].grace_set = false;
                 self.run_target(delivery, TargetInput::GraceOver);

@@ -31,12 +31,17 @@ impl World {
             SourceInput::RequestInfo => self.add_legs(offer),
             SourceInput::Format(leg) => {
                 let allowed = self.lanes[stage];
-                let short_runs =
-                    matches!(allowed, Lane::Put | Lane::Read) && self.rng.u32(..6) == 0;
-                let lane = if short_runs { Lane::Packed } else { allowed };
-                state.machine.formatted(leg, lane);
+                let lane = match (allowed, self.rng.u32(..6)) {
+                    (Lane::Put | Lane::Read | Lane::Staged, 0) => Lane::Packed,
+                    (Lane::Put, 1) if self.version > 1 => Lane::Staged,
+                    _ => allowed,
+                };
+                state.machine.formatted(leg, if lane == Lane::Staged { Lane::Read } else { lane });
                 state.legs[leg].lane = Some(lane);
-                self.note(Situation::PackedInPlaceOfAnother, short_runs);
+                self.note(
+                    Situation::PackedInPlaceOfAnother,
+                    lane == Lane::Packed && lane != allowed,
+                );
             }
             SourceInput::Preprocess(leg) => self.supply(offer, leg),
             SourceInput::Transmit(leg) => self.transmit(offer, leg),
@@ -123,7 +128,7 @@ impl World {
                     link.puts.push(Put { number: link.puts_posted, offer, delivery, cell });
                     link.puts_posted += 1;
                 }
-                Some(Lane::Read) => {}
+                Some(Lane::Read | Lane::Staged) => {}
                 _ => {
                     let chunk =
                         Frame::Chunk(key.session, slice.clone(), Payload::Unread(offer, cell));
@@ -136,8 +141,15 @@ impl World {
             self.drain(connection);
         }
         let over = end == cells.len() && drained;
-        if lane == Some(Lane::Read) && end > start {
-            let read = Read { offer, slice: slice.clone(), cells: start..end, ends_slice: over };
+        if matches!(lane, Some(Lane::Read | Lane::Staged)) && end > start {
+            let mut read = Read {
+                offer,
+                slice: slice.clone(),
+                cells: start..end,
+                ends_slice: over,
+                staged: None,
+            };
+            read.staged = (lane == Some(Lane::Staged)).then(|| self.stage((offer, leg), &read));
             self.send_frame(connection, TARGET, Frame::Readable(key.session, read));
         }
         let bytes = (end - start) as u64 * if slice == Slice::State { STATE_BYTES } else { 1 };
@@ -198,8 +210,8 @@ impl World {
             SourceAction::Report { leg, completed_count, bytes, ends_burst, last } => {
                 let own = &mut state.legs[leg];
                 assert!(!own.said_last, "S3: a leg went on after its last write_done");
-                let is_exact =
-                    bytes == own.bytes || (own.lane == Some(Lane::Read) && bytes < own.bytes);
+                let may_be_unread = matches!(own.lane, Some(Lane::Read | Lane::Staged));
+                let is_exact = bytes == own.bytes || (may_be_unread && bytes < own.bytes);
                 assert!(is_exact, "S7: the source's count is not what it moved");
                 own.said_last = last.is_some();
                 let (session, lane, connection) = (own.key.session, own.lane, own.asker.connection);

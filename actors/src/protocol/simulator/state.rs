@@ -1,6 +1,6 @@
 //! Everything that exists in one run. Things name each other by index, and are never removed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Debug;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use fastrand::Rng;
 use super::Situation;
 use crate::formatter::Slice;
 use crate::protocol::{Admission, Matcher, OfferEvent, PinQuery, ProofStep, RequestKey, Scheduler};
-use crate::protocol::{SourceMachine, TargetMachine, Verdict, Watermarks};
+use crate::protocol::{Buffer, RingBuffers, SourceMachine, TargetMachine, Verdict, Watermarks};
 use crate::wire::{Message, SessionId};
 use crate::{Cause, Lane};
 
@@ -48,6 +48,8 @@ pub(super) struct World {
     pub(super) connections: Vec<Connection>,
     pub(super) offers: Vec<Offer>,
     pub(super) deliveries: Vec<Delivery>,
+    pub(super) staged: Vec<StagedChunk>,
+    pub(super) ring_puts: Vec<RingPut>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -70,6 +72,9 @@ pub(super) struct Process {
     pub(super) queries: Vec<PinQuery>,
     pub(super) aborted: Vec<String>,
     pub(super) slots: Vec<Slot>,
+    /// A waiter is a staged chunk, and a holder a connection.
+    pub(super) ring: RingBuffers<usize>,
+    pub(super) ring_memory: BTreeMap<RingPlace, Content>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -134,6 +139,39 @@ pub(super) struct Read {
     /// The cells of the slice that are still to be read.
     pub(super) cells: Range<usize>,
     pub(super) ends_slice: bool,
+    /// It is present if the chunk comes through the target's ring instead.
+    pub(super) staged: Option<usize>,
+}
+
+/// A ring's generation, a buffer, and a cell of that.
+pub(super) type RingPlace = (u64, usize, usize);
+
+pub(super) struct StagedChunk {
+    pub(super) connection: usize,
+    pub(super) delivery: usize,
+    /// The offer, and its leg.
+    pub(super) source_leg: (usize, usize),
+    pub(super) cells: Vec<Cell>,
+    pub(super) state: StagedState,
+    /// The source has posted its put, and has yet to answer.
+    pub(super) is_flushing: bool,
+}
+
+/// What a target knows of a staged chunk.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum StagedState {
+    Waiting,
+    Lent(Buffer),
+    Filled(Buffer),
+    Withheld,
+    Done,
+}
+
+/// One cell of a put into a ring.
+pub(super) struct RingPut {
+    pub(super) chunk: usize,
+    pub(super) place: RingPlace,
+    pub(super) content: Content,
 }
 
 /// A link reads a chunk out of the pool some time after it was queued (S4).

@@ -233,7 +233,10 @@ impl World {
     fn write_done(&mut self, delivery: usize, index: usize, done: &WriteDone) {
         let Delivery { legs, machine, .. } = &mut self.deliveries[delivery];
         let leg = &mut legs[index];
-        leg.lane = done.lane.filter(|&taken| taken == Lane::Packed).unwrap_or(leg.lane);
+        leg.lane = done
+            .lane
+            .filter(|taken| matches!(taken, Lane::Packed | Lane::Staged))
+            .unwrap_or(leg.lane);
         let route =
             self.connections[leg.connection].routes.iter().find(|it| it.delivery == delivery);
         let (receiver, nothing) =
@@ -246,7 +249,7 @@ impl World {
         if machine.write_done(
             index,
             done,
-            matches!(leg.lane, Lane::Packed | Lane::Read).then_some(placed),
+            matches!(leg.lane, Lane::Packed | Lane::Read | Lane::Staged).then_some(placed),
         ) {
             leg.reported.0 = done.completed_count.max(leg.reported.0);
         }

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use kvferry_transports::TransportError;
+use kvferry_transports::memory::cuda::Fence;
 use kvferry_transports::memory::{Stores, Strided};
+use kvferry_transports::reads::RingChunk;
 
 use super::{Leg, TargetInput, TargetSession};
 use crate::actor::{Context, Mailbox};
@@ -35,11 +37,25 @@ impl DeliveryInbox for Mailbox<TargetSession> {
         (leg, from): (usize, &Connection),
         chunk: Readable,
     ) -> Result<(), TransportError> {
-        let bytes = chunk.bytes;
+        let Readable { slice, bytes, boxes: theirs, staged, .. } = chunk;
         let started = self.visit(|session| {
             let may_read = session.machine.begin_reading(leg);
+            if may_read && staged.is_some() {
+                session.legs[leg].lane = Lane::Staged;
+            }
             let read = |receiver: &mut Receiver, to: Destination<'_>| {
-                receiver.read(to, &from.reads, chunk)
+                let (pool, gpu) = (to.region, to.gpu.cloned());
+                receiver.read(to, (slice, bytes), |ours, has_checksums| {
+                    let Some(number) = staged else {
+                        return from.reads.read(ours, &theirs, has_checksums);
+                    };
+                    let chunk = RingChunk::new(ours, has_checksums);
+                    let state = chunk.chunk();
+                    (bytes > 0)
+                        .then(|| from.inbox.receive((number, chunk), pool, gpu))
+                        .transpose()?;
+                    Ok(state)
+                })
             };
             let started = may_read.then(|| session.with_receiver(leg, read))??;
             Some(started.map(|chunk| self.send(TargetInput::Reading(leg, chunk))))
@@ -59,8 +75,17 @@ impl TargetSession {
         let Leg { plan, receiver, .. } = self.legs.get_mut(leg)?;
         let boxes: &mut Vec<Strided<1>> = &mut self.services.boxes.borrow_mut();
         let (extent, slots, region) = (&self.extent, &self.table.slots, &lease.pool().region);
-        let (plan, gpu) = (plan.as_deref()?, self.gpu.as_deref());
+        let (plan, gpu) = (plan.as_deref()?, self.gpu.as_ref());
         Some(call(receiver, Destination { plan, extent, slots, region, stores, gpu, boxes }))
+    }
+
+    /// What a leg's next checksum has to wait for, if kernels have yet to sum its slice.
+    pub(super) fn summing(&self, leg: usize) -> Option<Fence> {
+        let gpu = self
+            .gpu
+            .as_ref()
+            .filter(|_| self.legs.get(leg).is_some_and(|it| it.receiver.is_summing()))?;
+        Some(gpu.scatter_queue.borrow().fence(self.since))
     }
 
     pub(super) fn check(&mut self, leg: usize, slice: &Slice, expected: u32) {
@@ -82,6 +107,9 @@ impl TargetSession {
                 connection.reads.note_success();
                 connection.send(&Message::Read { session: self.id, chunks });
             }
+            Err(TransportError::Cuda(error)) => self.machine.abort(error.into()),
+            // The source has left a buffer empty, and will say why, or else the connection has ended.
+            Err(TransportError::Closed) if *lane == Lane::Staged => {}
             // The source has exited, or a stream has failed.
             Err(error) if *lane != Lane::Read || matches!(error, TransportError::Closed) => {
                 self.machine

@@ -84,6 +84,7 @@ pub(crate) enum TargetInput {
     LiftQuarantine,
     Stop(Cause),
     GraceOver,
+    Summed(Option<Cause>),
     Scattered(Option<Cause>),
     Overdue(Cause),
 }
@@ -114,6 +115,8 @@ pub(crate) struct TargetSession {
     gpu: Option<Rc<Gpu>>,
     /// Where this delivery's chunks begin in that GPU's work.
     since: Mark,
+    /// What the sources have said since a checksum that waits for the GPU, which comes first.
+    postponed: Vec<(usize, FromSource)>,
     /// The sources' verdict, while the store or the GPU is still writing.
     deferred: Option<Verdict>,
     /// Whether the store is entering the blocks that a fetch has received.
@@ -128,7 +131,7 @@ struct Leg {
     source: Source,
     plan: Option<Rc<Plan<1>>>,
     cost: Cost,
-    /// The lane that the source took, which may be packed where another was allowed.
+    /// The lane that the source took, which may be packed or staged where another was allowed.
     lane: Lane,
     receiver: Receiver,
     /// Blocks and bytes that the source has reported, and when it last did.
@@ -161,6 +164,7 @@ impl TargetSession {
             join,
             since: gpu.as_ref().map(|gpu| gpu.scatter_queue.borrow().mark()).unwrap_or_default(),
             gpu,
+            postponed: Vec::new(),
             deferred: None,
             entering: false,
             lease: Some(lease),
@@ -225,13 +229,14 @@ impl TargetSession {
             LegTerms::new(*lane, connection.peer.has_version_2(), owes_state, share.is_silent())
         }));
         for (leg, source) in sources.iter().cloned().enumerate() {
+            let lane = source.lane_now(self.services.settings.lane.is_some());
             source.connection.send(&Message::RequestInfo(RequestInfo {
                 session: self.id,
                 request_id: self.responder.request_id.as_str().into(),
                 pool: lease.pool().id,
                 table: Arc::clone(&self.table),
                 turn,
-                lane: source.lane_now(),
+                lane,
                 priority: self.responder.priority,
                 timeout: self.responder.deadline.saturating_duration_since(Instant::now()),
                 trace: self.responder.context,
@@ -248,8 +253,7 @@ impl TargetSession {
                 trace_record.counterparts.push(Counterpart { incarnation, session, context: None })
             });
             let (layers, checksums) = (&source.share.layers, source.connection.peer.checksums);
-            let (lane, receiver) =
-                (source.lane_now(), Receiver::new(layers, self.extent.blocks(), checksums));
+            let receiver = Receiver::new(layers, self.extent.blocks(), checksums);
             let (plan, cost, reported) = Default::default();
             self.legs.push(Leg { source, plan, cost, lane, receiver, reported });
         }
@@ -291,17 +295,37 @@ impl TargetSession {
     fn preprocess(&mut self) {
         let bytes = self.bytes(u32::MAX, true);
         self.stores = Some(Stores::for_transfer(bytes));
-        if bytes >= LONG_BYTES {
+        if let Some(lease) = self.lease.as_ref().filter(|_| bytes >= LONG_BYTES) {
             self.registration.set_waits_long(true);
-            let packed =
-                self.legs.iter().filter(|leg| leg.lane == Lane::Packed && self.gpu.is_none());
-            packed.for_each(|leg| self.services.router.explain_two_copies(&leg.source));
+            for leg in &self.legs {
+                self.services
+                    .router
+                    .explain_two_copies((&leg.source, leg.lane), &lease.pool().region);
+            }
         }
         self.responder.record.stamp(Point::Ready);
         self.machine.preprocessed();
     }
 
-    fn receive(&mut self, leg: usize, event: FromSource) {
+    fn receive(&mut self, leg: usize, event: FromSource, context: &Context<Self>) {
+        if self.postponed.is_empty() {
+            let summing = matches!(event, FromSource::Checksum(..)).then(|| self.summing(leg));
+            let Some(summing) = summing.flatten() else { return self.take_event(leg, event) };
+            context.notify_after(summing.passed(), |it| {
+                TargetInput::Summed(it.err().map(Cause::from))
+            });
+        }
+        self.postponed.push((leg, event));
+    }
+
+    fn summed(&mut self, failure: Option<Cause>, context: &Context<Self>) {
+        failure.into_iter().for_each(|cause| self.machine.abort(cause));
+        let mut events = std::mem::take(&mut self.postponed).into_iter();
+        events.next().into_iter().for_each(|(leg, checksum)| self.take_event(leg, checksum));
+        events.for_each(|(leg, event)| self.receive(leg, event, context));
+    }
+
+    fn take_event(&mut self, leg: usize, event: FromSource) {
         match event {
             FromSource::Matched => self.connections().nth(leg).map_or((), |it| self.confirm(it)),
             FromSource::NoOffer => self.machine.no_offer(leg),
@@ -326,7 +350,8 @@ impl TargetSession {
             return;
         };
         let now = Instant::now();
-        *lane = done.lane.filter(|&taken| taken == Lane::Packed).unwrap_or(*lane);
+        *lane =
+            done.lane.filter(|taken| matches!(taken, Lane::Packed | Lane::Staged)).unwrap_or(*lane);
         // These bytes moved even if their blocks do not count (S7).
         reported.1 = done.bytes.max(reported.1);
         let seen = receiver.seen(matches!(lane, Lane::Mapped | Lane::Put));
@@ -414,7 +439,8 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::RequestInfo(routes) => self.request_info(routes, context),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
-            TargetInput::Source(leg, event) => self.receive(leg, event),
+            TargetInput::Source(leg, event) => self.receive(leg, event, context),
+            TargetInput::Summed(failure) => self.summed(failure, context),
             TargetInput::Reading(leg, chunk) => {
                 context.notify_after(chunk.finished(), move |()| TargetInput::ChunkRead(leg));
             }

@@ -145,8 +145,9 @@ impl SourceSession {
         let gpu = self.services.gpus.of(&source.region);
         let (request, channel, has_checksums) =
             (&request.info, &connection.reads, connection.peer.checksums);
+        let outbox = &connection.outbox;
         let pairing =
-            Pairing { shards, source, gpu, target, share, request, channel, has_checksums };
+            Pairing { shards, source, gpu, target, share, request, channel, outbox, has_checksums };
         if let Some(mapping) = Outbound::mapping(&pairing) {
             return context.notify_after(mapping, move |_| SourceInput::Format(leg));
         }
@@ -195,9 +196,12 @@ impl SourceSession {
         self.machine.supply(leg, Supply { blocks, state, finished, largest_slice, needs_room });
     }
 
-    fn transmit(&mut self, index: usize) {
-        let leg = &mut self.legs[index];
-        let Leg { request, outbound: Some(outbound), found: Some(found), .. } = leg else { return };
+    fn transmit(&mut self, index: usize, context: &Context<Self>) {
+        let Leg { request, outbound: Some(outbound), found: Some(found), .. } =
+            &mut self.legs[index]
+        else {
+            return;
+        };
         let (Some(slice), Some(pool)) = (self.machine.slice(index), &self.pool) else { return };
         self.services.scheduling.wake_loop();
         // A slice's first turn is short, which spares a small request from reading the clock.
@@ -209,11 +213,16 @@ impl SourceSession {
             to,
             (slice, is_alone),
         );
+        if let Some(failure) = outbound.failure.take() {
+            context.spawn(failure.into_actor(self).map(move |failure, _, context| {
+                failure.into_iter().for_each(|cause| context.notify(stop_leg(index, cause)));
+            }));
+        }
         match turn {
             #[cfg(test)]
             Ok(_) if self.responder.request_id == "panic in mid-transfer" => panic!("as asked"),
             Ok((bytes, over)) => self.machine.transmitted(index, bytes as u64, over),
-            Err(error) => self.machine.stop_leg(index, leg.cause_of(error)),
+            Err(error) => self.machine.stop_leg(index, self.legs[index].cause_of(error)),
         }
         self.count_unread(index);
     }
@@ -459,7 +468,7 @@ impl Handler<SourceInput> for SourceSession {
             SourceInput::RequestInfo(request) => self.request_info(request),
             SourceInput::Format(leg) => self.format(leg, context),
             SourceInput::Preprocess(leg) => self.preprocess(leg),
-            SourceInput::Transmit(leg) => self.transmit(leg),
+            SourceInput::Transmit(leg) => self.transmit(leg, context),
             SourceInput::Flushed(leg) => self.machine.flushed(leg),
             SourceInput::Uncongested(leg) => self.await_room(leg, context),
             SourceInput::IdleReplica(trace) => {

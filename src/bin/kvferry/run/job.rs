@@ -182,7 +182,7 @@ impl<'a> Job<'a> {
         self.args.in_flight.min(self.args.requests)
     }
 
-    fn spec(&self, side: Side) -> &Spec {
+    pub(super) fn spec(&self, side: Side) -> &Spec {
         if side == Side::Prefill { &self.args.shape.prefill } else { &self.args.shape.decode }
     }
 

@@ -7,7 +7,7 @@ mod report;
 mod table;
 
 use clap::{ValueEnum, value_parser};
-use kvferry::Group;
+use kvferry::{Config, Group};
 
 use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
 use crate::failure::{print, say};
@@ -47,6 +47,12 @@ pub(crate) struct Args {
     /// Make each request go wrong, to see what that looks like
     #[arg(long, value_enum, value_name = "FAULT")]
     stage: Option<Fault>,
+    /// The most SMs that a kernel takes [default: a quarter of the GPU's, or 8 across PCIe]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    gpu_sms: Option<u32>,
+    /// Cross PCIe by the GPU's copy engines, in place of kernels
+    #[arg(long)]
+    copy_engines: bool,
     #[command(flatten)]
     engine: EngineOptions,
     /// Run only the prefill side, and wait for the decode side here
@@ -125,6 +131,9 @@ fn take_part(job: &Job<'_>) -> Result<(), Failure> {
 
     let config = args.engine.config(&job.model, job.shard(side, rank)?, &world);
     let config = config.listen((world.host(), args.engine_port(world.rank())?).into());
+    let config = job.spec(side).device(rank).into_iter().fold(config, Config::device);
+    let config =
+        args.gpu_sms.into_iter().fold(config.copy_engines(args.copy_engines), Config::gpu_sms);
     let setup = (config.timeout(job.timeout()), &job.pool_spec(side, rank));
     let (engine, pool, addresses) = args.engine.start_together(&mut world, setup, is_reporter)?;
     let dp_group = job.dp_group(side, rank);

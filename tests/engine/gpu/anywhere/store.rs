@@ -77,8 +77,8 @@ fn blocks_of_a_host_pool_sink_to_disk_and_rise_again() {
 }
 
 fn a_peer_is_served_from_the_device_tier(way: Way) {
-    // The store serves from host memory, so the mapped lane cannot be forced on a device's pool.
-    let side = Side { forces_lane: way != Way::Mapped, ..side(way) };
+    // The store serves from host memory, so no lane between two devices can be forced.
+    let side = Side { forces_lane: !matches!(way, Way::Mapped | Way::Staged), ..side(way) };
     let mut source = Side { store: Some(([8, 0, 0], "".into())), ..side.clone() }.start();
     let mut target = side.start();
     source.run(|local| {

@@ -1,29 +1,30 @@
-//! Copies that wait for their own stream, for callers' threads and the store's.
+//! Copies that wait for their own stream, for callers' threads, the store's and a link's.
 
 use super::staging_buffer::{PooledBuffer, StagingBuffer};
+use super::transfers::TRANSFER_BYTES;
 use super::{Repeated, STAGED_BYTES};
 use crate::TransportError;
-use crate::memory::{self, Region, Stores, Strided, total_len};
+use crate::memory::{self, Checksum, Direction, Region, Stores, Strided, total_len};
 
 /// Copies each box from the first region to the second, of which at least one is on a device.
 pub fn copy(regions: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), TransportError> {
-    let device =
-        regions.iter().find_map(|region| region.device()).ok_or(TransportError::OutOfReach)?;
+    let mut staging = staging_for(&regions)?;
+    let device = staging.device();
     if regions.iter().any(|region| device.address_of(region, 0).is_none()) {
+        drop(staging);
         return copy_through_host(regions, boxes);
     }
-    let mut staging = StagingBuffer::take(device)?;
-    boxes.chunks(Repeated::LIMITS.0).try_for_each(|boxes| {
-        boxes.iter().try_for_each(|runs| staging.table.push_copy(device, regions, runs))?;
+    let most = if staging.options.copy_engines { TRANSFER_BYTES } else { usize::MAX };
+    for_each_batch(boxes, most, |batch| {
+        batch.iter().try_for_each(|runs| staging.table.push_copy(device, regions, runs))?;
         run(&mut staging)
     })
 }
 
 /// Copies between two regions that one device can reach.
 pub fn copy_repeated(regions: [&Region; 2], repeated: &Repeated) -> Result<(), TransportError> {
-    let device =
-        regions.iter().find_map(|region| region.device()).ok_or(TransportError::OutOfReach)?;
-    let mut staging = StagingBuffer::take(device)?;
+    let mut staging = staging_for(&regions)?;
+    let device = staging.device();
     staging.table.push_repeated(device, regions, repeated)?;
     run(&mut staging)
 }
@@ -34,12 +35,14 @@ pub fn download(
     boxes: &[Strided<1>],
     dense: &mut Vec<u8>,
 ) -> Result<(), TransportError> {
-    let Some(device) = region.device() else { return memory::gather(region, boxes, dense) };
-    let mut staging = StagingBuffer::take(device)?;
-    for_each_batch(boxes, |batch, len| {
-        let buffer = staging.on_device(0..len);
-        staging.table.push_dense((device, region), batch, buffer, false)?;
-        run(&mut staging).map(|()| dense.extend_from_slice(&staging.buffer()[..len]))
+    if region.device().is_none() {
+        return memory::gather(region, boxes, dense);
+    }
+    let mut pinned = PinnedBuffer::for_region(region)?;
+    for_each_batch(boxes, STAGED_BYTES, |batch| {
+        pinned.copy(Direction::Gather, region, [batch], false)?;
+        dense.extend_from_slice(&pinned.bytes()[..total_len(batch)]);
+        Ok(())
     })
 }
 
@@ -49,22 +52,69 @@ pub fn upload(
     region: &Region,
     boxes: &[Strided<1>],
 ) -> Result<(), TransportError> {
-    let Some(device) = region.device() else {
+    if region.device().is_none() {
         return memory::scatter(dense, region, boxes, Stores::Cached);
-    };
+    }
     (total_len(boxes) == dense.len()).then_some(()).ok_or(TransportError::OutOfBounds)?;
-    let mut staging = StagingBuffer::take(device)?;
-    for_each_batch(boxes, |batch, len| {
-        let buffer = staging.on_device(0..len);
-        staging.buffer()[..len].copy_from_slice(dense.split_off(..len).unwrap_or_default());
-        staging.table.push_dense((device, region), batch, buffer, true)?;
-        run(&mut staging)
+    let mut pinned = PinnedBuffer::for_region(region)?;
+    for_each_batch(boxes, STAGED_BYTES, |batch| {
+        let len = total_len(batch);
+        pinned.bytes()[..len].copy_from_slice(dense.split_off(..len).unwrap_or_default());
+        pinned.copy(Direction::Scatter, region, [batch], false).map(drop)
     })
+}
+
+/// [`STAGED_BYTES`] of host memory that a device's kernels reach, and that a socket can use as it is.
+pub struct PinnedBuffer(PooledBuffer);
+
+impl PinnedBuffer {
+    /// A buffer for the device that has `region`.
+    pub fn for_region(region: &Region) -> Result<Self, TransportError> {
+        staging_for(&[region]).map(Self)
+    }
+
+    /// All of it.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        self.0.buffer()
+    }
+
+    /// Copies between a region and the start of this buffer, where `parts` lie end to end. If they
+    /// are to be `summed`, returns the checksum of each.
+    pub fn copy<'a>(
+        &mut self,
+        direction: Direction,
+        region: &Region,
+        parts: impl IntoIterator<Item = &'a [Strided<1>]>,
+        summed: bool,
+    ) -> Result<Vec<Checksum>, TransportError> {
+        let (Self(staging), mut at, mut sums) = (self, 0, Vec::new());
+        for boxes in parts {
+            if !staging.table.has_room(boxes.len(), 0) {
+                run(staging)?;
+                sums.extend(staging.take_sums());
+            }
+            let (device, dense) = (staging.device(), staging.dense(at..at + total_len(boxes)));
+            let listed =
+                staging.table.push_dense(direction, (device, region), boxes, dense, summed);
+            listed.inspect_err(|_| staging.table.clear())?;
+            at += total_len(boxes);
+        }
+        run(staging)?;
+        sums.extend(staging.take_sums());
+        Ok(sums)
+    }
+}
+
+/// A staging buffer for the first of `regions` that is on a device.
+fn staging_for(regions: &[&Region]) -> Result<PooledBuffer, TransportError> {
+    let found = regions.iter().find_map(|region| Some((region.device()?, region.copy_options)));
+    let (device, options) = found.ok_or(TransportError::OutOfReach)?;
+    Ok(StagingBuffer::take(device, options)?)
 }
 
 fn copy_through_host([from, to]: [&Region; 2], boxes: &[Strided<2>]) -> Result<(), TransportError> {
     let mut dense = Vec::new();
-    for_each_batch(boxes, |batch, _| {
+    for_each_batch(boxes, STAGED_BYTES, |batch| {
         let side = |side: usize| {
             let one = |runs: &Strided<2>| Strided {
                 run: runs.run,
@@ -86,23 +136,12 @@ fn run(staging: &mut PooledBuffer) -> Result<(), TransportError> {
     Ok(staging.wait().and(launched)?)
 }
 
-/// Cuts `boxes` into batches that fit a staging buffer, and passes each to `take` with its length.
+/// Cuts `boxes` into batches of at most `bytes` that fit one launch, and passes each to `take`.
 fn for_each_batch<const N: usize>(
     boxes: &[Strided<N>],
-    mut take: impl FnMut(&[Strided<N>], usize) -> Result<(), TransportError>,
+    bytes: usize,
+    take: impl FnMut(&[Strided<N>]) -> Result<(), TransportError>,
 ) -> Result<(), TransportError> {
-    let (mut batch, mut len) = (Vec::new(), 0);
-    for runs in boxes {
-        let mut start = runs.window.start;
-        while start < runs.window.end {
-            let end = runs.window.end.min(start + STAGED_BYTES - len);
-            batch.push(Strided { window: start..end, ..*runs });
-            (len, start) = (len + end - start, end);
-            if len == STAGED_BYTES || batch.len() == Repeated::LIMITS.0 {
-                take(&batch, std::mem::take(&mut len))?;
-                batch.clear();
-            }
-        }
-    }
-    if batch.is_empty() { Ok(()) } else { take(&batch, len) }
+    let batches = memory::split(boxes, bytes);
+    batches.iter().flat_map(|batch| batch.chunks(Repeated::LIMITS.0)).try_for_each(take)
 }

@@ -1,28 +1,34 @@
 //! The loop's copies on one GPU. They are launched and polled, and never waited for.
 
+use std::cell::OnceCell;
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
 use super::deferred_free::DeferredFree;
 use super::staging_buffer::{PooledBuffer, StagingBuffer};
-use super::{CudaError, Device, Repeated};
+use super::table::Dense;
+use super::{CopyOptions, CudaError, Device, Repeated};
 use crate::TransportError;
-use crate::memory::{Region, Strided, total_len};
+use crate::memory::{Checksum, Direction, Region, Strided, total_len};
 
 /// Launches that may be in flight: enough to fill one staging buffer while others are copied and
 /// emptied.
 const STAGING_BUFFERS: usize = 4;
 
+/// A checksum that a kernel computes. It is set once that has finished, unless it failed.
+pub type KernelSum = Rc<OnceCell<Checksum>>;
+
 /// A copy queue's streams and buffers, made on a thread that may wait for the device.
 pub struct CopyBuffers(Vec<PooledBuffer>);
 
 impl CopyBuffers {
-    /// It takes some 6 MiB of pinned memory, and 2 MiB on the device.
-    pub fn new(device: &'static Device) -> Result<Self, CudaError> {
+    /// It takes some 10 MiB of pinned memory, and 2 MiB on the device, or 18 with copy engines.
+    pub fn new(device: &'static Device, options: CopyOptions) -> Result<Self, CudaError> {
         (0..STAGING_BUFFERS)
-            .map(|_| StagingBuffer::take(device))
+            .map(|_| StagingBuffer::take(device, options))
             .collect::<Result<_, _>>()
             .map(Self)
     }
@@ -41,6 +47,8 @@ struct Launch {
     /// The buffer comes first, since dropping it waits for the kernel that needs the regions (C3).
     resources: (PooledBuffer, Vec<Arc<Region>>),
     last_copy: u64,
+    /// One for each checksum of its table. It is empty if the launch was refused.
+    sums: Vec<KernelSum>,
     /// For a gather: its length, its mark, and the callback that gets its bytes unless a copy after
     /// the mark fails.
     on_gathered: Option<(usize, Mark, OnGathered)>,
@@ -126,23 +134,44 @@ impl CopyQueue {
     /// [`has_room`](Self::has_room) must be true.
     pub fn gather(
         &mut self,
-        region: &Arc<Region>,
-        boxes: &[Strided<1>],
+        (region, boxes): (&Arc<Region>, &[Strided<1>]),
         since: Mark,
+        sum: Option<KernelSum>,
         on_gathered: impl FnOnce(&[u8]) + 'static,
     ) -> Result<(), TransportError> {
         let len = total_len(boxes);
         let staging = self.fill(since, |staging| {
-            let (device, buffer) = (staging.device(), staging.on_device(0..len));
-            staging.table.push_dense((device, region), boxes, buffer, false)
+            let (pool, dense) = ((staging.device(), &**region), staging.dense(0..len));
+            staging.table.push_dense(Direction::Gather, pool, boxes, dense, sum.is_some())
         })?;
+        let on_gathered = Some((len, since, Box::new(on_gathered) as _));
         self.launch(
             staging,
             vec![Arc::clone(region)],
-            self.copies,
-            Some((len, since, Box::new(on_gathered))),
+            (self.copies, Vec::from_iter(sum)),
+            on_gathered,
         );
         Ok(())
+    }
+
+    /// Starts to copy between `boxes` and the dense bytes at `offset` of `ring`, which the device
+    /// must reach. [`has_room`](Self::has_room) must be true.
+    pub fn copy_dense(
+        &mut self,
+        direction: Direction,
+        (region, boxes): (&Arc<Region>, &[Strided<1>]),
+        (ring, offset): (&Arc<Region>, usize),
+        sum: Option<KernelSum>,
+    ) -> Result<Fence, TransportError> {
+        let since = self.mark();
+        let staging = self.fill(since, |staging| {
+            let device = staging.device();
+            let dense = Dense::of(device, ring, offset..offset.saturating_add(total_len(boxes)))?;
+            staging.table.push_dense(direction, (device, region), boxes, dense, sum.is_some())
+        })?;
+        let regions = [region, ring].map(Arc::clone).into();
+        self.launch(staging, regions, (self.copies, Vec::from_iter(sum)), None);
+        Ok(self.fence(since))
     }
 
     /// Starts as many of `work` as one launch takes, and returns their bytes.
@@ -164,7 +193,7 @@ impl CopyQueue {
             }
             Ok(())
         })?;
-        self.launch(staging, regions.map(Arc::clone).into(), self.copies, None);
+        self.launch(staging, regions.map(Arc::clone).into(), (self.copies, Vec::new()), None);
         Ok(bytes)
     }
 
@@ -173,11 +202,13 @@ impl CopyQueue {
         let mut finished = false;
         while let Some(launch) = self.in_flight.front_mut() {
             let idle = launch.resources.0.is_idle();
-            let Some(Launch { resources: (mut staging, _), last_copy, on_gathered }) =
+            let Some(Launch { resources: (mut staging, _), last_copy, sums, on_gathered }) =
                 self.in_flight.pop_front_if(|_| idle != Ok(false))
             else {
                 break;
             };
+            let results = if idle.is_ok() { staging.take_sums() } else { Vec::new() };
+            sums.iter().zip(results).for_each(|(sum, result)| _ = sum.set(result));
             self.record_failure(last_copy, idle.map(drop));
             if let Some((len, since, on_gathered)) = on_gathered
                 && self.progress.borrow().since(since).is_ok()
@@ -212,13 +243,14 @@ impl CopyQueue {
         &mut self,
         mut staging: PooledBuffer,
         regions: Vec<Arc<Region>>,
-        last_copy: u64,
+        (last_copy, mut sums): (u64, Vec<KernelSum>),
         on_gathered: Option<(usize, Mark, OnGathered)>,
     ) {
         // SAFETY: a staging buffer is idle from `poll` until here (C4), and its `Launch` keeps the
         // regions (C3).
-        self.record_failure(last_copy, unsafe { staging.launch() });
-        self.in_flight.push_back(Launch { resources: (staging, regions), last_copy, on_gathered });
+        self.record_failure(last_copy, unsafe { staging.launch() }.inspect_err(|_| sums.clear()));
+        let resources = (staging, regions);
+        self.in_flight.push_back(Launch { resources, last_copy, sums, on_gathered });
     }
 
     pub(super) fn record_failure(&self, copy: u64, result: Result<(), CudaError>) {

@@ -1,10 +1,9 @@
 //! Device memory that another process on this host maps.
 
-use cudarc::driver::sys::{self, CUipcMemHandle};
-
 use super::regions::{allocation_of, span_at};
 use crate::TransportError;
-use crate::cuda::{Device, HANDLE_BYTES, IpcExport};
+use crate::cuda::sys::{self, IPC_HANDLE_BYTES, IpcHandle};
+use crate::cuda::{Device, IpcExport};
 use crate::memory::{Region, RegionPermit, Span};
 
 struct Opened(&'static Device, u64);
@@ -20,16 +19,14 @@ impl Device {
     /// PyTorch's expandable segments.
     fn export(&self, spans: &[Span]) -> Option<Vec<IpcExport>> {
         let export = |span: &Span| {
-            let (address, mut handle) =
-                (span.start.addr().get() as u64, CUipcMemHandle { reserved: [0; _] });
+            let (address, mut handle) = (span.start.addr().get() as u64, IpcHandle([0; _]));
             let base = self.within(|| allocation_of(address)).ok()??.start;
             // SAFETY: the call writes one handle (C2).
             self.call("share device memory", || unsafe {
                 sys::cuIpcGetMemHandle(&raw mut handle, base)
             })
             .ok()?;
-            let handle = handle.reserved.map(|byte| byte.to_ne_bytes()[0]);
-            Some(IpcExport { handle, offset: address - base, len: span.len as u64 })
+            Some(IpcExport { handle: handle.0, offset: address - base, len: span.len as u64 })
         };
         spans.iter().map(export).collect()
     }
@@ -43,7 +40,7 @@ impl Device {
         unmap_guard: impl Send + Sync + 'static,
         _: RegionPermit,
     ) -> Result<Region, TransportError> {
-        let (mut opened, mut spans) = (Vec::<(&[u8; HANDLE_BYTES], Opened)>::new(), Vec::new());
+        let (mut opened, mut spans) = (Vec::<(&[u8; IPC_HANDLE_BYTES], Opened)>::new(), Vec::new());
         for export in exports {
             let known = opened.iter().find(|(handle, _)| **handle == export.handle);
             let base = match known {
@@ -64,10 +61,11 @@ impl Device {
         Ok(unsafe { self.region(spans, (opened, unmap_guard)) })
     }
 
-    fn open_handle(&'static self, handle: [u8; HANDLE_BYTES]) -> Result<Opened, TransportError> {
-        let handle =
-            CUipcMemHandle { reserved: handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte])) };
-        let (flags, mut base) = (sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32, 0);
+    fn open_handle(
+        &'static self,
+        handle: [u8; IPC_HANDLE_BYTES],
+    ) -> Result<Opened, TransportError> {
+        let (handle, flags, mut base) = (IpcHandle(handle), sys::IPC_LAZY_ENABLE_PEER_ACCESS, 0);
         // SAFETY: the driver checks the handle, and writes one address (C2).
         self.call("map the peer's memory", || unsafe {
             sys::cuIpcOpenMemHandle_v2(&raw mut base, handle, flags)

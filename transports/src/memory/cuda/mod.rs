@@ -16,16 +16,19 @@ mod regions;
 mod scatter;
 mod staging_buffer;
 mod table;
+mod transfers;
 
-pub use blocking::{copy, copy_repeated, download, upload};
-pub use copy_queue::{CopyBuffers, CopyQueue, Fence, Mark};
+pub use blocking::{PinnedBuffer, copy, copy_repeated, download, upload};
+pub use copy_queue::{CopyBuffers, CopyQueue, Fence, KernelSum, Mark};
 pub use regions::refuse_device_memory;
 pub use scatter::ScatterQueue;
 pub use table::Repeated;
 
 pub use crate::cuda::driver::has_driver;
-pub use crate::cuda::{Device, Event, IpcExport, device_names};
+pub use crate::cuda::{
+    CopyOptions, Device, Event, IpcExport, current_device, device_names, pci_address,
+};
 pub use crate::error::CudaError;
 
-/// The most that one gather or scatter moves.
-pub const STAGED_BYTES: usize = 1 << 20;
+/// The size of a pinned buffer, and so the most that one gather or scatter moves through the host.
+pub const STAGED_BYTES: usize = 2 << 20;

@@ -2,11 +2,10 @@
 
 use std::ptr::{self, NonNull};
 
-use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
-
 use super::deferred_free::DeferredFree;
 use super::staging_buffer::StagingBuffer;
-use crate::cuda::{Device, Pinned, driver};
+use crate::cuda::sys::{self, PointerAttribute as Attribute, Status};
+use crate::cuda::{CopyOptions, Device, Pinned, driver};
 use crate::error::CudaError;
 use crate::memory::{Region, RegionPermit, Span};
 
@@ -15,7 +14,7 @@ const MAPPING_GRANULE: usize = 2 << 20;
 impl Device {
     /// Allocates `len` zeroed bytes.
     pub fn allocate(&'static self, len: usize, _: RegionPermit) -> Result<Region, CudaError> {
-        let (staging, mut address) = (StagingBuffer::take(self)?, 0);
+        let (staging, mut address) = (StagingBuffer::take(self, CopyOptions::default())?, 0);
         // SAFETY: the call writes one address (C1, C2).
         self.call("allocate device memory", || unsafe {
             sys::cuMemAlloc_v2(&raw mut address, len)
@@ -57,21 +56,25 @@ impl Device {
         if !is_device_memory(address) {
             return refuse("is not in device memory".into());
         }
-        let ordinal =
-            attribute(address, Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL).unwrap_or(u64::MAX);
+        let ordinal = attribute(address, Attribute::DeviceOrdinal).unwrap_or(u64::MAX);
         if ordinal != u64::from(self.ordinal()) {
             return refuse(format!("is on device {ordinal}, not {}", self.ordinal()));
         }
         // Memory that was mapped, or came from a stream's pool, belongs to no context.
-        let context = attribute(address, Attribute::CU_POINTER_ATTRIBUTE_CONTEXT).unwrap_or(0);
+        let context = attribute(address, Attribute::Context).unwrap_or(0);
         if ![0, self.context.addr() as u64].contains(&context) {
             return refuse("belongs to a context other than the device's primary one".into());
         }
-        let end = allocation_of(address).map_or(0, |allocation| allocation.end);
         let last = address.saturating_add(span.len.saturating_sub(1) as u64);
-        // For mapped memory that range is the whole reservation, which may have holes.
-        let mut granules = (address..last).step_by(MAPPING_GRANULE).chain([last]);
-        if last >= end || (context == 0 && !granules.all(is_device_memory)) {
+        let is_mapped = context == 0 && attribute(address, Attribute::MemoryPool).unwrap_or(0) == 0;
+        // Mapped memory may have holes, and may go on in the next mapping or reservation.
+        let is_here =
+            |at| is_device_memory(at) && attribute(at, Attribute::DeviceOrdinal) == Some(ordinal);
+        let fits = match is_mapped {
+            true => (address..last).step_by(MAPPING_GRANULE).chain([last]).all(is_here),
+            false => allocation_of(address).is_some_and(|allocation| last < allocation.end),
+        };
+        if !fits {
             return refuse(format!(
                 "is followed by fewer than the {} bytes that its planes need",
                 span.len
@@ -108,8 +111,7 @@ pub fn refuse_device_memory(spans: &[Span]) -> Result<(), CudaError> {
     if !driver::is_running() {
         return Ok(());
     }
-    let is_managed =
-        |address| attribute(address, Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED) == Some(1);
+    let is_managed = |address| attribute(address, Attribute::IsManaged) == Some(1);
     let mut addresses = spans.iter().map(|span| span.start.addr().get() as u64);
     let wrong = addresses.find(|&address| is_device_memory(address) && !is_managed(address));
     wrong.map_or(Ok(()), |address| {
@@ -118,24 +120,20 @@ pub fn refuse_device_memory(spans: &[Span]) -> Result<(), CudaError> {
 }
 
 fn is_device_memory(address: u64) -> bool {
-    attribute(address, Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-        == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64)
+    attribute(address, Attribute::MemoryType) == Some(sys::MEMORY_TYPE_DEVICE)
 }
 
 pub(super) fn allocation_of(address: u64) -> Option<std::ops::Range<u64>> {
-    let start = attribute(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)?;
-    Some(
-        start
-            ..start.checked_add(attribute(address, Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE)?)?,
-    )
+    let start = attribute(address, Attribute::RangeStart)?;
+    Some(start..start.checked_add(attribute(address, Attribute::RangeSize)?)?)
 }
 
 /// Shorter attributes fill the low bytes, since CUDA runs only on little-endian machines.
 fn attribute(address: u64, which: Attribute) -> Option<u64> {
     let mut value = 0_u64;
     // SAFETY: the driver is loaded (C1), and no attribute that is asked for is longer than `value`.
-    let result = unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), which, address) };
-    (result == CUresult::CUDA_SUCCESS).then_some(value)
+    let result = unsafe { sys::cuPointerGetAttribute(&raw mut value, which, address) };
+    (result == Status::SUCCESS).then_some(value)
 }
 
 pub(super) fn span_at(address: u64, len: usize) -> Result<Span, CudaError> {

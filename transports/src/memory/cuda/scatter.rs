@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::staging_buffer::PooledBuffer;
-use super::{CopyBuffers, CopyQueue, CudaError, Fence, Mark, Repeated, STAGED_BYTES};
+use super::{CopyBuffers, CopyQueue, CudaError, Fence, KernelSum, Mark, Repeated, STAGED_BYTES};
 use crate::TransportError;
-use crate::memory::{Region, Strided, total_len};
+use crate::memory::{Direction, Region, Strided, total_len};
 
 /// Each chunk starts at a multiple of this in its buffer, so that wide accesses stay possible.
 const ALIGNMENT: usize = 16;
@@ -18,14 +18,17 @@ pub struct ScatterQueue {
     filling: Option<Filling>,
     /// Chunks that found no staging buffer. A received chunk is only borrowed, so it is copied
     /// here.
-    overflow: VecDeque<(Vec<u8>, Arc<Region>, Vec<Strided<1>>)>,
+    overflow: VecDeque<Waiting>,
     /// How many chunks have reached a staging buffer.
     staged: u64,
 }
 
+type Waiting = (Vec<u8>, Arc<Region>, Vec<Strided<1>>, Option<KernelSum>);
+
 struct Filling {
     staging: PooledBuffer,
     regions: Vec<Arc<Region>>,
+    sums: Vec<KernelSum>,
     len: usize,
 }
 
@@ -39,8 +42,8 @@ impl ScatterQueue {
     pub fn scatter(
         &mut self,
         dense: &[u8],
-        region: &Arc<Region>,
-        boxes: &[Strided<1>],
+        (region, boxes): (&Arc<Region>, &[Strided<1>]),
+        sum: Option<KernelSum>,
     ) -> Result<(), TransportError> {
         if total_len(boxes) != dense.len()
             || dense.len() > STAGED_BYTES
@@ -49,8 +52,8 @@ impl ScatterQueue {
             return Err(TransportError::OutOfBounds);
         }
         self.queue.copies += 1;
-        if self.is_behind() || !self.stage(dense, region, boxes) {
-            self.overflow.push_back((dense.to_vec(), Arc::clone(region), boxes.to_vec()));
+        if self.is_behind() || !self.stage(dense, (region, boxes), &sum) {
+            self.overflow.push_back((dense.to_vec(), Arc::clone(region), boxes.to_vec(), sum));
         }
         Ok(())
     }
@@ -79,7 +82,7 @@ impl ScatterQueue {
     pub fn poll(&mut self) -> bool {
         let finished = self.queue.poll();
         while let Some(chunk) = self.overflow.pop_front() {
-            if !self.stage(&chunk.0, &chunk.1, &chunk.2) {
+            if !self.stage(&chunk.0, (&chunk.1, &chunk.2), &chunk.3) {
                 self.overflow.push_front(chunk);
                 break;
             }
@@ -91,7 +94,12 @@ impl ScatterQueue {
     }
 
     /// Copies a chunk into a staging buffer. Returns false if none is free.
-    fn stage(&mut self, dense: &[u8], region: &Arc<Region>, boxes: &[Strided<1>]) -> bool {
+    fn stage(
+        &mut self,
+        dense: &[u8],
+        (region, boxes): (&Arc<Region>, &[Strided<1>]),
+        sum: &Option<KernelSum>,
+    ) -> bool {
         let fits = |it: &Filling| {
             it.len + dense.len() <= STAGED_BYTES && it.staging.table.has_room(boxes.len(), 0)
         };
@@ -100,17 +108,22 @@ impl ScatterQueue {
             self.filling = self.queue.free.pop().map(|staging| Filling {
                 staging,
                 regions: Vec::new(),
+                sums: Vec::new(),
                 len: 0,
             });
         }
-        let Some(Filling { staging, regions, len }) = &mut self.filling else { return false };
+        let Some(Filling { staging, regions, sums, len }) = &mut self.filling else { return false };
         let (device, bytes) = (staging.device(), *len..*len + dense.len());
         staging.buffer()[bytes.clone()].copy_from_slice(dense);
         if !regions.iter().any(|known| Arc::ptr_eq(known, region)) {
             regions.push(Arc::clone(region));
         }
-        let buffer = staging.on_device(bytes.clone());
-        let listed = staging.table.push_dense((device, region), boxes, buffer, true);
+        let (pool, buffer) = ((device, &**region), staging.dense(bytes.clone()));
+        let listed =
+            staging.table.push_dense(Direction::Scatter, pool, boxes, buffer, sum.is_some());
+        // A chunk that could not be listed may still have taken a checksum's place.
+        let sum = sum.clone().filter(|_| listed.is_ok()).unwrap_or_default();
+        sums.resize(staging.table.sums.len(), sum);
         let failed = |error: TransportError| CudaError::Failed {
             action: "place a chunk",
             reason: error.to_string(),
@@ -121,8 +134,8 @@ impl ScatterQueue {
     }
 
     fn launch(&mut self) {
-        if let Some(Filling { staging, regions, .. }) = self.filling.take() {
-            self.queue.launch(staging, regions, self.staged, None);
+        if let Some(Filling { staging, regions, sums, .. }) = self.filling.take() {
+            self.queue.launch(staging, regions, (self.staged, sums), None);
         }
     }
 }

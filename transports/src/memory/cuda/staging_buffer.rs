@@ -6,30 +6,36 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, PoisonError};
 use std::{ptr, slice};
 
-use cudarc::driver::sys;
-
-use super::table::{TABLE_BYTES, THREADS, Table};
-use super::{CudaError, Device, STAGED_BYTES};
-use crate::cuda::driver::finished;
+use super::table::{Dense, TABLE_BYTES, TEAMS, THREADS, Table};
+use super::transfers::{DEVICE_BUFFER_BYTES, Transfer};
+use super::{CopyOptions, CudaError, Device, STAGED_BYTES};
+use crate::cuda::driver::{check, finished};
+use crate::cuda::sys;
+use crate::memory::Checksum;
 
 /// A lower number is more urgent, and the driver clamps it. With this priority a copy need not wait
 /// for a whole prefill.
 const STREAM_PRIORITY: i32 = -100;
 
-/// Each device's unused buffers, by its ordinal. They are never freed, since that would wait for
-/// the whole device.
-static IDLE: Mutex<BTreeMap<u32, Vec<StagingBuffer>>> = Mutex::new(BTreeMap::new());
+/// The unused buffers, by their device's ordinal and by whether they serve copy engines. They are
+/// never freed, since that would wait for the whole device.
+static IDLE: Mutex<BTreeMap<(u32, bool), Vec<StagingBuffer>>> = Mutex::new(BTreeMap::new());
 
-fn with_idle<T>(device: &Device, change: impl FnOnce(&mut Vec<StagingBuffer>) -> T) -> T {
-    change(IDLE.lock().unwrap_or_else(PoisonError::into_inner).entry(device.ordinal()).or_default())
+fn with_idle<T>(
+    (device, options): (&Device, CopyOptions),
+    change: impl FnOnce(&mut Vec<StagingBuffer>) -> T,
+) -> T {
+    let mut idle = IDLE.lock().unwrap_or_else(PoisonError::into_inner);
+    change(idle.entry((device.ordinal(), options.copy_engines)).or_default())
 }
 
 #[derive(Debug)]
 pub(super) struct StagingBuffer {
-    stream: sys::CUstream,
+    stream: sys::Handle,
     /// The buffer, and after it the table.
     pinned: *mut u8,
     pinned_on_device: u64,
+    /// The table, and after it any buffer for the copy engines.
     table_on_device: u64,
     pub(super) table: Table,
 }
@@ -41,46 +47,53 @@ unsafe impl Send for StagingBuffer {}
 /// A staging buffer taken from the idle list. Dropping it waits for its stream, and puts it back.
 pub(super) struct PooledBuffer {
     device: &'static Device,
+    pub(super) options: CopyOptions,
     staging: Option<StagingBuffer>,
     running: bool,
+    /// Where in the table the last launch left its checksums, and the bytes that each covers.
+    sums: (usize, Vec<usize>),
 }
 
 impl Device {
     /// Makes sure that this many threads can copy at once without allocating, which may wait for
     /// the device, or find that the stack has filled it.
-    pub fn reserve(&'static self, threads: usize) -> Result<(), CudaError> {
-        (0..threads).map(|_| StagingBuffer::take(self)).collect::<Result<Vec<_>, _>>().map(drop)
+    pub fn reserve(&'static self, threads: usize, options: CopyOptions) -> Result<(), CudaError> {
+        (0..threads)
+            .map(|_| StagingBuffer::take(self, options))
+            .collect::<Result<Vec<_>, _>>()
+            .map(drop)
     }
 }
 
 impl StagingBuffer {
     /// Takes an idle buffer, or makes one. Making one can wait for the device, so the engine's loop
     /// never calls this.
-    pub(super) fn take(device: &'static Device) -> Result<PooledBuffer, CudaError> {
-        let idle = with_idle(device, Vec::pop);
-        Ok(PooledBuffer {
-            device,
-            staging: Some(idle.map_or_else(|| Self::new(device), Ok)?),
-            running: false,
-        })
+    pub(super) fn take(
+        device: &'static Device,
+        options: CopyOptions,
+    ) -> Result<PooledBuffer, CudaError> {
+        let buffer_bytes = if options.copy_engines { DEVICE_BUFFER_BYTES } else { 0 };
+        let idle = with_idle((device, options), Vec::pop);
+        let staging = Some(idle.map_or_else(|| Self::new(device, buffer_bytes), Ok)?);
+        Ok(PooledBuffer { device, options, staging, running: false, sums: Default::default() })
     }
 
-    fn new(device: &Device) -> Result<Self, CudaError> {
+    fn new(device: &Device, buffer_bytes: usize) -> Result<Self, CudaError> {
         let (mut stream, mut pinned, mut pinned_on_device, mut table_on_device) =
             (ptr::null_mut(), ptr::null_mut(), 0, 0);
         // It must not wait for the legacy default stream, nor make that wait.
-        let unordered = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let unordered = sys::STREAM_NON_BLOCKING;
         // SAFETY: each call writes one handle or address (C2). What a failure leaves is freed once.
         unsafe {
             device.call("allocate a table", || {
-                sys::cuMemAlloc_v2(&raw mut table_on_device, TABLE_BYTES)
+                sys::cuMemAlloc_v2(&raw mut table_on_device, TABLE_BYTES + buffer_bytes)
             })?;
             let rest = || {
                 device.call("allocate a pinned buffer", || {
                     sys::cuMemHostAlloc(
                         &raw mut pinned,
                         STAGED_BYTES + TABLE_BYTES,
-                        sys::CU_MEMHOSTALLOC_DEVICEMAP,
+                        sys::HOST_DEVICE_MAP,
                     )
                 })?;
                 device.call("map a pinned buffer", || {
@@ -95,21 +108,18 @@ impl StagingBuffer {
                     .within(|| (sys::cuMemFree_v2(table_on_device), sys::cuMemFreeHost(pinned)));
                 return Err(error);
             }
-            pinned.cast::<u8>().write_bytes(0, STAGED_BYTES);
+            pinned.write_bytes(0, STAGED_BYTES + TABLE_BYTES);
         }
-        Ok(Self {
-            stream,
-            pinned: pinned.cast(),
-            pinned_on_device,
-            table_on_device,
-            table: Table::new(),
-        })
+        let buffer = table_on_device + TABLE_BYTES as u64;
+        let table = Table::new(buffer..buffer + buffer_bytes as u64);
+        Ok(Self { stream, pinned, pinned_on_device, table_on_device, table })
     }
 
-    /// Where kernels find these bytes of the buffer.
-    pub(super) fn on_device(&self, bytes: Range<usize>) -> Range<u64> {
-        let address = |at: usize| self.pinned_on_device + at.min(STAGED_BYTES) as u64;
-        address(bytes.start)..address(bytes.end)
+    /// Some bytes of the pinned buffer.
+    pub(super) fn dense(&self, bytes: Range<usize>) -> Dense {
+        let [start, end] = [bytes.start, bytes.end].map(|at| at.min(STAGED_BYTES) as u64);
+        let addresses = self.pinned_on_device + start..self.pinned_on_device + end;
+        Dense { addresses, host: Some(self.pinned.expose_provenance() as u64 + start) }
     }
 }
 
@@ -133,46 +143,33 @@ impl PooledBuffer {
     /// The staging buffer must be idle (C4), and the table's regions must live until it is idle
     /// again (C3).
     pub(super) unsafe fn launch(&mut self) -> Result<(), CudaError> {
-        if self.table.boxes.is_empty() {
-            return Ok(());
-        }
-        self.running = true;
-        let StagingBuffer { stream, pinned, table_on_device, ref table, .. } = **self;
-        let ([x, y, z], [boxes, slots]) =
-            (table.grid(), [size_of_val(&*table.boxes), size_of_val(&*table.slots)]);
-        let mut addresses = [table_on_device, table_on_device + boxes as u64];
-        let mut arguments =
-            addresses.each_mut().map(|address| ptr::from_mut(address).cast::<c_void>());
-        // SAFETY: a table fits in `TABLE_BYTES`, which no copy is reading (C4). The arguments are
-        // those of `kvferry_copy`, and the driver copies them.
-        let launched = unsafe {
-            let staged = pinned.add(STAGED_BYTES);
-            staged.copy_from_nonoverlapping(table.boxes.as_ptr().cast(), boxes);
-            staged.add(boxes).copy_from_nonoverlapping(table.slots.as_ptr().cast(), slots);
-            let upload =
-                || sys::cuMemcpyHtoDAsync_v2(table_on_device, staged.cast(), boxes + slots, stream);
-            let (kernel, arguments) = (self.device.kernel, arguments.as_mut_ptr());
-            let launch = || {
-                sys::cuLaunchKernel(
-                    kernel,
-                    x,
-                    y,
-                    z,
-                    THREADS,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    arguments,
-                    ptr::null_mut(),
-                )
-            };
-            self.device
-                .call("upload a table", upload)
-                .and_then(|()| self.device.call("launch a copy", launch))
-        };
+        let table_bytes = size_of_val(&*self.table.boxes) + size_of_val(&*self.table.slots);
+        self.sums = (table_bytes, self.table.sums.clone());
+        self.running = !self.table.boxes.is_empty();
+        let blocks = self.options.blocks(self.device.sms, self.table.crosses_pcie);
+        // SAFETY: the caller keeps C3 and C4, and the device's context is current (C2).
+        let enqueue = || unsafe { self.enqueue(self.device.kernel, blocks) };
+        let launched = if self.running { self.device.within(enqueue).flatten() } else { Ok(()) };
         self.table.clear();
         launched
+    }
+
+    /// The checksums of the last launch, in the table's order. Call it once that has succeeded.
+    pub(super) fn take_sums(&mut self) -> Vec<Checksum> {
+        let (start, lengths) = std::mem::take(&mut self.sums);
+        let results = self.pinned.wrapping_add(STAGED_BYTES + start).cast::<u32>();
+        let sum = |(index, len)| {
+            let mut sum = Checksum::new();
+            if len > 0 {
+                // SAFETY: the result is in the table's pinned memory, which is aligned and idle (C4).
+                let remainder = unsafe { results.add(index).read() };
+                // The kernel leaves out the inversions at a CRC's start and end.
+                sum = Checksum::new_with_initial(!0);
+                sum.combine(&Checksum::new_with_initial_len(!remainder, len as u64));
+            }
+            sum
+        };
+        lengths.into_iter().filter(|_| !self.running).enumerate().map(sum).collect()
     }
 
     /// Whether the stream has finished. This does not wait. After an error the context has failed,
@@ -208,6 +205,66 @@ impl PooledBuffer {
     }
 }
 
+impl StagingBuffer {
+    /// # Safety
+    /// As for [`PooledBuffer::launch`], with the device's context current.
+    unsafe fn enqueue(&self, kernel: sys::Handle, most_blocks: u32) -> Result<(), CudaError> {
+        let Self { stream, table_on_device: table_at, ref table, .. } = *self;
+        let [boxes, slots, sums] = [
+            size_of_val(&*table.boxes),
+            size_of_val(&*table.slots),
+            table.sums.len() * size_of::<u32>(),
+        ];
+        let ((blocks, mut cuts), mut count) = (table.grid(most_blocks), table.boxes.len() as u32);
+        let [mut boxes_at, mut slots_at, mut sums_at] =
+            [0, boxes, boxes + slots].map(|offset| table_at + offset as u64);
+        let mut arguments: [*mut c_void; 5] = [
+            (&raw mut boxes_at).cast(),
+            (&raw mut slots_at).cast(),
+            (&raw mut sums_at).cast(),
+            (&raw mut count).cast(),
+            (&raw mut cuts).cast(),
+        ];
+        let on_host =
+            |transfer: &Transfer| ptr::with_exposed_provenance_mut(transfer.host as usize);
+        let [before, after] = &table.transfers.lists;
+        // SAFETY: a table fits in `TABLE_BYTES`, which no copy is using (C4). The arguments are those
+        // of `kvferry_copy`, and the driver copies them. A transfer covers only a checked window (C3).
+        unsafe {
+            let staged = self.pinned.add(STAGED_BYTES);
+            staged.copy_from_nonoverlapping(table.boxes.as_ptr().cast(), boxes);
+            staged.add(boxes).copy_from_nonoverlapping(table.slots.as_ptr().cast(), slots);
+            staged.add(boxes + slots).write_bytes(0, sums);
+            let uploaded =
+                sys::cuMemcpyHtoDAsync_v2(table_at, staged, boxes + slots + sums, stream);
+            check("upload a table", uploaded)?;
+            for it in before {
+                let copied =
+                    sys::cuMemcpyHtoDAsync_v2(it.device, on_host(it), it.len as usize, stream);
+                check("copy to the device", copied)?;
+            }
+            let (arguments, none) = (arguments.as_mut_ptr(), ptr::null_mut());
+            let launched = sys::cuLaunchKernel(
+                kernel, blocks, 1, 1, THREADS, TEAMS, 1, 0, stream, arguments, none,
+            );
+            check("launch a copy", launched)?;
+            for it in after {
+                let copied =
+                    sys::cuMemcpyDtoHAsync_v2(on_host(it), it.device, it.len as usize, stream);
+                check("copy from the device", copied)?;
+            }
+            if sums > 0 {
+                let results = staged.add(boxes + slots);
+                check(
+                    "fetch checksums",
+                    sys::cuMemcpyDtoHAsync_v2(results, sums_at, sums, stream),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
 impl Deref for PooledBuffer {
     type Target = StagingBuffer;
 
@@ -226,6 +283,6 @@ impl Drop for PooledBuffer {
     fn drop(&mut self) {
         let _ = self.wait();
         self.table.clear();
-        with_idle(self.device, |idle| idle.extend(self.staging.take()));
+        with_idle((self.device, self.options), |idle| idle.extend(self.staging.take()));
     }
 }

@@ -20,7 +20,9 @@ class Settings(pydantic.BaseModel):
     kv_lease_duration: Seconds = 30
     load_timeout: Seconds = 60
     transport: Literal["ucx", "tcp"] | None = None
-    lane: Literal["packed", "mapped", "put", "read"] | None = None
+    lane: Literal["packed", "mapped", "put", "read", "staged"] | None = None
+    gpu_sms: pydantic.PositiveInt | None = None
+    copy_engines: bool = False
     tcp_streams: Annotated[int, pydantic.Field(ge=0, le=16)] | None = None
     net_devices: str | None = None
     checksums: bool = False

@@ -50,6 +50,8 @@ class Worker:
             timeout=settings.kv_lease_duration,
             transport=settings.transport,
             lane=settings.lane,
+            gpu_sms=settings.gpu_sms,
+            copy_engines=settings.copy_engines,
             tcp_streams=settings.tcp_streams,
             net_devices=settings.net_devices,
             checksums=settings.checksums,
