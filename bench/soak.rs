@@ -37,9 +37,10 @@ fn main() -> Result<()> {
         "mapped" => (Transport::Ucx, Lane::Mapped),
         "put" => (Transport::Ucx, Lane::Put),
         "read" => (Transport::Ucx, Lane::Read),
+        "staged" => (Transport::Ucx, Lane::Staged),
         "packed" => (Transport::Ucx, Lane::Packed),
         "tcp" => (Transport::Tcp, Lane::Packed),
-        _ => return Err("usage: soak [mapped|put|read|packed|tcp] [DELIVERIES]".into()),
+        _ => return Err("usage: soak [mapped|put|read|staged|packed|tcp] [DELIVERIES]".into()),
     };
     let model = Model::new("soak", 1, [Component::attention(0..1, 1, 32, Dtype::Bf16)])?;
     let engine = Engine::start(Config::new(model).transport(transport).lane(lane))?;

@@ -291,6 +291,7 @@ impl Config {
             max_sessions,
             copy_threads,
             tcp_streams,
+            serves_a_gpu: gpu.is_some(),
             copy_options: self.copy_options,
             net_devices: NetDevices { named: self.net_devices, nearest: placement.ports },
             cpus,

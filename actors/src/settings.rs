@@ -28,6 +28,7 @@ pub struct Settings {
     pub max_sessions: usize,
     pub copy_threads: usize,
     pub tcp_streams: usize,
+    pub serves_a_gpu: bool,
     pub copy_options: CopyOptions,
     pub net_devices: NetDevices,
     pub cpus: Vec<usize>,

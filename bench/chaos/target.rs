@@ -65,7 +65,8 @@ impl Rank {
 
     /// Announces a new pool by delivering into it, and drops it before, during or after that.
     pub(crate) fn churn_pool(&mut self, source: SocketAddr) -> Result<()> {
-        let (mut pool, number) = (Slots::allocate(&self.engine, 2)?, self.new_prompt());
+        let (mut pool, number) =
+            (Slots::allocate(&self.engine, 2, self.setup.way.device())?, self.new_prompt());
         let (id, keys, slots) = (format!("{PROBE}-{number}"), prompt(number, 2), pool.take(2)?);
         self.engine.hint(&id, &[source])?;
         let request = Request::new(id).timeout(PATIENCE / 2);

@@ -111,7 +111,8 @@ fn a_killed_source_leaves_a_prefix_that_a_second_source_completes(way: Way) {
     interrupt(&mut source, &mut target, BLOCKS * 7 / 10, victim);
     let ended = target.outcome("r");
     assert!(matches!(ended.cause, Some(Cause::PeerLost(_))), "{ended:?}");
-    assert!((640..BLOCKS).contains(&ended.blocks) && ended.status == "partial", "{ended:?}");
+    let least = 640 - way.unconfirmed_blocks();
+    assert!((least..BLOCKS).contains(&ended.blocks) && ended.status == "partial", "{ended:?}");
     target.assert_settles();
 
     let rest = BLOCKS - ended.blocks;

@@ -75,6 +75,12 @@ impl Way {
         matches!(self.lane(), Lane::Mapped | Lane::Put)
     }
 
+    /// How far a source's chunks may run ahead of its `write_done`s. That is a window of 16 MiB where
+    /// it counts a chunk only once the target has answered for it.
+    pub(crate) fn unconfirmed_blocks(self) -> u32 {
+        if matches!(self, Self::Read | Self::Staged | Self::BuiltInTcp) { 128 } else { 0 }
+    }
+
     pub(crate) fn variables(self) -> &'static [(&'static str, &'static str)] {
         if matches!(self, Self::PackedOverTcp | Self::PutOverTcp) {
             &[("UCX_TLS", "tcp")]

@@ -8,8 +8,8 @@ use crate::late_writes::{canary, reuse_free_slots, reuse_the_rest};
 use crate::rank::{KV, Rank, Setup, Way, until};
 use crate::streaming::has_landed;
 
-/// 25 MiB, so that there is a `write_done` after 128 blocks.
-const BLOCKS: u32 = 200;
+/// 37 MiB, with a `write_done` after each 128 blocks.
+const BLOCKS: u32 = 300;
 
 macro_rules! on_rdma_lanes {
     ($($test:ident),*) => {$(
@@ -38,13 +38,14 @@ fn start(way: Way) -> Rank {
     Setup::new(way).slots(BLOCKS + 2).start_with(&[], &[("UCX_NET_DEVICES", &device)])
 }
 
-/// The target sends the source `signal` as block 140 lands. The last block is held back.
+/// The target sends the source `signal` once 128 blocks are sure to be confirmed. The last block is held back.
 fn interrupted(way: Way, signal: i32) -> (Rank, Rank) {
     let (mut source, mut target) = (start(way), start(way));
     source.stream("r", BLOCKS, BLOCKS - 1);
-    target.with((source.address, source.pid(), signal), |local, (source, pid, signal)| {
+    let (victim, block) = ((source.pid(), signal), 140 + way.unconfirmed_blocks());
+    target.with((source.address, victim, block), |local, (source, (pid, signal), block)| {
         local.deliver("r", Request::new("r"), &[source], 0..BLOCKS);
-        until(|| has_landed(local, 140, 3));
+        until(|| has_landed(local, block, 3));
         // SAFETY: the process is one that this test started, and has not been reaped.
         unsafe { libc::kill(pid as i32, signal) };
     });

@@ -40,6 +40,7 @@ impl Rank {
             max_sessions: 16,
             copy_threads: 1,
             tcp_streams: 1,
+            serves_a_gpu: false,
             copy_options: Default::default(),
             net_devices: Default::default(),
             cpus: Vec::new(),

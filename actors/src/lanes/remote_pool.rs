@@ -43,6 +43,8 @@ pub(crate) struct Reachability {
     pub(crate) queue: Rc<Queue>,
     pub(crate) forced: Option<Lane>,
     pub(crate) devices: Vec<&'static Device>,
+    /// Whether a pool on a GPU is to be expected here, even if no device has one yet.
+    pub(crate) expects_a_gpu: bool,
     pub(crate) permit: RegionPermit,
     /// Each mapping on a device holds a receiver, until it is unmapped.
     pub(crate) mappings: watch::Sender<()>,
@@ -87,11 +89,13 @@ pub(crate) enum RingPath {
 }
 
 impl RemoteRing {
-    /// `None` if the ring was not made to be reached from here, as by a rank that has no GPU.
+    /// `None` if the ring was not made to be reached from here.
     pub(crate) async fn reach(
         export: RingExport,
         ours: Reachability,
     ) -> Option<Result<Self, String>> {
+        // Agreeing on a ring exposes no slot, so a rank that never gets a GPU loses nothing by it.
+        let ours = Reachability { expects_a_gpu: true, ..ours };
         match export {
             RingExport::Ipc(spans) if spans.len() == 1 => {
                 ours.map_device(&spans).await.map(|it| it.map(Self::Ipc))
@@ -263,12 +267,12 @@ impl Reachability {
             mappings: self.mappings.clone(),
             queue: Rc::clone(&self.queue),
         });
-        let mut best = None;
+        let mut best = (self.devices.is_empty() && self.expects_a_gpu).then_some(Ok(()));
         for &device in &self.devices {
-            let mapped = Rc::clone(&memory).map_for(device).await;
+            let mapped = Rc::clone(&memory).map_for(device).await.map(drop);
             best = best.filter(Result::is_ok).or(Some(mapped));
         }
-        best.map(|mapped| mapped.map(|_| memory))
+        best.map(|mapped| mapped.map(|()| memory))
     }
 
     async fn attach(&self, pool: &Announced, is_forced: bool) -> Option<Reach> {

@@ -254,6 +254,7 @@ impl Peer {
             queue: Rc::clone(&peer.queue),
             forced: settings.lane,
             devices: self.local.gpus.devices(),
+            expects_a_gpu: settings.serves_a_gpu,
             permit: settings.permit,
             mappings,
         }

@@ -1,7 +1,8 @@
 //! A machine with two devices.
 
-use kvferry::{PoolSpec, Tier};
+use kvferry::{Config, Engine, Lane, PoolSpec, Tier};
 
+use super::driver::Allocator;
 use super::on_gpu_ways;
 use super::side::Side;
 use crate::rank::{BLOCK_TOKENS, Way};
@@ -22,6 +23,33 @@ fn one_engine_sends_from_either_device(way: Way) {
     ended.assert("success", 4, None);
     assert_eq!(ended.ways[0].0, way.lane());
     target.assert_holds_only(0..8);
+}
+
+#[test]
+fn a_source_that_is_met_before_it_has_a_pool_still_gets_a_lane_on_the_device() {
+    for (allocator, lane) in [(Allocator::Plain, Lane::Mapped), (Allocator::Virtual, Lane::Staged)]
+    {
+        let side = Side {
+            forces_lane: false,
+            registered_at: Some(0),
+            allocator,
+            ..Side::new(Way::Mapped)
+        };
+        let (mut source, mut target) = side.pair();
+        source.address = source.run(|local| {
+            let config = Config::new(local.engine().model().clone()).device(0);
+            local.engine.insert(Engine::start(config).unwrap()).address()
+        });
+        target.deliver("r", &[source.address], 0..4);
+        source.run(|local| {
+            local.until(|stats| stats.waiting_requests == 1);
+            let spec = PoolSpec::new(local.slots, BLOCK_TOKENS).device(0);
+            local.pool = Some(local.engine().allocate(&spec).unwrap());
+        });
+        source.offer("r", 0..4);
+        assert_eq!(target.outcome("r").ways[0].0, lane);
+        target.assert_holds_only(0..4);
+    }
 }
 
 #[test]
