@@ -6,7 +6,9 @@ It goes to one rank, or is re-sharded to two. The clock runs on the target, from
 all has arrived, and every byte is then verified. NIXL's descriptors are built outside the clock.
 
 For the busy columns, the source multiplies matrices without pause, and a request starts ten times
-a second. A wrong byte or a failure of kvferry is an error. Slowness, or a failure of NIXL, is not.
+a second. At the default size that is the cache of 40,000 tokens a second, which is about what one
+GPU can prefill. A wrong byte or a failure of kvferry is an error. Slowness, or a failure of
+NIXL, is not.
 """
 
 import argparse

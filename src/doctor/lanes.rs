@@ -95,7 +95,7 @@ fn remote(check: &'static str, context: Option<&Context>, can_put: bool) -> Find
         let unless = if inventory.has(&["dc_"]) { " or where UCX picks dc" } else { "" };
         format!("put, over RDMA ({}), or staged for short runs{unless}", reliable.join(", "))
     } else if can_put && inventory.has(&["dc_", "srd"]) {
-        format!("staged, over RDMA ({})", rdma.join(", "))
+        format!("staged, over RDMA ({}), or packed before UCX 1.20", rdma.join(", "))
     } else if !rdma.is_empty() {
         format!("packed, over RDMA ({})", rdma.join(", "))
     } else {

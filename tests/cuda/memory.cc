@@ -146,6 +146,8 @@ std::shared_ptr<Memory> reach(const Context *context, Address address, size_t le
 
 bool is_page_locked(const void *host, size_t len) { return find_host(host, len) != nullptr; }
 
+extern "C" void standInTakeMemoryBut(size_t len) { current()->allocated = DEVICE_BYTES - len; }
+
 API cuMemAlloc_v2(Address *address, size_t len) {
   may_block(__func__);
   return allocate(Memory::DEVICE, address, len);

@@ -66,6 +66,14 @@ pub enum TransportError {
          that no firewall or NAT drops UCX's connections"
     )]
     Stalled,
+    /// A ring has no buffer left, and could not be replaced.
+    #[error(
+        "stalled or lost peers hold every buffer of the staged lane; a retry takes the packed lane"
+    )]
+    NoBuffer,
+    /// The source has not filled a chunk's buffer.
+    #[error("the peer left a buffer empty")]
+    Unfilled,
     /// A copy reaches outside its region (M2).
     #[error("a copy reaches outside its memory region")]
     OutOfBounds,

@@ -30,12 +30,12 @@ impl Handle {
     pub fn register(&self, region: Region) -> Result<Region, Error> {
         let region = region.with_copy_options(self.settings().copy_options);
         let Ok(ucx) = &self.ucx else { return Ok(region) };
-        self.prepare_rings(ucx, &region)?;
-        if self.settings().lane.is_some_and(|lane| lane != Lane::Put) {
-            return Ok(region);
-        }
         let bytes = region.spans().iter().map(|span| span.len as u64).sum();
-        ucx.register(region).map_err(|error| Error::Memory { bytes, reason: error.to_string() })
+        let may_put = self.settings().lane.is_none_or(|lane| lane == Lane::Put);
+        let region = if may_put { ucx.register(region) } else { Ok(region) };
+        let region = region.map_err(|error| Error::Memory { bytes, reason: error.to_string() })?;
+        // The pool comes first, since it may take all the memory that can be locked.
+        self.prepare_rings(ucx, &region).map(|()| region)
     }
 
     /// Opens a device, and the first time gives the engine's loop its streams and buffers there.

@@ -21,6 +21,14 @@ impl Handle {
             return Ok(());
         }
         let has_rdma = ucx.has_rdma() && device.is_none_or(|device| self.rdma_reaches(ucx, device));
+        if has_rdma && device.is_some() && !is_forced && !pool.is_known_to_rdma() {
+            let reason = "UCX cannot register its memory with an adapter, as with `cuMemAllocAsync`; for \
+                          direct puts, take it from `cudaMalloc` or `Engine::allocate`";
+            tracing::warn!(
+                reason,
+                "a pool takes the staged lane to other hosts, even for long runs"
+            );
+        }
         let puts = has_rdma || (is_forced && device.is_none());
         // The mapped lane serves peers on this host wherever it can.
         let is_unmapped = pool.ipc_exports().is_empty() || settings.checksums || is_forced;

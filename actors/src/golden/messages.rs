@@ -60,6 +60,7 @@ fn the_messages_of_version_2_keep_their_bytes() {
         Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![], staged: Some(0) };
     let others = [
         ("windows_from", Message::RequestInfo(windowed)),
+        ("avoids_ring", Message::RequestInfo(RequestInfo { avoids_ring: true, ..request() })),
         ("staged_chunk", Message::Readable(staged)),
         ("ring_on_a_device", Message::Ring { id: 6, export: RingExport::Ipc(vec![ipc()]) }),
     ];
@@ -257,5 +258,6 @@ fn request() -> RequestInfo {
         timeout: Duration::from_millis(30_500),
         trace: Some(TraceContext { trace_id: [0xaa; 16], span_id: [0xbb; 8], sampled: true }),
         stored: false,
+        avoids_ring: false,
     }
 }

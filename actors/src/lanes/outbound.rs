@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use kvferry_transports::memory::cuda::Fence;
-use kvferry_transports::{Link, TransportError};
+use kvferry_transports::{Link, TransportError, background};
 use tokio::sync::oneshot;
 
 use super::checksum::{RunningSum, SliceSums, TurnSum};
-use super::remote_pool::{Reach, unavailable};
+use super::remote_pool::unavailable;
 use super::sender::{Flush, Pairing, Scratch, Sender, Turn};
 use super::{kernel, mapped, packed, packed_device, put, read, staged};
 use crate::formatter::{Cost, Cursor, Extent, Plan, Slice, SlotTable};
@@ -51,10 +51,19 @@ struct Summing {
 }
 
 impl Outbound {
-    /// What must finish before [`open`](Self::open), if our GPU has yet to map the target's pool.
+    /// What must finish before [`open`](Self::open), if our GPU has yet to map the target's pool or ring.
     pub(crate) fn mapping(leg: &Pairing<'_>) -> Option<impl Future + use<>> {
-        let (Reach::Device(memory), Some(gpu)) = (&leg.target.reach, &leg.gpu) else { return None };
-        memory.mapped_by(gpu.device).is_none().then(|| Rc::clone(memory).map_for(gpu.device))
+        let (device, memory) = (leg.gpu.as_ref()?.device, leg.target.device_memory()?);
+        memory.mapped_by(device).is_none().then_some(async move {
+            let is_first = !memory.is_tried_by(device);
+            if let (Err(reason), true) = (memory.map_for(device).await, is_first) {
+                let what =
+                    "a GPU cannot map a peer's memory on this host, so it takes a slower lane";
+                background::log(
+                    move || tracing::warn!(device = device.ordinal(), %reason, "{what}"),
+                );
+            }
+        })
     }
 
     pub(crate) fn open(leg: &Pairing<'_>) -> Result<Self, Cause> {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use kvferry_transports::background::{self, Queue};
@@ -81,11 +81,11 @@ pub(crate) enum RemoteRing {
     Ipc(Rc<DeviceMemory>),
 }
 
-#[derive(Debug, Clone, Copy)]
 pub(crate) enum RingPath {
     Rdma,
     Emulated,
-    Ipc,
+    /// It does not keep a ring mapped that has been retired.
+    Ipc(Weak<DeviceMemory>),
 }
 
 impl RemoteRing {
@@ -110,7 +110,7 @@ impl RemoteRing {
         match self {
             Self::Puts(ring) if ring.is_direct() => RingPath::Rdma,
             Self::Puts(_) => RingPath::Emulated,
-            Self::Ipc(_) => RingPath::Ipc,
+            Self::Ipc(memory) => RingPath::Ipc(Rc::downgrade(memory)),
         }
     }
 }
@@ -131,6 +131,11 @@ impl DeviceMemory {
     /// `None` until [`map_for`](Self::map_for) has finished.
     pub(crate) fn mapped_by(&self, device: &Device) -> Option<Mapping> {
         self.mapped.borrow().get(&device.ordinal())?.get().cloned()
+    }
+
+    /// Whether this device has begun to map it.
+    pub(super) fn is_tried_by(&self, device: &Device) -> bool {
+        self.mapped.borrow().contains_key(&device.ordinal())
     }
 
     /// A device may get its first pool long after the target has announced its own.
@@ -187,7 +192,7 @@ impl RemotePool {
             failed => (None, failed.and_then(Result::err)),
         };
         let unmapped_because = unmapped_because.or(no_ring_because.filter(|_| ours.on_this_host));
-        let reach = (reach.or(ring.map(|_| Reach::Staged)))
+        let reach = (reach.or(ring.as_ref().map(|_| Reach::Staged)))
             .or_else(|| (is_allowed(Lane::Read) && ours.shares_memory()).then_some(Reach::Read));
         let Some(reach) = reach.or(is_allowed(Lane::Packed).then_some(Reach::Packed)) else {
             return Err(unmapped_because.map_or_else(
@@ -211,6 +216,15 @@ impl RemotePool {
             direct,
             packing,
         })
+    }
+
+    /// The pool or the ring that a GPU here has to map before it can send.
+    pub(super) fn device_memory(&self) -> Option<Rc<DeviceMemory>> {
+        match (&self.reach, &self.ring) {
+            (Reach::Device(memory), _) => Some(Rc::clone(memory)),
+            (_, Some(RingPath::Ipc(ring))) => ring.upgrade(),
+            _ => None,
+        }
     }
 
     /// Drops the plans for a pool of ours that is gone.

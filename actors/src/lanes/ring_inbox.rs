@@ -62,9 +62,9 @@ impl RingInbox {
         memory.filter(is_reachable).inspect(|memory| self.announce(memory)).is_some()
     }
 
-    /// Whether new requests should keep off the rings.
-    pub(crate) fn is_exhausted(&self) -> bool {
-        self.rings.are_exhausted()
+    /// Whether new requests for `pool` should keep off its ring.
+    pub(crate) fn is_exhausted(&self, pool: &Region) -> bool {
+        self.rings.of(pool, Direction::Scatter).is_some_and(|ring| ring.is_exhausted())
     }
 
     pub(crate) fn has_announced(&self, id: u64) -> bool {
@@ -89,13 +89,15 @@ impl RingInbox {
         let (inbox, loan) = (Rc::clone(self), ring.lend(self.connection));
         self.chunks.update(|count| count + 1);
         tasks::spawn(async move {
-            let loan = tokio::select! {
+            let state = chunk.chunk();
+            tokio::select! {
                 biased;
-                _ = inbox.parted() => None,
-                loan = loan => loan.ok().filter(|_| chunk.is_wanted()),
-            };
-            if let Some(loan) = loan {
-                inbox.lend(loan, (number, chunk), gpu.as_deref()).await;
+                _ = inbox.parted() => state.fail(TransportError::Unfilled),
+                () = state.abandoned() => {}
+                loan = loan => match loan {
+                    Ok(loan) => inbox.lend(loan, (number, chunk), gpu.as_deref()).await,
+                    Err(_) => state.fail(TransportError::NoBuffer),
+                },
             }
             inbox.chunks.update(|count| count - 1);
         });
@@ -114,7 +116,6 @@ impl RingInbox {
     }
 
     async fn lend(&self, mut loan: Loan, (number, chunk): (u64, RingChunk), gpu: Option<&Gpu>) {
-        let Some(has_rdma) = self.link.one_sided().map(|link| link.has_rdma()) else { return };
         let (answer, answered) = oneshot::channel();
         self.lent.borrow_mut().insert(number, answer);
         if !self.has_announced(loan.memory.id) {
@@ -123,9 +124,13 @@ impl RingInbox {
         loan.writer = if self.is_mapped(&loan.memory) { Writer::Kernel } else { Writer::Puts };
         let (ring, offset) = (loan.memory.id, loan.place().1);
         send_message(&self.link, &Message::Buffer { chunk: number, ring, offset });
-        let Ok(is_filled) = answered.await else {
+        let answer = answered.await;
+        if answer != Ok(true) {
+            chunk.chunk().fail(TransportError::Unfilled);
+        }
+        let Ok(is_filled) = answer else {
             drop(chunk);
-            return self.await_proof(loan, has_rdma).await;
+            return self.await_proof(loan).await;
         };
         loan.writer = Writer::Nobody;
         if is_filled {
@@ -136,10 +141,10 @@ impl RingInbox {
     }
 
     /// Holds a buffer that its source has not answered for, until nothing can write it (S3).
-    async fn await_proof(&self, mut loan: Loan, has_rdma: bool) {
+    async fn await_proof(&self, mut loan: Loan) {
         match (self.parted().await, loan.writer, &self.exit) {
             // A put that is on its way outlives its sender, and closing stops none on `dc` or `srd`.
-            (_, Writer::Puts, _) if has_rdma => return,
+            (_, Writer::Puts, _) if loan.memory.region.is_known_to_rdma() => return,
             (Some(Parting::Lost), Writer::Kernel, Some(exit)) => exit.exited().await,
             // A closed link takes no more emulated puts.
             _ => {}

@@ -1,6 +1,7 @@
 //! The staged lane at a source: fills the buffers that one target lends.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use foldhash::HashMap;
@@ -38,14 +39,14 @@ pub(crate) struct RingOutbox {
     /// Each has the way to tell its leg of a failure.
     waiting: RefCell<HashMap<u64, (Outgoing, oneshot::Sender<Cause>)>>,
     announced: Cell<u64>,
-    /// It is set once a ring has proved to be out of reach in mid-transfer.
-    pub(super) has_failed: Cell<bool>,
+    /// Our devices, or the host, from which a ring has proved to be out of reach.
+    pub(super) out_of_reach: RefCell<BTreeSet<Option<u32>>>,
 }
 
 impl RingOutbox {
     pub(crate) fn new(rings: Rc<Rings>, link: Rc<Link>, connection: u64) -> Self {
-        let (remote, latest, waiting, announced, has_failed) = Default::default();
-        Self { rings, link, connection, remote, latest, waiting, announced, has_failed }
+        let (remote, latest, waiting, announced, out_of_reach) = Default::default();
+        Self { rings, link, connection, remote, latest, waiting, announced, out_of_reach }
     }
 
     /// The target has announced a ring. Returns the place for its attachment, if the ring is new.
@@ -111,7 +112,7 @@ impl RingOutbox {
         let state = chunk.chunk();
         let copiers = (&self.rings.threads, gpu.as_ref().map(|gpu| &gpu.copy_queue));
         let unreachable = |why: String| {
-            self.has_failed.set(true);
+            self.out_of_reach.borrow_mut().insert(gpu.as_ref().map(|gpu| gpu.device.ordinal()));
             Cause::Refused(format!(
                 "the target's ring is out of reach: {why}; a retry takes the packed lane"
             ))
@@ -123,7 +124,13 @@ impl RingOutbox {
                 chunk.copy(Direction::Gather, (&mapped, offset), copiers).await
             }
             (RemoteRing::Puts(remote), Some(own), _) => {
-                let Ok(loan) = own.lend(self.connection).await else { return Ok(false) };
+                let loan = tokio::select! {
+                    biased;
+                    () = state.abandoned() => return Ok(false),
+                    loan = own.lend(self.connection) => loan,
+                };
+                let loan =
+                    loan.map_err(|_| Cause::Refused(TransportError::NoBuffer.to_string()))?;
                 let (own, own_offset) = loan.place();
                 let put = async {
                     chunk.copy(Direction::Gather, loan.place(), copiers).await?;

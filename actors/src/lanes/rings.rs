@@ -20,7 +20,7 @@ const BUFFERS: usize = 8;
 pub(crate) const RING_BYTES: usize = BUFFERS * limits::STAGED_CHUNK_BYTES;
 /// The most replaced rings that may wait for stalled peers (S8).
 const MAX_REPLACED: usize = 3;
-/// How long new requests keep off a ring that could not be replaced.
+/// The pause between attempts to replace a ring.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 /// A device's ordinal or the host, and whether pools are gathered into the ring or scattered from it.
@@ -75,12 +75,6 @@ impl Rings {
         all.extend(new.map(|(kind, memory, allocate)| (kind, Ring::new(memory, allocate))));
         all.iter().find(|(kind, _)| *kind == wanted).map(|(_, ring)| Rc::clone(ring))
     }
-
-    /// Whether a ring has lately been used up, and could not be replaced.
-    pub(super) fn are_exhausted(&self) -> bool {
-        let failures = self.all.borrow().iter().filter_map(|(_, ring)| ring.failed.get()).max();
-        failures.is_some_and(|at| at.elapsed() < RETRY_AFTER)
-    }
 }
 
 pub(super) struct Ring {
@@ -89,7 +83,7 @@ pub(super) struct Ring {
     replaced: RefCell<Vec<Weak<Region>>>,
     allocate: Allocate,
     is_watched: Cell<bool>,
-    /// When a replacement last failed.
+    /// When a replacement last failed, unless a buffer has been free since.
     failed: Cell<Option<Instant>>,
 }
 
@@ -122,15 +116,25 @@ impl Ring {
         Rc::clone(&self.memory.borrow())
     }
 
-    /// Resolves to a buffer for a chunk of the connection `holder`. Those are served in order.
+    /// Whether it is used up, and could not be replaced.
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.failed.get().is_some()
+    }
+
+    /// Resolves to a buffer for a chunk of the connection `holder`, or to an error if the ring is
+    /// exhausted. Chunks are served in order.
     pub(super) fn lend(self: &Rc<Self>, holder: u64) -> oneshot::Receiver<Loan> {
         let (waiter, loan) = oneshot::channel();
+        if self.is_exhausted() {
+            return loan;
+        }
         self.buffers.borrow_mut().want(holder, waiter);
         self.serve();
         loan
     }
 
     fn serve(self: &Rc<Self>) {
+        self.failed.update(|failed| failed.filter(|_| self.buffers.borrow().is_used_up()));
         let next =
             || self.buffers.borrow_mut().next_loan(Instant::now(), oneshot::Sender::is_closed);
         while let Some((buffer, waiter)) = next() {
@@ -143,17 +147,20 @@ impl Ring {
     }
 
     async fn replace_when_stuck(self: Rc<Self>) {
-        let due = || self.buffers.borrow().replacement_due();
-        while let Some(due) = due() {
-            let due = self.failed.get().map_or(due, |failed| due.max(failed + RETRY_AFTER));
+        loop {
+            self.serve();
+            let retry = self.failed.get().map(|failed| failed + RETRY_AFTER);
+            let Some(due) = retry.or(self.buffers.borrow().replacement_due()) else { break };
             if Instant::now() < due {
                 tokio::time::sleep_until(due.into()).await;
-            } else if let Err(reason) = self.replace().await {
-                self.failed.set(Some(Instant::now()));
+            } else if let Err(reason) = self.replace().await
+                && self.buffers.borrow().is_used_up()
+                && self.failed.replace(Some(Instant::now())).is_none()
+            {
+                self.buffers.borrow_mut().drop_waiters();
                 let what = "stalled or lost peers hold the staged lane's ring, so requests take the packed lane";
                 background::log(move || tracing::warn!(%reason, "{what}"));
             }
-            self.serve();
         }
         self.is_watched.set(false);
     }
@@ -169,7 +176,6 @@ impl Ring {
         let old = self.memory.replace(Rc::new(memory));
         self.replaced.borrow_mut().push(Arc::downgrade(&old.region));
         self.buffers.borrow_mut().replace();
-        self.failed.set(None);
         Ok(())
     }
 }

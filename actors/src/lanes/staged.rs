@@ -39,20 +39,26 @@ struct Staged {
 }
 
 pub(super) fn open(leg: &Pairing<'_>) -> Option<Box<dyn Sender>> {
-    let (Some(path), Lane::Put | Lane::Staged) = (leg.target.ring, leg.request.lane) else {
+    let (Some(path), Lane::Put | Lane::Staged) = (&leg.target.ring, leg.request.lane) else {
         return None;
     };
     let (outbox, pool, is_forced) = (leg.outbox, &leg.source.region, leg.target.forced.is_some());
     let own_ring = || outbox.rings.of(pool, Direction::Gather);
     let own_ring = match (path, &leg.gpu) {
-        (RingPath::Ipc, Some(_)) => None,
+        (RingPath::Ipc(ring), Some(gpu)) => {
+            // A ring that has been replaced since is tried with the first chunk.
+            ring.upgrade().and_then(|ring| ring.mapped_by(gpu.device)).transpose().ok()?;
+            None
+        }
         (RingPath::Rdma, _) => Some(own_ring().filter(|it| it.memory().region.is_known_to_rdma())?),
         (RingPath::Emulated, None) => Some(own_ring()?),
-        (RingPath::Ipc, None) | (RingPath::Emulated, Some(_)) => return None,
+        (RingPath::Ipc(_), None) | (RingPath::Emulated, Some(_)) => return None,
     };
     let (plan, bytes) = (leg.packing_plan(), leg.bytes());
     let pays = bytes >= FEWEST_BYTES || leg.gpu.is_some() || leg.target.on_device;
-    let works = !outbox.has_failed.get() && (own_ring.is_none() || !outbox.rings.are_exhausted());
+    let works = !outbox.out_of_reach.borrow().contains(&pool.device().map(|it| it.ordinal()))
+        && !own_ring.as_ref().is_some_and(|ring| ring.is_exhausted())
+        && !leg.request.avoids_ring;
     (is_forced || (pays && works)).then(|| {
         Box::new(Staged {
             plan,

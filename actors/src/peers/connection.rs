@@ -197,6 +197,7 @@ impl Connection {
                 || connection.link.one_sided().is_some_and(|link| link.closing_stops_puts());
             let lane = match answer.ok_or_else(|| connection.closed())?? {
                 _ if !connection.link.is_open() => return Err(connection.closed()),
+                Lane::Put if !fenced() && connection.peer.has_version_2() => Lane::Staged,
                 Lane::Put if !fenced() => Lane::Packed,
                 lane => lane,
             };

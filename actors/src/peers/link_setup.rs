@@ -32,6 +32,8 @@ const ROUTES_DIFFER: &str =
     "UCX picks another transport at each end; give both the same UCX_* settings";
 const NO_WORKER: &str = "UCX has not made a worker in 30 seconds; check its devices, and that \
                          UCX_TCP_PORT_RANGE has a free port";
+const NO_RDMA_PATH: &str = "both have RDMA, but their adapters do not reach each other; name some that \
+                            do in `Config::net_devices` or UCX_NET_DEVICES";
 const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share their IPC and PID \
                                   namespaces, and let them reach each other's UCX ports";
 const REMEDY_BETWEEN_HOSTS: &str = "open UCX's ports in both directions, with no NAT between the \
@@ -118,7 +120,9 @@ impl LinkSetup<'_> {
                         .then(why)
                         .map_or(Settled::Socket, Settled::FellBack));
                 }
-                Tested::NotRdma if may_fall_back && shared => return Ok(Settled::Socket),
+                Tested::NotRdma if may_fall_back && shared => {
+                    return Ok(Settled::FellBack(NO_RDMA_PATH.into()));
+                }
                 Tested::Works(mut pending) => {
                     if ours.network_namespace != theirs.network_namespace {
                         pending.cross_network_namespaces();

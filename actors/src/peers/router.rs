@@ -25,6 +25,12 @@ const READ_REMEDY: &str = "take the pool's memory from `Engine::allocate_shared`
                            `process_vm_readv`: run both as one user, with kernel.yama.ptrace_scope=0 \
                            or CAP_SYS_PTRACE";
 
+const NO_RING: &str = "they need the staged lane, for which this engine has no ring; turn checksums on \
+                       here too";
+
+const NO_PUTS: &str = "UCX has no RDMA writes to it; for EFA or `dc`, install UCX 1.20 or later and \
+                       leave UCX_RNDV_THRESH unset";
+
 pub(crate) enum Routing {
     Known(Routes),
     Pending(Pin<Box<dyn Future<Output = Result<Routes, Cause>>>>),
@@ -82,10 +88,13 @@ impl Router {
         routes.map_or_else(|| Routing::Pending(Box::pin(find())), Routing::Known)
     }
 
-    /// Says once why a large delivery from a source on this host is copied twice, if it must be.
-    pub(crate) fn explain_two_copies(&self, (source, lane): (&Source, Lane), pool: &Region) {
+    /// Says once why a large delivery takes a slower lane than it should, if it does.
+    pub(crate) fn explain_slow_lane(&self, (source, lane): (&Source, Lane), pool: &Region) {
         let (Connection { peer, reads, .. }, warnings) =
             (&*source.connection, &self.local.warnings);
+        let link = source.connection.link.one_sided();
+        let lacks_puts =
+            || link.as_ref().is_some_and(|link| !link.is_over_tcp() && !link.has_rdma());
         match (lane, pool.device(), reads.refusal()) {
             _ if self.local.settings.lane.is_some() => {}
             (Lane::Packed, None, Some(reason)) => {
@@ -93,6 +102,14 @@ impl Router {
             }
             (Lane::Staged, Some(_), _) if peer.exit.is_some() && pool.ipc_exports().is_empty() => {
                 warnings.warn_once(peer, Fallback::Allocator, crate::errors::NO_IPC);
+            }
+            (Lane::Packed, Some(_), _)
+                if peer.exit.is_some() && peer.checksums && !self.local.settings.checksums =>
+            {
+                warnings.warn_once(peer, Fallback::Checksums, NO_RING);
+            }
+            (Lane::Packed, ..) if !peer.on_this_host && lacks_puts() => {
+                warnings.warn_once(peer, Fallback::Puts, NO_PUTS);
             }
             _ => {}
         }

@@ -50,14 +50,9 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// The lane that was agreed, unless reading has failed since, or the rings have been used up.
-    pub(crate) fn lane_now(&self, is_forced: bool) -> Lane {
-        let is_lost = match self.lane {
-            Lane::Read => !self.connection.reads.reads_memory(),
-            // The source would be free to take the staged lane in place of the put lane.
-            Lane::Put | Lane::Staged => !is_forced && self.connection.inbox.is_exhausted(),
-            Lane::Mapped | Lane::Packed => false,
-        };
+    /// The lane that was agreed, unless reading has failed since.
+    pub(crate) fn lane_now(&self) -> Lane {
+        let is_lost = self.lane == Lane::Read && !self.connection.reads.reads_memory();
         if is_lost { Lane::Packed } else { self.lane }
     }
 }

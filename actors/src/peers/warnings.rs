@@ -18,6 +18,10 @@ pub(super) enum Fallback {
     Lane,
     /// From the mapped lane to the staged one, for a pool of ours.
     Allocator,
+    /// From the mapped lane to the packed one, for a pool of ours on a GPU.
+    Checksums,
+    /// From the staged lane to the packed one, between hosts.
+    Puts,
     /// From the read lane to the packed one.
     Read,
     /// From the link's data streams to its one socket.
@@ -49,6 +53,10 @@ impl PeerWarnings {
             Fallback::Allocator => {
                 "a peer on this host cannot map a pool, so it takes the staged lane"
             }
+            Fallback::Checksums => {
+                "a peer on this host asks for checksums, so its bytes leave the GPU"
+            }
+            Fallback::Puts => "a peer gets the packed lane, though RDMA reaches it",
             Fallback::Read => "a peer on this host cannot be read, so its bytes are copied twice",
             Fallback::Streams => "a peer gets one TCP stream in place of several",
             Fallback::Version => "a peer is not told of aborts and renewals",

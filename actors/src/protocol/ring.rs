@@ -78,6 +78,16 @@ impl<W> RingBuffers<W> {
         Some(lent[self.half() - 1] + STUCK_AFTER)
     }
 
+    /// Whether every buffer is lent or withheld.
+    pub(crate) fn is_used_up(&self) -> bool {
+        self.lent.iter().all(Option::is_some)
+    }
+
+    /// The ring could not be replaced, so no waiter should wait any longer.
+    pub(crate) fn drop_waiters(&mut self) {
+        self.waiting.clear();
+    }
+
     /// The ring has new memory. Loans of the old stay valid.
     pub(crate) fn replace(&mut self) {
         self.generation += 1;

@@ -160,6 +160,8 @@ pub(crate) struct RequestInfo {
     pub(crate) trace: Option<TraceContext>,
     /// With no offer for it, take what the source's store holds instead of waiting for one.
     pub(crate) stored: bool,
+    /// The target's ring is exhausted, so the source should not take the staged lane.
+    pub(crate) avoids_ring: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -218,6 +220,7 @@ impl RequestInfo {
             timeout: Duration::from_secs(1),
             trace: Some(TraceContext { trace_id: [1; 16], span_id: [2; 8], sampled: true }),
             stored: false,
+            avoids_ring: false,
         }
     }
 }

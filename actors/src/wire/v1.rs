@@ -107,7 +107,7 @@ structs! {
         timeout: Duration,
         trace: Option<TraceContext>,
         stored: bool,
-    };
+    } except avoids_ring;
     WriteDone {
         session: SessionId,
         lane: Option<Lane>,

@@ -87,6 +87,8 @@ struct RequestWithMore {
     in_version_1: Vec<u8>,
     #[prost(uint32, tag = "2")]
     windows_from: u32,
+    #[prost(bool, tag = "3")]
+    avoids_ring: bool,
 }
 
 /// The body of a `Readable`.
@@ -134,9 +136,9 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
         Message::Renew { request_id } => {
             tagged(RENEW, &Request { id: request_id.clone(), remaining_micros: 0 }, bytes)
         }
-        Message::RequestInfo(info) if info.table.windows_from > 0 => {
-            let mut body =
-                RequestWithMore { in_version_1: Vec::new(), windows_from: info.table.windows_from };
+        Message::RequestInfo(info) if info.table.windows_from > 0 || info.avoids_ring => {
+            let (windows_from, avoids_ring) = (info.table.windows_from, info.avoids_ring);
+            let mut body = RequestWithMore { in_version_1: Vec::new(), windows_from, avoids_ring };
             append(info, &mut body.in_version_1) && tagged(REQUEST_WITH_MORE, &body, bytes)
         }
         Message::Readable(Readable { session, slice, bytes: len, boxes, staged }) => {
@@ -188,7 +190,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
             let body = RequestWithMore::decode(body).map_err(|_| Malformed)?;
             let mut info: RequestInfo = parse(&body.in_version_1).ok_or(Malformed)?;
             Arc::make_mut(&mut info.table).windows_from = body.windows_from;
-            Message::RequestInfo(info)
+            Message::RequestInfo(RequestInfo { avoids_ring: body.avoids_ring, ..info })
         }
         READABLE => Message::Readable(readable(body).ok_or(Malformed)?),
         READ => {

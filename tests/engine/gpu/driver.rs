@@ -231,6 +231,12 @@ pub(super) fn fail_launch(code: u32) {
     unsafe { call!(standInFailLaunch(code => u32) -> ()) }
 }
 
+/// Leaves the first device this many free bytes, as a model that fills it would.
+pub(super) fn take_memory_but(bytes: u64) {
+    // SAFETY: D1.
+    within(0, || unsafe { call!(standInTakeMemoryBut(bytes => u64) -> ()) });
+}
+
 /// The next kernel finds one bit of its source changed.
 pub(super) fn damage() {
     // SAFETY: D1.

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use kvferry::{Cause, Request};
+use kvferry::{Cause, Lane, Request};
 
-use super::driver::{self, Stream};
+use super::driver::{self, Allocator, Stream};
 use super::side::Side;
 use super::{on_gpu_ways, on_scattering_ways};
-use crate::cache;
+use crate::fallback::assert_warned_once;
 use crate::late_writes::{canary, reuse_free_slots, reuse_the_rest};
 use crate::rank::{BLOCK_BYTES, KV, Local, Rank, Way, until};
+use crate::{cache, warnings};
 
 const POISON: u64 = u64::from_ne_bytes([0xA5; 8]);
 
@@ -236,10 +237,70 @@ fn a_failed_launch_at_the_target_commits_nothing(way: Way) {
     assert_failed_launch_commits_nothing(way, 1);
 }
 
+/// A target takes only so many chunks of one source at a time.
+#[test]
+fn cancelled_chunks_do_not_pile_up_behind_the_buffers_of_a_stalled_source() {
+    const EACH: u32 = 200;
+    let (mut source, mut target) = Side::new(Way::Staged).slots(EACH + 2).pair();
+    source.run(|_| driver::stall(true));
+    source.offer("lasting", EACH..EACH + 1);
+    target.deliver("lasting", &[source.address], EACH..EACH + 1);
+    for round in 0..6 {
+        let ids = Vec::from_iter((0..EACH).map(|block| (format!("{round}/{block}"), block)));
+        ids.iter().for_each(|(id, block)| source.offer(id, *block..block + 1));
+        ids.iter().for_each(|(id, block)| target.deliver(id, &[source.address], *block..block + 1));
+        for (id, _) in &ids {
+            target.with(id.clone(), |local, id| local.transfers[&id].cancel());
+            target.outcome(id).assert("failed", 0, Some(Cause::Cancelled));
+        }
+    }
+    source.run(|_| driver::stall(false));
+    target.outcome("lasting").assert("success", 1, None);
+}
+
 fn a_chunk_that_is_damaged_on_its_way_commits_nothing(way: Way) {
     let (mut source, mut target) = Side { checksums: true, ..Side::new(way) }.pair();
     source.offer("r", 0..8);
     target.run(|_| driver::damage());
     target.fetch("r", &[source.address], 0..8).assert("failed", 0, Some(Cause::Corrupt));
     target.assert_settles();
+}
+
+#[test]
+fn a_ring_that_cannot_be_replaced_fails_what_waits_and_serves_again_when_a_buffer_returns() {
+    let side = Side {
+        forces_lane: false,
+        registered_at: Some(0),
+        allocator: Allocator::Virtual,
+        ..Side::new(Way::Mapped)
+    };
+    let (mut healthy, mut target) = side.pair();
+    target.run(|_| {
+        warnings::collect();
+        // This is less than a ring.
+        driver::take_memory_but(16 << 20);
+    });
+    let mut stalled = [0, 4].map(|first| {
+        let mut source = side.start();
+        source.run(|_| driver::stall(true));
+        for block in first..first + 4 {
+            source.offer(&block.to_string(), block..block + 1);
+            target.deliver(&block.to_string(), &[source.address], block..block + 1);
+        }
+        source.run(|_| until(|| driver::launches() == 4));
+        source
+    });
+    let mut fetch = |target: &mut Rank| {
+        healthy.offer("r", 8..9);
+        let ended = target.fetch("r", &[healthy.address], 8..9);
+        healthy.outcome("r");
+        ended
+    };
+    assert!(fetch(&mut target).reason().contains("a retry takes the packed lane"));
+    assert_eq!(fetch(&mut target).ways[0].0, Lane::Packed);
+    stalled.iter_mut().for_each(|source| source.run(|_| driver::stall(false)));
+    (0..8).for_each(|block| target.outcome(&block.to_string()).assert("success", 1, None));
+    assert_eq!(fetch(&mut target).ways[0].0, Lane::Staged);
+    target.assert_holds_only(0..9);
+    assert_warned_once(&mut target, "hold the staged lane's ring", "no memory");
 }

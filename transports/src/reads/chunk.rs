@@ -65,6 +65,16 @@ impl Chunk {
         self.gate.is_open()
     }
 
+    /// Resolves once its leg has stopped.
+    pub async fn abandoned(&self) {
+        self.gate.closed().await;
+    }
+
+    /// Says why the chunk will not be whole, unless that is known already.
+    pub fn fail(&self, error: TransportError) {
+        self.error.get_or_init(|| error);
+    }
+
     /// Whether every thread is done with the chunk.
     pub fn is_finished(&self) -> bool {
         self.unfinished.load(Acquire) == 0
@@ -106,7 +116,7 @@ impl Share {
     }
 
     pub(super) fn fail(&self, error: TransportError) {
-        self.chunk.error.get_or_init(|| error);
+        self.chunk.fail(error);
     }
 }
 

@@ -10,6 +10,7 @@ use crate::memory::Region;
 #[derive(Debug, Default)]
 pub struct Gate {
     state: Mutex<State>,
+    closed: Notify,
     emptied: Notify,
 }
 
@@ -24,7 +25,7 @@ impl Gate {
     /// An open gate.
     pub fn new(region: Arc<Region>) -> Arc<Self> {
         let state = Mutex::new(State { region: Some(region), inside: 0 });
-        Arc::new(Self { state, emptied: Notify::new() })
+        Arc::new(Self { state, ..Self::default() })
     }
 
     /// Lets no thread in any more. Returns whether none is inside.
@@ -32,6 +33,7 @@ impl Gate {
         let mut state = self.lock();
         let (region, is_empty) = (state.region.take(), state.inside == 0);
         drop((state, region));
+        self.closed.notify_waiters();
         is_empty
     }
 
@@ -69,6 +71,14 @@ impl Gate {
     /// A source confirms nothing that was read after it closed the gate (S4).
     pub(super) fn device_region(&self) -> Option<Arc<Region>> {
         self.lock().region.as_ref().filter(|region| region.device().is_some()).cloned()
+    }
+
+    /// Resolves once the gate has closed.
+    pub(super) async fn closed(&self) {
+        let closed = self.closed.notified();
+        if self.is_open() {
+            closed.await;
+        }
     }
 
     /// Whether threads are still let in.

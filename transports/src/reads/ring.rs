@@ -61,8 +61,7 @@ impl RingChunk {
             }
             let (ring, offset) =
                 (Arc::clone(ring), offset.saturating_add(share.index * SHARE_BYTES));
-            // A share that cannot be queued is dropped, which fails the chunk.
-            let _ = threads.0.push(move |_| {
+            let queued = threads.0.push(move |_| {
                 // The bytes are read again at once, by a put or a checksum, or else not for long.
                 let is_last_use = direction == Direction::Scatter && !share.chunk.has_checksums;
                 let stores = if is_last_use { Stores::Streaming } else { Stores::Cached };
@@ -72,6 +71,7 @@ impl RingChunk {
                 });
                 copied.and_then(Result::err).into_iter().for_each(|error| share.fail(error));
             });
+            queued.unwrap_or_else(|error| self.chunk.fail(error));
         }
         Arc::clone(&self.chunk).finished().await;
         self.chunk.checksum().map(drop)

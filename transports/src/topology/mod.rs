@@ -33,6 +33,8 @@ struct Port {
     /// `None` for a device in software.
     adapter: Option<PciDevice>,
     gigabits: u32,
+    /// InfiniBand, Ethernet, or for EFA neither.
+    link_layer: String,
 }
 
 /// The active RDMA ports, as UCX names them.
@@ -55,7 +57,7 @@ impl Placement {
     }
 
     fn find(sysfs: &Path, gpu: &str) -> Self {
-        let (bus, ports) = (sysfs.join("bus/pci/devices"), active_ports(sysfs));
+        let (bus, ports) = (sysfs.join("bus/pci/devices"), main_fabric(active_ports(sysfs)));
         let Some(gpu) = PciDevice::at(&bus.join(gpu)) else { return Self::default() };
         let nearest = gpu.nearest(&ports);
         // GPUs that have the same nearest ports divide them, so that all are used and none twice.
@@ -92,6 +94,17 @@ impl PciDevice {
     }
 }
 
+/// The ports of the link layer that has the most bandwidth. Others are for storage or management, and
+/// may not reach the adapter that a peer has chosen.
+fn main_fabric(mut ports: Vec<Port>) -> Vec<Port> {
+    let bandwidth = |layer: &&String| -> u32 {
+        ports.iter().filter(|port| port.link_layer == **layer).map(|port| port.gigabits).sum()
+    };
+    let main = ports.iter().map(|port| &port.link_layer).max_by_key(bandwidth).cloned();
+    ports.retain(|port| Some(&port.link_layer) == main.as_ref());
+    ports
+}
+
 /// They are in the order of the bus.
 fn active_ports(sysfs: &Path) -> Vec<Port> {
     let mut active = Vec::new();
@@ -106,6 +119,7 @@ fn active_ports(sysfs: &Path) -> Vec<Port> {
                 name: format!("{device_name}:{number}"),
                 adapter: PciDevice::at(&device.join("device")),
                 gigabits: gigabits.unwrap_or(0),
+                link_layer: read(&port, "link_layer"),
             }));
         }
     }

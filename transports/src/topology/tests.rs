@@ -113,6 +113,15 @@ fn a_gpu_whose_port_is_down_gets_the_next_nearest_that_are_as_fast() {
 }
 
 #[test]
+fn a_port_of_another_link_layer_is_not_chosen_however_near() {
+    let host = infiniband_host(2, None);
+    host.add_adapter(&switch(0, 0), ("roce", 0x40), 0, [ACTIVE, "400 Gb/sec (4X NDR)"]);
+    assert_eq!(host.choices()[0], "roce:1");
+    host.write("class/infiniband/roce/ports/1", &[("link_layer", "Ethernet")]);
+    assert_eq!(host.choices()[..2], ["mlx5_4:1", "mlx5_5:1"]);
+}
+
+#[test]
 fn on_an_efa_host_each_gpu_gets_its_share_of_the_adapters() {
     for (gpus_a_switch, adapters) in [(1, 32), (2, 16), (2, 4)] {
         let (host, name) = (Host::new(), |adapter| format!("rdmap{}s0", 79 + adapter));

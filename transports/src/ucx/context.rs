@@ -57,13 +57,9 @@ impl Context {
             let devices = devices::for_address(listen, nearest);
             let mut settings = Settings::from_environment(library.version, devices, nearest.len());
             settings.overrides.extend(named.clone().map(|named| ("NET_DEVICES".into(), named)));
-            match Self::start(library, settings.clone())? {
-                // Such puts are copies on a stream, which closing their endpoint does not stop (S3).
-                context if context.has_rdma() && context.inventory.has(&["cuda_ipc"]) => {
-                    Self::start(library, Settings { without_cuda_ipc: true, ..settings })
-                }
-                context => Ok(context),
-            }
+            let first = Self::start(library, settings)?;
+            let revised = first.settings.revised_for(&first.inventory);
+            revised.map_or(Ok(first), |settings| Self::start(library, settings))
         };
         let mut started = start(&nearest);
         // A container may list adapters that it has not been given.

@@ -1,13 +1,13 @@
 //! A UCX endpoint.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::ptr;
 use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
 use tokio::sync::watch;
 
+use super::context::PUTS_ON_DEVICES;
 use super::library::printed;
 use super::requests::Operation;
 use super::worker::on_endpoint_failure;
@@ -28,7 +28,7 @@ pub(super) struct Endpoint {
 pub(super) struct Route {
     /// The transport and device of the active-message lane.
     pub(super) name: String,
-    /// How many adapters' ports a put may take. It is 0 unless puts take RDMA.
+    /// How many lanes a put may be striped over, each with a pair of adapters. It is 0 unless puts take RDMA.
     pub(super) rails: usize,
     /// Only a reliable connection is known to take no more puts once its endpoint has closed (S3).
     pub(super) is_reliable: bool,
@@ -75,7 +75,7 @@ impl Endpoint {
         library.check("connect to the peer", status)?;
         // SAFETY: the endpoint is live (U3), and the stream is open during the call.
         let report = printed(|stream| unsafe { library.api().ucp_ep_print_info(handle, stream) });
-        let route = read_report(&report);
+        let route = read_report(&report, library.version >= PUTS_ON_DEVICES);
         worker.has_rdma.update(|has| has || route.puts_take_rdma());
         worker.raises_events.update(|raises| raises && route.raises_events);
         let puts_in_background = Cell::new(route.puts_take_rdma());
@@ -121,28 +121,29 @@ impl Drop for Endpoint {
 }
 
 /// Parses `ucp_ep_print_info`, the only place where UCX 1.13 reports an endpoint's transports.
-fn read_report(report: &str) -> Route {
+/// With its `new_protocols`, UCX emulates long puts unless it has a lane for bandwidth.
+fn read_report(report: &str, new_protocols: bool) -> Route {
+    let role_of_puts = if new_protocols { "rma_bw#" } else { "rma#" };
     let route = lanes_for(report, |role| role == "am").next().unwrap_or("unknown");
     let is_one_of =
         |lane: &str, transports: &[&str]| transports.iter().any(|it| lane.starts_with(it));
     // On one host, shared memory beats a trip through the adapter.
-    let for_puts: Vec<_> = lanes_for(report, |role| role.starts_with("rma"))
+    let for_puts: Vec<_> = lanes_for(report, |role| role.starts_with(role_of_puts))
         .filter(|lane| {
             is_one_of(lane, &["rc_", "dc_", "gga_", "srd/"]) && !route.ends_with("/memory")
         })
         .collect();
-    let ports: BTreeSet<_> = for_puts.iter().filter_map(|lane| lane.split('/').nth(1)).collect();
     Route {
         name: route.into(),
-        rails: ports.len(),
-        is_reliable: !ports.is_empty() && for_puts.iter().all(|lane| is_one_of(lane, &["rc_"])),
+        rails: for_puts.len(),
+        is_reliable: !for_puts.is_empty() && for_puts.iter().all(|lane| is_one_of(lane, &["rc_"])),
         raises_events: lanes_for(report, |_| true).all(|lane| !is_one_of(lane, &["srd/"])),
     }
 }
 
-fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str> {
+fn lanes_for(report: &str, role: impl Fn(&str) -> bool) -> impl Iterator<Item = &str> {
     let lanes = report.lines().filter(|line| line.contains("lane["));
-    lanes.filter(move |line| line.split_whitespace().any(role)).filter_map(|line| {
+    lanes.filter(move |line| line.split_whitespace().any(&role)).filter_map(|line| {
         let resource = line.split_once("]:")?.1.split_whitespace().next()?;
         Some(resource.split_once(':')?.1.rsplit_once('.')?.0)
     })
@@ -151,7 +152,7 @@ fn lanes_for(report: &str, role: fn(&str) -> bool) -> impl Iterator<Item = &str>
 #[cfg(test)]
 mod tests {
     fn read_report(report: &str) -> (String, bool) {
-        let route = super::read_report(report);
+        let route = super::read_report(report, true);
         (route.name, route.is_reliable)
     }
 
@@ -172,15 +173,15 @@ mod tests {
     fn connectionless_rdma_takes_puts_and_efa_raises_no_events() {
         let facts = |lanes: &[&str]| {
             let lane = |name| VERBS.replace("rc_verbs/mlx5_0:1", name) + " am\n";
-            let route = super::read_report(&lanes.iter().copied().map(lane).collect::<String>());
+            let route =
+                super::read_report(&lanes.iter().copied().map(lane).collect::<String>(), true);
             (route.rails, route.is_reliable, route.raises_events)
         };
-        assert_eq!(
-            facts(&["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_1:1"]),
-            (2, true, true)
-        );
+        assert_eq!(facts(&["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_0:1"]), (2, true, true));
         assert_eq!(facts(&["dc_mlx5/mlx5_0:1"]), (1, false, true));
         assert_eq!(facts(&["srd/rdmap79s0:1", "srd/rdmap80s0:1"]), (2, false, false));
+        let short_only = VERBS.replace("rma_bw#0", "rma#0 am");
+        assert_eq!([false, true].map(|new| super::read_report(&short_only, new).rails), [1, 0]);
         assert_eq!(facts(&["tcp/eth0"]), (0, false, true));
     }
 }

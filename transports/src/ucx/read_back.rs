@@ -19,9 +19,9 @@ use super::requests::Operation;
 use crate::TransportError;
 use crate::memory::Region;
 
-/// With one adapter, any read follows the puts' way. With more, it has to be long enough for UCX to
-/// stripe it over them as it does the puts.
-const BYTES_ON_ONE_RAIL: usize = 8;
+/// With one rail, any read follows the puts' way, unless it is so short that UCX does not leave it to
+/// the adapter. With more, it has to be long enough for UCX to stripe it over them as it does the puts.
+const BYTES_ON_ONE_RAIL: usize = 4 << 10;
 
 /// The puts of one endpoint, which are numbered from 1.
 #[derive(Default)]

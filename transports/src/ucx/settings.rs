@@ -2,7 +2,7 @@
 
 use std::env;
 
-use super::resource_check;
+use super::{Inventory, resource_check};
 
 /// The bytes of a segment that are reserved for UCX's headers and ours.
 const HEADER_RESERVE: usize = 512;
@@ -24,7 +24,7 @@ const SHARED_SIZES: &[&str] = &["MM_SEG_SIZE", "POSIX_SEG_SIZE", "SYSV_SEG_SIZE"
 #[derive(Debug, Clone)]
 pub(super) struct Settings {
     /// Whether to take UCX's own CUDA IPC out of the transports that are allowed.
-    pub(super) without_cuda_ipc: bool,
+    without_cuda_ipc: bool,
     pub(super) overrides: Vec<(String, String)>,
     pub(super) tcp_chunk: usize,
     pub(super) shared_chunk: usize,
@@ -37,6 +37,18 @@ impl Settings {
         adapters: usize,
     ) -> Self {
         Self::new(version, (devices, adapters), &|name| env::var(format!("UCX_{name}")).ok())
+    }
+
+    /// The settings to start again with, if what a first context has found calls for others.
+    pub(super) fn revised_for(&self, found: &Inventory) -> Option<Self> {
+        let mut revised = self.clone();
+        // Such puts are copies on a stream, which closing their endpoint does not stop (S3).
+        revised.without_cuda_ipc = found.has(Inventory::RDMA) && found.has(&["cuda_ipc"]);
+        // While rendezvous is on, an endpoint that reports errors puts over no connectionless
+        // transport that cannot revoke a key. Every message of ours is eager anyway.
+        let frees_puts = found.has(&["dc_", "srd"]) && env::var_os("UCX_RNDV_THRESH").is_none();
+        revised.overrides.extend(frees_puts.then(|| ("RNDV_THRESH".into(), "inf".into())));
+        (revised.without_cuda_ipc || frees_puts).then_some(revised)
     }
 
     /// The settings that are edits of UCX's own, which `report` lists as it has read them from
@@ -176,6 +188,19 @@ mod tests {
             assert!(sets(&ours, fragment));
             assert!(!sets(&with_user(true, &[(variable, value)]), fragment), "{variable}");
         }
+    }
+
+    #[test]
+    fn connectionless_rdma_turns_rendezvous_off_and_any_rdma_cuda_ipc() {
+        let revised = |resources: &[&str]| {
+            let line = |resource| format!("# resource 0 : md 0 dev 0 flags -- {resource}\n");
+            let found = Inventory::read(&resources.iter().map(line).collect::<String>());
+            let revised = with_user(true, &[]).revised_for(&found)?;
+            Some((sets(&revised, "RNDV_THRESH"), revised.without_cuda_ipc))
+        };
+        assert_eq!(revised(&["srd/rdmap79s0:1"]), Some((true, false)));
+        assert_eq!(revised(&["rc_mlx5/mlx5_0:1", "cuda_ipc/cuda"]), Some((false, true)));
+        assert_eq!(revised(&["tcp/lo", "cuda_ipc/cuda"]), None);
     }
 
     #[test]

@@ -108,8 +108,14 @@ impl TargetSession {
                 connection.send(&Message::Read { session: self.id, chunks });
             }
             Err(TransportError::Cuda(error)) => self.machine.abort(error.into()),
-            // The source has left a buffer empty, and will say why, or else the connection has ended.
-            Err(TransportError::Closed) if *lane == Lane::Staged => {}
+            // The source will say why, or else the connection has ended.
+            Err(TransportError::Unfilled) => {}
+            Err(error @ TransportError::NoBuffer) => {
+                self.machine.abort(Cause::Refused(error.to_string()))
+            }
+            Err(error) if *lane == Lane::Staged => {
+                self.machine.abort(Cause::Internal(format!("a chunk was not scattered: {error}")));
+            }
             // The source has exited, or a stream has failed.
             Err(error) if *lane != Lane::Read || matches!(error, TransportError::Closed) => {
                 self.machine

@@ -229,7 +229,7 @@ impl TargetSession {
             LegTerms::new(*lane, connection.peer.has_version_2(), owes_state, share.is_silent())
         }));
         for (leg, source) in sources.iter().cloned().enumerate() {
-            let lane = source.lane_now(self.services.settings.lane.is_some());
+            let lane = source.lane_now();
             source.connection.send(&Message::RequestInfo(RequestInfo {
                 session: self.id,
                 request_id: self.responder.request_id.as_str().into(),
@@ -241,6 +241,8 @@ impl TargetSession {
                 timeout: self.responder.deadline.saturating_duration_since(Instant::now()),
                 trace: self.responder.context,
                 stored: self.responder.stored,
+                avoids_ring: matches!(lane, Lane::Put | Lane::Staged)
+                    && source.connection.inbox.is_exhausted(&lease.pool().region),
             }));
             self.add_route(&source.connection, leg, context);
             if source.share.is_silent() {
@@ -300,7 +302,7 @@ impl TargetSession {
             for leg in &self.legs {
                 self.services
                     .router
-                    .explain_two_copies((&leg.source, leg.lane), &lease.pool().region);
+                    .explain_slow_lane((&leg.source, leg.lane), &lease.pool().region);
             }
         }
         self.responder.record.stamp(Point::Ready);

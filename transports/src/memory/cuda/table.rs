@@ -202,7 +202,8 @@ impl Table {
         if runs.window.is_empty() {
             return Ok(());
         }
-        if !self.has_room(1, 0) || runs.run * runs.counts.iter().product::<usize>() > MAX_BOX_BYTES
+        if self.boxes.len() == MAX_BOXES
+            || runs.run * runs.counts.iter().product::<usize>() > MAX_BOX_BYTES
         {
             return Err(TransportError::OutOfBounds);
         }
