@@ -198,7 +198,7 @@ class Multiplier(threading.Thread):
         return (count - start[0]) / (now - start[1])
 
 
-ENGINES = {"kvferry": Kvferry, "nixl": Nixl}
+ENGINES: dict[str, type[Kvferry] | type[Nixl]] = {"kvferry": Kvferry, "nixl": Nixl}
 
 
 def serve(end: End, requests: range, pipe: Connection) -> None:

@@ -22,10 +22,9 @@ pub(super) fn examine() -> (Option<&'static Device>, Finding) {
 pub(super) fn placements() -> Finding {
     let describe = |ordinal| {
         let Placement { ports, numa_node, .. } = Placement::near(&cuda::pci_address(ordinal).ok()?);
-        let ports =
-            if ports.is_empty() { "no adapter of its own".into() } else { ports.join(" and ") };
+        let ports = if ports.is_empty() { "no RDMA port".into() } else { ports.join(" and ") };
         let node = numa_node.map_or("any CPU".into(), |node| format!("NUMA node {node}"));
-        Some(format!("cuda:{ordinal} gets {ports} and {node}"))
+        Some(format!("cuda:{ordinal} has {ports} nearby and runs on {node}"))
     };
-    Finding::new("gpu_placement", Vec::from_iter((0..).map_while(describe)).join(", "))
+    Finding::new("gpu_placement", Vec::from_iter((0..).map_while(describe)).join("; "))
 }

@@ -246,7 +246,7 @@ fn gpus_are_listed_with_their_lanes_and_hidden_ones_are_a_warning() {
     let checks = machine.doctor(0);
     checks.assert_ok("cuda", "stand-in, not a GPU (cuda:0)");
     checks.assert_ok("lane_local_gpu", "mapped");
-    checks.assert_ok("gpu_placement", "cuda:0 gets no adapter of its own and any CPU");
+    checks.assert_ok("gpu_placement", "cuda:0 has no RDMA port nearby and runs on any CPU");
     let expandable = "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64,expandable_segments:True";
     let checks = Machine(machine.0.clone()).with(expandable).doctor(0);
     checks.message("lane_local_gpu", "warning", ["expandable segments", "cudaMalloc"]);

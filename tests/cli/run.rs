@@ -174,6 +174,10 @@ fn bad_input_is_named_once_with_status_2() {
         ("--connect localhost", "a host and a port"),
         ("--listen http://127.0.0.1:1", "a host and a port"),
         ("--lane mapped --memory caller", "needs --memory engine"),
+        ("--prefill memory=cuda --memory caller", "needs --memory engine"),
+        ("--decode memory=cuda --memory shared", "needs --memory engine"),
+        ("--prefill memory=cuda --lane read", "cannot read memory=cuda"),
+        ("--decode memory=cuda --lane put --checksums", "needs --lane staged or packed"),
     ] {
         let finished = finish(&mut kvferry(&format!("run --json {flags}")));
         finished.assert_error(2, words);

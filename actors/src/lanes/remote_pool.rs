@@ -320,7 +320,8 @@ pub(crate) fn unavailable(forced: Option<Lane>) -> Cause {
         }
         Lane::Staged => {
             "UCX and wire version 2; RDMA that reaches both kinds of memory, or else the lane forced \
-             at both ends, with both pools in host memory or on GPUs of one host; and "
+             at both ends, with both pools in host memory, or both on GPUs of one host with `sm` in \
+             UCX_TLS; and "
         }
         Lane::Read => {
             "UCX's shared memory, one host and PID namespace, ordinary host memory at both ends, \

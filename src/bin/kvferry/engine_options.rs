@@ -72,11 +72,12 @@ enum LaneChoice {
     Packed,
     /// The source copies into the target's memory, which the engine allocated on this host
     Mapped,
-    /// The source writes by RDMA
+    /// The source writes by RDMA. Without an adapter its puts are emulated, for testing
     Put,
     /// The target copies out of the source's memory, on this host
     Read,
-    /// The source gathers into a ring of the target's, by RDMA or between GPUs, and the target scatters
+    /// The source gathers into a ring of the target's, and the target scatters. Between host pools
+    /// without RDMA its puts are emulated, for testing
     Staged,
 }
 
@@ -100,6 +101,19 @@ impl EngineOptions {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Refuses what a pool on a GPU cannot do.
+    pub(crate) fn check_on_a_gpu(&self) -> Result<(), Failure> {
+        let contradiction = match (self.memory, self.lane) {
+            (Memory::Caller | Memory::Shared, _) => "memory=cuda needs --memory engine",
+            (_, LaneChoice::Read) => "--lane read cannot read memory=cuda",
+            (_, LaneChoice::Mapped | LaneChoice::Put) if self.checksums => {
+                "with memory=cuda, --checksums needs --lane staged or packed"
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::Input(format!("{contradiction}; drop one of them")))
     }
 
     /// Refuses what only ranks that share memory can do.

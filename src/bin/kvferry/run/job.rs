@@ -9,7 +9,6 @@ use kvferry::{
 };
 
 use super::Args;
-use crate::engine_options::Memory;
 use crate::spec::Spec;
 use crate::{Failure, cache};
 
@@ -67,10 +66,8 @@ impl<'a> Job<'a> {
         }
         for side in [Side::Prefill, Side::Decode] {
             job.shard(side, 0)?;
-            if job.spec(side).device(0).is_some() && matches!(args.engine.memory, Memory::Caller) {
-                return Err(Failure::Input(
-                    "memory=cuda needs --memory engine; drop one of them".into(),
-                ));
+            if job.spec(side).device(0).is_some() {
+                args.engine.check_on_a_gpu()?;
             }
             let blocks = shape.tokens.div_ceil(job.spec(side).block());
             if blocks.saturating_mul(job.wave()) > MAX_BLOCKS {

@@ -13,7 +13,7 @@ pub(super) fn prepare(own: &Rank<'_>) -> Result<(), Error> {
     if own.job.args.stage != Some(Fault::FailedPin) {
         return Ok(());
     }
-    own.engine.set_pin_provider(|request| request.refuse("staged: the blocks were evicted"))
+    own.engine.set_pin_provider(|request| request.refuse("injected: the blocks were evicted"))
 }
 
 pub(super) fn serve(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Session>, Failure> {
