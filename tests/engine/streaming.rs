@@ -93,5 +93,9 @@ fn layers_move_as_they_are_made_and_nothing_is_confirmed_before_the_last(way: Wa
         source.assert_settles();
     }
     target.run(|local| local.assert_holds(0..4));
-    assert_eq!(target.ledger(), [0, 0, 4, 4 * BLOCK_BYTES, 3 * BLOCK_BYTES]);
+    let ([committed @ .., discarded], written) = (target.ledger(), source.ledger()[1]);
+    assert_eq!((committed, written), ([0, 0, 4, 4 * BLOCK_BYTES], 4 * BLOCK_BYTES + discarded));
+    // The cancel may overtake the target's answers for the layers that have landed.
+    let least = if way.unconfirmed_blocks() > 0 { 0 } else { 3 * BLOCK_BYTES };
+    assert!((least..=3 * BLOCK_BYTES).contains(&discarded), "{discarded}");
 }
