@@ -16,6 +16,7 @@ const ROUNDS: usize = 7;
 const BYTES: u64 = 1 << 30;
 /// As many as a store with a disk tier has.
 const WORKERS: u64 = 8;
+const DEPOSIT_BYTES: u64 = 16 << 20;
 const PROMPT_BLOCKS: u32 = 64;
 const PROMPTS_A_ROUND: u32 = 200;
 
@@ -34,6 +35,9 @@ fn main() -> Result<()> {
     for block_tokens in [16, 1] {
         host_hits(block_tokens, BYTES / shrink)?;
         disk_hits(block_tokens, BYTES / shrink, tempfile::tempdir_in(parent)?.path())?;
+    }
+    for block_tokens in [16, 1] {
+        deposits_beside_write_behind(block_tokens, BYTES / shrink, parent)?;
     }
     growth([100_000, 1_000_000].map(|blocks| blocks / shrink as u32))
 }
@@ -62,6 +66,37 @@ fn disk_hits(block_tokens: u32, bytes: u64, folder: &Path) -> Result<()> {
     })?;
     row(&format!("disk, {} KiB, fio with {WORKERS} jobs", block_bytes >> 10), store, many);
     row(&format!("disk, {} KiB, fio with 1 job", block_bytes >> 10), store, one);
+    Ok(())
+}
+
+/// Each deposit is new to a store that has room for all, so one that writes behind is always doing so.
+fn deposits_beside_write_behind(block_tokens: u32, bytes: u64, parent: &str) -> Result<()> {
+    let model = Model::load("llama-3.1-8b", None)?.with_revision("made up");
+    let block_bytes = model.bytes_per_token() * u64::from(block_tokens);
+    let (blocks, prompts) =
+        ((DEPOSIT_BYTES / block_bytes) as u32, (2 * bytes / DEPOSIT_BYTES) as u32);
+    let deposit_all = |writes_behind: bool| -> Result<[f64; 2]> {
+        let folder = tempfile::tempdir_in(parent)?;
+        let store = StoreConfig::new(block_tokens).host(2 * bytes).disk(folder.path(), 2 * bytes);
+        let store = if writes_behind { store } else { store.write_behind(0) };
+        let (rank, started) =
+            (Rank::new(model.clone(), (blocks, block_tokens), store)?, Instant::now());
+        let mut busy = 0.0;
+        for first in (0..prompts).map(|prompt| prompt * blocks) {
+            let began = Instant::now();
+            succeed(rank.engine.deposit("r", rank.blocks(first..first + blocks))?)?;
+            busy += began.elapsed().as_secs_f64();
+            // A server computes between its deposits.
+            std::thread::sleep(began.elapsed());
+        }
+        let written = rank.engine.stats().store.write_behind.bytes as f64;
+        Ok([busy * 1e3 / f64::from(prompts), written / started.elapsed().as_secs_f64() / 1e6])
+    };
+    let [with, rate, without] = medians(|| {
+        let ([with, rate], [without, _]) = (deposit_all(true)?, deposit_all(false)?);
+        Ok([with, rate, without])
+    })?;
+    row(&format!("ms a deposit, {} KiB, {rate:.0} MB/s behind", block_bytes >> 10), with, without);
     Ok(())
 }
 

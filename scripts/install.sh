@@ -94,6 +94,15 @@ need_nvrtc() {
   export LD_LIBRARY_PATH=${library%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
+# Names a server for the directory's tests. Debian's redis-server package would also start one, and
+# the program in redis-tools is the same, under another name.
+need_redis() {
+  apt_install redis-tools
+  mkdir -p "$cache/redis"
+  ln -sf /usr/bin/redis-check-rdb "$cache/redis/redis-server"
+  export KVFERRY_TEST_DIRECTORY=$cache/redis/redis-server
+}
+
 # Activates a CPU build of vLLM, and exports the folder of its language model.
 need_vllm() {
   apt_install build-essential libucx0 ca-certificates

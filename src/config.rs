@@ -47,6 +47,8 @@ pub struct Config {
     net_devices: Option<String>,
     cpus: Vec<usize>,
     pub(crate) store: Option<StoreConfig>,
+    #[cfg(feature = "directory")]
+    pub(crate) directory: Option<crate::DirectoryConfig>,
     pub(crate) telemetry: Options,
 }
 
@@ -71,6 +73,8 @@ impl Config {
             net_devices: None,
             cpus: Vec::new(),
             store: None,
+            #[cfg(feature = "directory")]
+            directory: None,
             telemetry: Options::default(),
         }
     }
@@ -194,6 +198,15 @@ impl Config {
         Self { store: Some(store), ..self }
     }
 
+    /// Publishes what the store holds, if there is one. A delivery or a fetch with no hint then takes
+    /// what this rank lacks from the groups that the directory names.
+    ///
+    /// The engine starts and works even if the directory's server cannot be reached.
+    #[cfg(feature = "directory")]
+    pub fn directory(self, directory: crate::DirectoryConfig) -> Self {
+        Self { directory: Some(directory), ..self }
+    }
+
     /// A folder for `rank_N_send.csv` and `rank_N_recv.csv`, with a row of phase times for each
     /// session. Defaults to `KVFERRY_TIME_OUTPUT_PATH`, or else `TRTLLM_KVCACHE_TIME_OUTPUT_PATH`.
     pub fn time_output(mut self, folder: impl Into<PathBuf>) -> Self {
@@ -297,6 +310,7 @@ impl Config {
             cpus,
             trace_level,
             observer,
+            locator: None,
             permit,
             confine_permit,
         };

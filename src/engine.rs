@@ -5,18 +5,21 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvferry_actors::engine::Handle;
 use kvferry_actors::limits;
 use kvferry_transports::background::serves_a_queue;
 
+#[cfg(feature = "directory")]
+use crate::directory::Membership;
 use crate::provider::Provider;
 use crate::shared_buffer::SharedBuffers;
 use crate::telemetry::Telemetry;
 use crate::{
-    Blocks, Claim, Config, Error, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec, Request,
-    RequestSpan, Shard, SharedBuffer, SilentSource, Stats, Strides, Tier, Transfer,
+    Blocks, Claim, Config, Error, Lookup, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec,
+    Request, RequestSpan, Shard, SharedBuffer, SilentSource, Stats, StoreEvents, Strides, Tier,
+    Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -31,17 +34,34 @@ pub struct Engine {
     provider: OnceLock<Provider>,
     buffers: SharedBuffers,
     telemetry: Option<Arc<Telemetry>>,
+    #[cfg(feature = "directory")]
+    directory: Option<Membership>,
 }
 
 impl Engine {
     /// Starts the engine's thread, and listens for peers.
     pub fn start(mut config: Config) -> Result<Self, Error> {
         let store = config.store.take();
-        let (settings, telemetry) = config.resolve()?;
+        #[cfg(feature = "directory")]
+        let directory = config.directory.take();
+        #[allow(unused_mut, reason = "only a directory changes them")]
+        let (mut settings, telemetry) = config.resolve()?;
+        #[cfg(feature = "directory")]
+        let directory = directory.map(|it| Membership::new(it, &mut settings)).transpose()?;
         let (handle, thread) = Handle::start(settings)?;
         let (provider, buffers) = Default::default();
-        let engine = Self { handle, thread: Some(thread), provider, buffers, telemetry };
+        let engine = Self {
+            handle,
+            thread: Some(thread),
+            provider,
+            buffers,
+            telemetry,
+            #[cfg(feature = "directory")]
+            directory,
+        };
         store.iter().try_for_each(|store| engine.handle.open_store(store))?;
+        #[cfg(feature = "directory")]
+        engine.directory.iter().try_for_each(|directory| directory.publish(&engine.handle))?;
         engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
         Ok(engine)
     }
@@ -80,6 +100,8 @@ impl Engine {
     pub fn stats(&self) -> Stats {
         let mut stats = self.handle.stats();
         stats.dropped_telemetry = self.telemetry.as_deref().map_or(0, Telemetry::dropped);
+        #[cfg(feature = "directory")]
+        self.directory.iter().for_each(|directory| directory.add_to(&mut stats));
         stats
     }
 
@@ -224,7 +246,7 @@ impl Engine {
     }
 
     /// Fills the slots of `blocks`, each from the nearest place that has its key: this rank's
-    /// store, or else the hinted sources. With a store, the hint may be left out.
+    /// store, or else the hinted sources. With a store or a directory, the hint may be left out.
     ///
     /// Leave out the keys that the pool already holds. The slots belong to the engine until the
     /// transfer ends; its outcome then says which prefix of them is committed.
@@ -241,7 +263,10 @@ impl Engine {
     /// Copies `blocks` into the store. Their slots are pinned until the transfer ends.
     ///
     /// Begin with the prompt's first block, or one that is stored: those are not copied again, and
-    /// the store then knows to evict the later ones first. Windows and recurrent state are not stored.
+    /// the store then knows to evict the later ones first.
+    ///
+    /// Windows and recurrent state that are given slots become the *checkpoint* at the last token.
+    /// If that cannot be stored, the outcome is partial and says why.
     pub fn deposit(
         &self,
         request: impl Into<Request>,
@@ -260,10 +285,46 @@ impl Engine {
         self.handle.query(&keys.into_iter().collect())
     }
 
+    /// How much of `tokens` the store could deliver now, given a key for each of its blocks. For a
+    /// model with windows or recurrent state, ask a delivery for just the usable tokens. As a
+    /// [`query`](Self::query), this claims nothing and is not a use.
+    pub fn lookup(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
+        tokens: Range<u32>,
+    ) -> Result<Lookup, Error> {
+        self.handle.lookup(keys.into_iter().collect(), tokens)
+    }
+
+    /// Forgets every block and checkpoint, as is needed when the weights change.
+    ///
+    /// Once it has returned, nothing that was stored or on its way into the store is found,
+    /// committed or sent, even after a crash. Running deliveries and fetches end with
+    /// [`Cause::NotFound`](crate::Cause) where they used the store. It blocks for one sync of the
+    /// disk tier. If that fails, the blocks are hidden all the same, but a restart may find them.
+    pub fn clear_store(&self) -> Result<(), Error> {
+        self.handle.clear_store()
+    }
+
+    /// Forgets these blocks and the checkpoints at their ends, for good, and returns how many of the
+    /// keys were stored. A session that is reading one already may still complete.
+    ///
+    /// It blocks until the disk tier's work so far has ended and is synced. So remove many keys
+    /// in one call.
+    pub fn remove(&self, keys: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<usize, Error> {
+        self.handle.remove(&keys.into_iter().collect())
+    }
+
+    /// A reader of the keys that enter and leave each tier. It begins with all that is stored now.
+    pub fn store_events(&self) -> Result<StoreEvents, Error> {
+        self.handle.store_events()
+    }
+
     /// Brings the blocks that hold `tokens` into the store's memory, from its disk or else the
     /// hinted sources, so that a later delivery finds them there. There is one key a block.
     ///
-    /// The prefix that the transfer commits is not evicted until the claim is released.
+    /// The prefix that the transfer commits is not evicted until the claim is released. Fetches of
+    /// the same keys share one transfer from a peer's store.
     pub fn fetch(
         &self,
         request: impl Into<Request>,
@@ -295,6 +356,8 @@ impl Engine {
     /// [`Cause::Shutdown`](crate::Cause::Shutdown), and returns the final totals. Peers that do
     /// not answer add up to two seconds, and so does a collector that does not.
     ///
+    /// A store spends what is left of `drain` on copying its memory to its disk tier.
+    ///
     /// If [`Stats::quarantined_slots`] is not 0, their pools' memory stays alive for good.
     pub fn shutdown(mut self, drain: Duration) -> Stats {
         self.stop(drain);
@@ -303,13 +366,16 @@ impl Engine {
 
     fn stop(&mut self, drain: Duration) {
         let Some(thread) = self.thread.take() else { return };
+        let began = Instant::now();
         self.handle.shutdown(drain);
         // A waker or a pool's owner may hold the engine, and be dropped on one of its threads.
         let is_own = thread.thread().id() == std::thread::current().id() || serves_a_queue();
         if !is_own && thread.join().is_err() {
             tracing::error!("the engine's thread panicked");
         }
-        self.handle.close_store();
+        self.handle.close_store(drain.saturating_sub(began.elapsed()));
+        #[cfg(feature = "directory")]
+        self.directory.iter().for_each(Membership::leave);
         self.provider.get().inspect(|provider| provider.flush());
         self.telemetry.iter().for_each(|telemetry| telemetry.stop());
     }

@@ -18,6 +18,8 @@ mod blocks;
 mod clock;
 mod config;
 mod cuda_event;
+#[cfg(feature = "directory")]
+mod directory;
 mod doctor;
 mod engine;
 mod group;
@@ -40,6 +42,8 @@ pub use blocks::Blocks;
 pub use clock::Clock;
 pub use config::Config;
 pub use cuda_event::CudaEvent;
+#[cfg(feature = "directory")]
+pub use directory::{Directory, DirectoryConfig, Holder};
 pub use doctor::{Finding, Health, available_memory, diagnose};
 pub use engine::Engine;
 pub use group::{Group, GroupError};
@@ -47,10 +51,11 @@ pub use guard::{SlotMut, SlotRef};
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
-    Cause, Claim, Component, CudaError, DiskError, Dtype, Error, Lane, Layout, Mismatch, Model,
-    ModelError, Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane, PoolSpec,
-    Progress, Quarantine, Retention, Role, Shard, SilentSource, Stats, Status, StoreConfig,
-    StoreStats, Strides, Tally, Tier, TierStats, Traffic, Transmission, Transport,
+    Cause, Claim, Component, CudaError, DiskError, Dtype, Error, EventBatch, Lane, Layout, Lookup,
+    Mismatch, Model, ModelError, Outcome, Packing, Parallelism, Part, PhaseTotals, Phases, Plane,
+    PoolSpec, Progress, Quarantine, Retention, Role, Shard, SilentSource, Stats, Status,
+    StoreChange, StoreConfig, StoreEvent, StoreEvents, StoreStats, Strides, Tally, Tier, TierEntry,
+    TierStats, Traffic, Transmission, Transport,
 };
 pub use plan::{Plan, PlanSide, PlannedPart, PlannedTransfer};
 pub use pool::Pool;
@@ -67,5 +72,7 @@ const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
     shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, SlotRelease, Error)>();
-    shareable::<SharedBuffer>();
+    shareable::<(SharedBuffer, StoreEvents)>();
+    #[cfg(feature = "directory")]
+    shareable::<Directory>();
 };

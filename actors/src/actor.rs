@@ -87,6 +87,7 @@ impl<A: LocalActor> Spawner<A> {
             yields: Cell::new(false),
             inputs: RefCell::default(),
             futures: RefCell::default(),
+            cancellations: Cell::new(0),
             actor: RefCell::new(None),
         });
         place.insert(Rc::clone(&mailbox) as _);
@@ -104,6 +105,7 @@ pub(crate) struct Mailbox<A: LocalActor> {
     yields: Cell<bool>,
     inputs: RefCell<VecDeque<A::Input>>,
     futures: RefCell<Vec<AbortHandle>>,
+    cancellations: Cell<u32>,
     actor: RefCell<Option<A>>,
 }
 
@@ -234,12 +236,17 @@ impl<A: LocalActor> Context<A> {
 
     /// Runs the future until it ends or the actor does. The mailbox is emptied before each poll.
     pub(crate) fn spawn(&self, future: impl ActorFuture<A, Output = ()> + 'static) -> AbortHandle {
-        let mailbox = self.address();
+        let (mailbox, cancellations) = (self.address(), self.0.cancellations.get());
         let handle = tasks::spawn(async move {
             let mut future = pin!(future);
             poll_fn(|task| {
-                let poll =
-                    |actor: &mut A, context: &mut Self| future.as_mut().poll(actor, context, task);
+                // The messages that are handled before the poll may cancel this very future.
+                let poll = |actor: &mut A, context: &mut Self| match context.0.cancellations.get()
+                    == cancellations
+                {
+                    true => future.as_mut().poll(actor, context, task),
+                    false => Poll::Ready(()),
+                };
                 Rc::clone(&mailbox).turn(poll).unwrap_or(Poll::Ready(()))
             })
             .await;
@@ -248,6 +255,12 @@ impl<A: LocalActor> Context<A> {
         futures.retain(|other| !other.is_aborted());
         futures.push(handle.clone());
         handle
+    }
+
+    /// Ends every future and timer so far. None of them sends the actor anything more.
+    pub(crate) fn cancel_futures(&self) {
+        self.0.cancellations.update(|count| count.wrapping_add(1));
+        self.0.futures.take().iter().for_each(AbortHandle::abort);
     }
 
     /// Lets the other actors run before the next message.

@@ -18,6 +18,7 @@ mod golden;
 mod lanes;
 mod ledger;
 pub mod limits;
+mod locator;
 mod peers;
 pub mod pool;
 mod promise;
@@ -43,7 +44,9 @@ pub use ledger::{
     TierStats, Traffic, Transmission,
 };
 pub use protocol::{Authentication, Prover, Trial};
-pub use store::{Claim, StoreConfig};
+pub use store::{
+    Claim, EventBatch, Lookup, StoreChange, StoreConfig, StoreEvent, StoreEvents, TierEntry,
+};
 use vocabulary::RequestId;
 pub use vocabulary::{Cause, Lane, Progress, Status, Transport};
 pub use wire::decode;

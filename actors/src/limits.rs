@@ -39,5 +39,9 @@ pub(crate) const QUEUED_HINTS: usize = 4096;
 pub(crate) const REMEMBERED_IDS: usize = 65_536;
 /// Aborts and renewals that wait for a connection to their sources. Later ones are not sent.
 pub(crate) const UNSENT_NOTICES: usize = 16_384;
+/// Events that a store keeps for its readers. One that is further behind gets a snapshot.
+pub(crate) const STORE_EVENTS: usize = 65_536;
+/// Holders that one delivery or fetch tries.
+pub(crate) const HOLDERS_TRIED: usize = 4;
 /// The longest timeout; longer ones are cut to this.
 pub const TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);

@@ -10,6 +10,7 @@ use kvferry_transports::memory::cuda::CopyOptions;
 use kvferry_transports::ucx::NetDevices;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::locator::Locator;
 use crate::trace::{Observer, TraceLevel};
 use crate::{Authentication, Error, Lane, Model, Progress, Shard, Transport};
 
@@ -34,6 +35,7 @@ pub struct Settings {
     pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,
+    pub locator: Option<Arc<dyn Locator>>,
     pub permit: RegionPermit,
     pub confine_permit: ConfinePermit,
 }

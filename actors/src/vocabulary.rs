@@ -43,8 +43,12 @@ pub enum Cause {
         "the source or the store lacks a key; compute the rest, or deliver it from another source"
     )]
     NotFound,
-    /// Every block arrived, but the source has no window or state for the request's last token.
-    #[error("the source has no window or recurrent state for the last token requested")]
+    /// Every block arrived, but the source or the store has no window or state for the request's last
+    /// token. For a deposit, it named only a part of them.
+    #[error(
+        "the windows or recurrent state of the last token are missing; end a delivery where \
+         `Engine::lookup` says, and give an offer or a deposit all of them"
+    )]
     StateMissing,
     /// One end cancelled the transfer or dropped its handle.
     #[error("the transfer was cancelled")]
@@ -79,7 +83,8 @@ pub enum Cause {
     /// A peer broke the protocol, or kvferry has a bug.
     #[error("internal error, please report it: {0}")]
     Internal(String),
-    /// The store has no room for the next block, since all that it could evict is claimed.
+    /// The store has no room for the next block or the checkpoint: it is too small, or all that it
+    /// could evict is claimed.
     #[error("the store has no room that is not claimed; release some claims, or make it larger")]
     StoreFull,
     /// A store could not write or copy a block.

@@ -13,7 +13,10 @@ const COUNTERS: [Instrument<TierStats>; 3] = [
     ("kvferry.tier.evictions", "{block}", "Blocks that left to make room", |tier| tier.evictions),
     ("kvferry.tier.lost", "{block}", "Blocks that were damaged or failed", |tier| tier.lost),
 ];
-const GAUGES: [Instrument<TierStats>; 2] = [
+const GAUGES: [Instrument<TierStats>; 3] = [
+    ("kvferry.tier.checkpoint_occupancy", "{block}", "Slots that hold checkpoints", |tier| {
+        tier.checkpoint_blocks
+    }),
     ("kvferry.tier.occupancy", "{block}", "Blocks that the tier holds", |tier| tier.blocks),
     ("kvferry.tier.capacity", "{block}", "Blocks that fit", |tier| tier.capacity_blocks),
 ];

@@ -3,6 +3,7 @@
 #[path = "../../src/bin/kvferry/cache.rs"]
 mod cache;
 mod confine;
+mod directory_server;
 mod hosts;
 mod process;
 mod rank;

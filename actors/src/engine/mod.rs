@@ -26,9 +26,11 @@ mod watchdog;
 
 pub use driver::Driver;
 pub use handle::Handle;
+pub use store_calls::StoreDescription;
 pub use submitted::Submitted;
 
+pub use crate::locator::Locator;
 pub use crate::promise::{Promise, wake_task};
-pub use crate::protocol::{PinAnswer, PinQuery};
+pub use crate::protocol::{Candidate, PinAnswer, PinQuery};
 pub use crate::sessions::{Completion, OfferUpdate, RequestOptions};
 pub use crate::settings::Settings;

@@ -56,18 +56,16 @@ impl Handle {
         self.check(&options, pool)?;
         let any_store = self.shared.store.get();
         let store = any_store.filter(|store| store.block_tokens == table.key_tokens);
-        let accounting = &self.shared.accounting;
+        let (accounting, needs_hint) =
+            (&self.shared.accounting, store.is_none() && self.settings().locator.is_none());
         let admitted = match pool.lease_table(&table, None, Access::Deliver) {
-            Ok(lease) => Responder::admit_hinted(
-                accounting,
-                (Role::Target, store.is_none()),
-                options,
-                started,
-            )
-            .map(|it| (lease, it)),
+            Ok(lease) => {
+                Responder::admit_hinted(accounting, (Role::Target, needs_hint), options, started)
+                    .map(|it| (lease, it))
+            }
             // A repeated call also finds its slots busy, but the missing hint is the true cause.
             Err(error) => {
-                let hint_of = store.is_none().then_some(&*options.request_id);
+                let hint_of = needs_hint.then_some(&*options.request_id);
                 accounting.admission().check(hint_of, started).and(Err(error))
             }
         };
@@ -80,13 +78,14 @@ impl Handle {
                 (error, _) => error,
             })?;
         responder.requested_blocks = table.extent(pool.block_tokens()).blocks();
+        let has_peers = self.begin_search(&mut responder, sources.is_some()) || sources.is_some();
         let submitted = self.submitted(&responder);
         let mut delivery =
             Delivery { sources, table: Arc::new(table), join: None, lease, responder };
         if let Some(store) = store {
             let Delivery { sources, table, join, responder, .. } = &mut delivery;
             let leased = Leased { pool: Arc::clone(pool), table: Arc::clone(table) };
-            let (begun, remote) = Join::deliver(store, leased, sources.is_some(), responder);
+            let (begun, remote) = Join::deliver(store, leased, has_peers, responder);
             // Even an empty request releases an offer and brings its payload.
             sources.take_if(|_| responder.stored && remote.keys.is_empty());
             (*join, *table) = (Some(begun), Arc::new(remote));
@@ -166,6 +165,13 @@ impl Handle {
             return Err(Error::Pool("it belongs to another engine".into()));
         }
         check_request_id(&options.request_id)
+    }
+
+    /// Returns whether the session will ask a directory's holders, which never wait for an offer.
+    pub(super) fn begin_search(&self, responder: &mut Responder, has_hint: bool) -> bool {
+        let searches = !has_hint && self.settings().locator.is_some();
+        responder.stored |= searches;
+        searches
     }
 
     pub(super) fn submitted(&self, responder: &Responder) -> Submitted {

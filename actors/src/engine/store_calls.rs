@@ -1,18 +1,34 @@
 //! The calls on a [`Handle`] that open and use its store.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry_transports::memory::Region;
 
 use super::command::Command;
 use super::handle::Handle;
 use super::submitted::Submitted;
+use crate::blocking::Blocking;
 use crate::formatter::{BlockTable, Keys, Retention};
 use crate::pool::{Access, PoolCore};
-use crate::sessions::{Deposit, Fetch, RequestOptions, Responder, in_host_slots};
-use crate::store::{Block, Claim, Leased, Operation, Pending, Running, Store, StoreConfig};
-use crate::{Error, Lane, Role, Tier};
+use crate::sessions::{Deposit, Fetch, RequestOptions, Responder, Usable, in_host_slots};
+use crate::store::{
+    Claim, Hold, Leased, Lookup, Operation, Pending, Running, Store, StoreConfig, StoreEvents,
+    WithCheckpoint,
+};
+use crate::{Component, Error, Lane, Role, Tier, limits};
+
+/// A store, and its rank's place among those that together hold a request.
+#[allow(missing_docs)]
+pub struct StoreDescription {
+    pub block_tokens: u32,
+    pub has_state: bool,
+    /// It is `None` without attention DP.
+    pub dp_group: Option<u32>,
+    pub position: usize,
+    pub group_size: usize,
+}
 
 impl Handle {
     /// Gives the engine its store. Call it once, before any session.
@@ -40,9 +56,49 @@ impl Handle {
         Ok(())
     }
 
-    /// Stops the store's threads, and frees its memory and its folder.
-    pub fn close_store(&self) {
-        self.shared.store.get().inspect(|store| store.close());
+    /// Writes the store's memory to its disk for up to `time`, stops its threads, and frees its
+    /// memory and its folder.
+    pub fn close_store(&self, time: Duration) {
+        let Some(store) = self.shared.store.get() else { return };
+        if Blocking::is_allowed() {
+            store.write_down(time.min(limits::TIMEOUT));
+        }
+        store.close();
+    }
+
+    /// What a directory must know of the store, if there is one.
+    pub fn describe_store(&self) -> Option<StoreDescription> {
+        let (store, shard) = (self.shared.store.get()?, &self.settings().shard);
+        Some(StoreDescription {
+            block_tokens: store.block_tokens,
+            has_state: store.has_checkpoints(),
+            dp_group: (shard.parallelism().dp > 1).then(|| shard.dp_group()),
+            position: shard.position(),
+            group_size: shard.parallelism().group_size(),
+        })
+    }
+
+    /// How much of these tokens the store can deliver.
+    pub fn lookup(&self, keys: Keys, tokens: Range<u32>) -> Result<Lookup, Error> {
+        let store = self.store()?;
+        keys.check_bounds()?;
+        Ok(store.lookup(&stored_table(store, keys, tokens)?))
+    }
+
+    /// Hides all that the store holds.
+    pub fn clear_store(&self) -> Result<(), Error> {
+        self.store()?.clear()
+    }
+
+    /// Hides some keys, and returns how many of them were stored.
+    pub fn remove(&self, keys: &Keys) -> Result<usize, Error> {
+        keys.check_bounds()?;
+        self.store()?.remove(keys.iter())
+    }
+
+    /// A new reader of the store's events.
+    pub fn store_events(&self) -> Result<StoreEvents, Error> {
+        self.store().map(StoreEvents::new)
     }
 
     /// The fastest tier that has each key.
@@ -56,7 +112,7 @@ impl Handle {
         &self,
         options: RequestOptions,
         pool: &Arc<PoolCore>,
-        mut table: BlockTable,
+        table: BlockTable,
     ) -> Result<Submitted, Error> {
         let (started, store) = (Instant::now(), self.store()?);
         self.check(&options, pool)?;
@@ -66,27 +122,29 @@ impl Handle {
                 store.block_tokens
             )));
         }
-        for (component, slots) in pool.model.components().iter().zip(&mut table.slots) {
-            match (component.retention(), &slots) {
-                (Retention::Paged, Some(_)) => {}
-                (Retention::Paged, None) => {
-                    return Err(Error::Blocks(format!(
-                        "a deposit needs `{}` too",
-                        component.name()
-                    )));
-                }
-                _ => *slots = None,
-            }
+        let mut components = pool.model.components().iter().zip(&table.slots);
+        let is_left_out =
+            |it: &(&Component, &Option<_>)| it.0.retention() == Retention::Paged && it.1.is_none();
+        if let Some((component, _)) = components.find(is_left_out) {
+            return Err(Error::Blocks(format!("a deposit needs `{}` too", component.name())));
         }
-        let pins = pool.lease_table(&table, None, Access::Read)?;
-        let blocks = Block::all_of(&table);
-        let operation =
-            Operation::Deposit(Leased { pool: Arc::clone(pool), table: Arc::new(table) });
+        let (pins, table) = (pool.lease_table(&table, None, Access::Read)?, Arc::new(table));
         let mut responder =
             Responder::admit(&self.shared.accounting, Role::Deposit, options, started)?;
-        let (job, pending) = start_job(store, blocks, operation, &mut responder);
-        let submitted = self.submitted(&responder);
-        self.shared.send(Command::Deposit(Box::new(Deposit { job, pins, responder }), pending));
+        let takes_checkpoint = store.takes_checkpoint(&table);
+        let (with, usable) = match takes_checkpoint {
+            Ok(true) => (WithCheckpoint::Yes, Usable::AllOrNone),
+            _ if store.has_checkpoints() => (WithCheckpoint::No, Usable::None),
+            _ => (WithCheckpoint::No, Usable::AnyPrefix),
+        };
+        let (hold, usable) =
+            (store.claim(&table, with).hold, (table.extent(store.block_tokens), usable));
+        responder.requested_blocks = table.keys.len() as u32;
+        let operation = Operation::Deposit(Leased { pool: Arc::clone(pool), table });
+        let (job, pending) = start_job(hold, operation, &responder);
+        let (submitted, dropped) = (self.submitted(&responder), takes_checkpoint.err());
+        let deposit = Deposit { job, pins, responder, dropped, usable };
+        self.shared.send(Command::Deposit(Box::new(deposit), pending));
         Ok(submitted)
     }
 
@@ -94,7 +152,7 @@ impl Handle {
     pub fn fetch(
         &self,
         options: RequestOptions,
-        (keys, tokens): (Keys, std::ops::Range<u32>),
+        (keys, tokens): (Keys, Range<u32>),
     ) -> Result<(Submitted, Claim), Error> {
         let (started, store) = (Instant::now(), self.store()?);
         let host = store.host_pool().ok_or(Error::Shutdown)?;
@@ -103,24 +161,24 @@ impl Handle {
             return Err(Error::Config("a fetch needs a host tier; see `StoreConfig::host`".into()));
         }
         keys.check()?;
-        let mut table = BlockTable {
-            keys,
-            key_tokens: store.block_tokens,
-            tokens,
-            slots: Default::default(),
-            windows_from: 0,
-        };
-        table.check_tokens(store.block_tokens)?;
+        let mut table = stored_table(store, keys, tokens)?;
         table.slots = in_host_slots(&table, &host, &[]).slots;
-        let (blocks, [own, claim]) = (Block::all_of(&table), Claim::pair());
+        let [own, claim] = Claim::pair();
         let (mut responder, sources) = Responder::admit_hinted(
             &self.shared.accounting,
             (Role::Fetch, false),
             options,
             started,
         )?;
-        let operation = Operation::Fetch { from_peers: sources.is_some() };
-        let (job, pending) = start_job(store, blocks, operation, &mut responder);
+        let searches = self.begin_search(&mut responder, sources.is_some());
+        responder.requested_blocks = table.keys.len() as u32;
+        // A fetch that waits for an offer may wait long, so no other waits for it.
+        let operation = Operation::Fetch {
+            from_peers: searches || sources.is_some(),
+            is_shared: responder.stored,
+        };
+        let hold = store.claim(&table, WithCheckpoint::IfStored).hold;
+        let (job, pending) = start_job(hold, operation, &responder);
         let submitted = self.submitted(&responder);
         let fetch = Fetch { job, sources, table, host, claim, responder };
         self.shared.send(Command::Fetch(Box::new(fetch), pending));
@@ -135,17 +193,18 @@ impl Handle {
 }
 
 /// The job of a session that has a CUDA event waits for that.
-fn start_job(
-    store: &Arc<Store>,
-    blocks: Vec<Block>,
-    operation: Operation,
-    responder: &mut Responder,
-) -> (Running, Pending) {
-    responder.requested_blocks = blocks.len() as u32;
-    let (hold, _) = store.claim(blocks.clone(), true);
-    let (job, pending) = Store::prepare(hold, blocks, operation, responder.priority);
+fn start_job(hold: Hold, operation: Operation, responder: &Responder) -> (Running, Pending) {
+    let blocks = hold.blocks().to_vec();
+    let (job, pending) = Running::prepare(hold, blocks, operation, responder.priority);
     if responder.after.is_none() {
         job.proceed();
     }
     (job, pending)
+}
+
+/// A table of the store's blocks, with no slots.
+fn stored_table(store: &Store, keys: Keys, tokens: Range<u32>) -> Result<BlockTable, Error> {
+    let table =
+        BlockTable { keys, key_tokens: store.block_tokens, tokens, ..BlockTable::default() };
+    table.check_tokens(store.block_tokens).map(|()| table)
 }

@@ -46,6 +46,7 @@ impl Rank {
             cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
             observer: None,
+            locator: None,
             permit: crate::test_permits().0,
             confine_permit: crate::test_permits().1,
         })

@@ -158,6 +158,9 @@ pub enum Error {
     /// The engine has stopped.
     #[error("the engine has shut down; start a new one")]
     Shutdown,
+    /// The directory's server cannot be reached, or has refused. The text has its address.
+    #[error("the directory failed at {0}; check its URL and password, and that its server runs")]
+    Directory(String),
 }
 
 fn remedy(error: &io::Error, otherwise: &'static str) -> &'static str {

@@ -123,6 +123,23 @@ impl BlockTable {
         }
     }
 
+    /// The rest of a delivery, once its first `blocks` of `block` tokens each have arrived.
+    pub(crate) fn without_first(&self, blocks: u32, block: u32, model: &Model) -> Self {
+        let start = self.tokens.start + blocks * block;
+        let skipped_keys = start / self.key_tokens - self.tokens.start / self.key_tokens;
+        let slots = model.components().iter().zip(&self.slots).map(|(component, slots)| {
+            let skipped = if component.retention() == Retention::Paged { blocks } else { 0 };
+            slots.as_ref().map(|slots| slots[skipped as usize..].into())
+        });
+        let keys = self.keys.iter().skip(skipped_keys as usize).collect();
+        Self { keys, tokens: start..self.tokens.end, slots: slots.collect(), ..*self }
+    }
+
+    /// How many of `request`'s first keys this table has.
+    pub(crate) fn prefix_of(&self, request: &Self) -> usize {
+        self.indices_of(&request.keys).len()
+    }
+
     /// Checks a caller's table against the pool that it is about.
     pub(crate) fn check(&self, model: &Model, pool: &PoolLayout) -> Result<(), Error> {
         self.keys.check()?;

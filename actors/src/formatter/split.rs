@@ -22,16 +22,17 @@ impl Split {
     }
 
     /// Also returns the request for the peers, which is `table` with the store's part cut out.
+    /// That part includes the windows and state if the store `has_state`.
     ///
     /// It is cut only where a key and a block both end, so a block has one writer. Its tokens keep
     /// their end, to which windows and state belong, and their start moves up to close the gaps.
     pub(crate) fn mixed(
         model: &Model,
         (table, target_block): (&BlockTable, u32),
-        held: &[bool],
+        (held, has_state): (&[bool], bool),
     ) -> (Self, BlockTable) {
         let (extent, Range { start, end }) = (table.extent(target_block), table.tokens.clone());
-        let wants_state = table.names_state(model);
+        let wants_state = table.names_state(model) && !has_state;
         let mut split = Self { extent, local_keys: Vec::new(), remote_blocks: Vec::new() };
         let (mut is_remote, mut remote_tokens, mut remote_end) = (Vec::new(), 0, 0);
         let (mut first_key, mut first_token) = (0, start);
@@ -60,7 +61,7 @@ impl Split {
             };
             match component.retention() {
                 Retention::Paged => slots.as_ref().map(remote),
-                _ => slots.clone(),
+                _ => slots.clone().filter(|_| wants_state),
             }
         });
         let remote = BlockTable {
@@ -120,7 +121,7 @@ mod tests {
                 slots: [Some((first..tokens.end.div_ceil(block)).collect())].into(),
                 tokens: tokens.clone(),
             };
-            let (split, remote) = Split::mixed(&model, (&table, block), &held[..keys.len()]);
+            let (split, remote) = Split::mixed(&model, (&table, block), (&held[..keys.len()], false));
 
             prop_assert!(split.local_keys.iter().all(|&key| held[key as usize]));
             let local = split.local_keys.iter().flat_map(|&key| split.extent.tokens_of_key(key));

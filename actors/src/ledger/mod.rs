@@ -50,6 +50,11 @@ pub struct Stats {
     pub dropped_telemetry: u64,
     /// How often the engine's thread has been stuck for a second or more. Each is also logged.
     pub stalls: u64,
+    /// The blocks and checkpoints that the directory lists for this rank. It is 0 while its server
+    /// cannot be reached.
+    pub directory_entries: u64,
+    /// Calls to the directory's server that have failed.
+    pub directory_failures: u64,
 }
 
 /// Blocks and bytes of one scope, with the time in which they moved.

@@ -40,7 +40,7 @@ pub struct Outcome {
     /// The length of the prefix that is complete. At a source with several targets, the shortest.
     pub committed_blocks: u32,
     /// At a target, the delivered tokens that need not be computed again. It is 0, whatever was
-    /// committed, unless every component that this rank holds arrived.
+    /// committed, unless every component that this rank holds arrived. The same goes for a deposit.
     pub usable_tokens: u32,
     /// Bytes that a source wrote or a target committed, or that were new to the store.
     pub bytes: u64,

@@ -60,7 +60,7 @@ impl Record {
         Some(self.at(Point::FormatterStart)?..self.at(Point::FormatterEnd)?)
     }
 
-    fn at(&self, point: Point) -> Option<Instant> {
+    pub(crate) fn at(&self, point: Point) -> Option<Instant> {
         self.points[point as usize]
     }
 

@@ -42,6 +42,12 @@ pub struct StoreStats {
     pub promotion: Traffic,
     /// To a slower tier, to make room.
     pub demotion: Traffic,
+    /// To the disk ahead of need, while it was idle or at a shutdown.
+    pub write_behind: Traffic,
+    /// The part of `deposit` that was windows and state. Its blocks are the slots that those took.
+    pub checkpoint_deposit: Traffic,
+    /// The same for `delivery`.
+    pub checkpoint_delivery: Traffic,
     pub(crate) tiers: [TierStats; 3],
 }
 
@@ -53,6 +59,8 @@ pub struct TierStats {
     pub capacity_blocks: u64,
     /// The blocks that it holds now.
     pub blocks: u64,
+    /// How many of those are slots that hold checkpoints.
+    pub checkpoint_blocks: u64,
     /// Keys for which this was the fastest tier to have them.
     pub hits: u64,
     /// Blocks that left to make room, for a slower tier or for good.
@@ -82,6 +90,9 @@ pub(crate) enum Path {
     Deposit(Tier),
     Delivery(Tier),
     Between(Tier, Tier),
+    WriteBehind(Tier),
+    CheckpointDeposit(Tier),
+    CheckpointDelivery(Tier),
     /// From a peer into the host tier, which the session's ledger counts as `remote_fetch`.
     Fetch,
 }
@@ -106,6 +117,15 @@ impl StoreStats {
                 (Some(&mut self.promotion), Some(from), Some(to))
             }
             Path::Between(from, to) => (Some(&mut self.demotion), Some(from), Some(to)),
+            Path::WriteBehind(from) => (Some(&mut self.write_behind), Some(from), Some(Tier::Disk)),
+            Path::CheckpointDeposit(to) => {
+                self.checkpoint_deposit.add(moved);
+                return self.record(Path::Deposit(to), moved);
+            }
+            Path::CheckpointDelivery(from) => {
+                self.checkpoint_delivery.add(moved);
+                return self.record(Path::Delivery(from), moved);
+            }
             Path::Fetch => (None, None, Some(Tier::Host)),
         };
         total.into_iter().for_each(|total| total.add(moved));
@@ -120,8 +140,12 @@ impl StoreStats {
         self.delivery.add(later.delivery);
         self.promotion.add(later.promotion);
         self.demotion.add(later.demotion);
+        self.write_behind.add(later.write_behind);
+        self.checkpoint_deposit.add(later.checkpoint_deposit);
+        self.checkpoint_delivery.add(later.checkpoint_delivery);
         for (tier, later) in self.tiers.iter_mut().zip(later.tiers) {
             (tier.capacity_blocks, tier.blocks) = (later.capacity_blocks, later.blocks);
+            tier.checkpoint_blocks = later.checkpoint_blocks;
             tier.hits += later.hits;
             tier.evictions += later.evictions;
             tier.lost += later.lost;

@@ -10,6 +10,7 @@ mod matcher;
 mod proof;
 mod ring;
 mod scheduler;
+mod search;
 mod secret;
 #[cfg(test)]
 mod simulator;
@@ -28,6 +29,8 @@ pub use matcher::{PinAnswer, PinQuery};
 pub(crate) use proof::{ProofEvent, ProofStep};
 pub(crate) use ring::{Buffer, RingBuffers};
 pub(crate) use scheduler::{Scheduler, TURN_OVERHEAD, Turn};
+pub use search::Candidate;
+pub(crate) use search::Candidates;
 pub use secret::{Authentication, Prover, Trial};
 pub(crate) use source::{Demand, SourceAction, SourceMachine, Supply};
 pub(crate) use target::{LegTerms, TargetAction, TargetMachine, Verdict};

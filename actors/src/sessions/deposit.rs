@@ -7,6 +7,7 @@ use super::responder::Responder;
 use super::table::{GRACE, Registration};
 use crate::Cause;
 use crate::actor::{Context, LocalActor, Mailbox, Spawner};
+use crate::formatter::Extent;
 use crate::ledger::Point;
 use crate::peers::Inbox;
 use crate::pool::Lease;
@@ -18,6 +19,18 @@ pub(crate) struct Deposit {
     pub(crate) job: Running,
     pub(crate) pins: Lease,
     pub(crate) responder: Responder,
+    /// Why the windows and state that the caller named are not stored, if they are not.
+    pub(crate) dropped: Option<Cause>,
+    /// The deposit's tokens.
+    pub(crate) usable: (Extent, Usable),
+}
+
+/// Which of a deposit's tokens a lookup can give afterwards.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Usable {
+    AnyPrefix,
+    AllOrNone,
+    None,
 }
 
 impl Deposit {
@@ -63,7 +76,8 @@ impl DepositSession {
     }
 }
 
-fn conclude(Deposit { job, pins, mut responder }: Deposit, report: Report) {
+fn conclude(deposit: Deposit, report: Report) {
+    let Deposit { job, pins, mut responder, dropped, usable: (extent, usable) } = deposit;
     drop((job, pins));
     let Report { done, cause, stats, during, .. } = report;
     responder.record.stamp_at(Point::Ready, during.start);
@@ -73,12 +87,18 @@ fn conclude(Deposit { job, pins, mut responder }: Deposit, report: Report) {
     }
     responder.trace(|record| record.local_bytes = stats.deposit.bytes);
     responder.store = Some(Box::new(stats));
-    responder.answer(done.len() as u32, cause, |outcome| outcome.bytes = stats.deposit.bytes);
+    let (blocks, cause) = (done.len() as u32, cause.or(dropped));
+    let is_usable = usable == Usable::AnyPrefix || (usable == Usable::AllOrNone && cause.is_none());
+    responder.answer(blocks, cause, |outcome| {
+        outcome.bytes = stats.deposit.bytes;
+        outcome.usable_tokens =
+            if is_usable { extent.tokens_of(0..blocks).len() as u32 } else { 0 };
+    });
 }
 
 /// A GPU that has stalled must not keep a deposit from ending (S8). Its kernel may still read the
 /// slots, so they stay pinned, and are reported as in quarantine until it has finished (S4).
-fn give_up(Deposit { job, pins, mut responder }: Deposit, cause: Cause) {
+fn give_up(Deposit { job, pins, mut responder, .. }: Deposit, cause: Cause) {
     let quarantine = responder.quarantine(&pins);
     job.cancel_keeping((pins, quarantine));
     responder.answer(0, Some(cause), |_| {});

@@ -31,6 +31,8 @@ pub(crate) struct Fetch {
 pub(crate) enum FetchInput {
     Stop(Cause),
     Finished(Box<Report>),
+    /// Half of the timeout has passed, perhaps in waiting for another fetch that has stalled.
+    StopWaiting,
     /// The store has not answered a stop in time, as with a hung disk (S8).
     Overdue,
 }
@@ -56,6 +58,7 @@ impl FetchSession {
         let context = Spawner::new(&targets.actors).context();
         let (inbox, hint) = (context.address(), fetch.sources.as_deref());
         stopped.into_iter().for_each(|cause| inbox.send(FetchInput::Stop(cause)));
+        context.notify_later(FetchInput::StopWaiting, fetch.responder.timeout / 2);
         let registration = targets.sessions.add_request(&fetch.responder, inbox, hint);
         let session = Self {
             targets: Rc::clone(targets),
@@ -128,6 +131,9 @@ impl Handler<FetchInput> for FetchSession {
     fn handle(&mut self, input: FetchInput, context: &mut Context<Self>) {
         match input {
             FetchInput::Stop(cause) => return self.stop(cause, context),
+            FetchInput::StopWaiting => {
+                return self.running.iter().for_each(|(fetch, _)| fetch.job.stop_waiting());
+            }
             FetchInput::Finished(report) => self.finish(Some(*report)),
             FetchInput::Overdue => self.finish(None),
         }

@@ -6,12 +6,13 @@ use std::time::Instant;
 
 use super::responder::Responder;
 use crate::Cause;
-use crate::formatter::{BlockTable, Split};
+use crate::formatter::{BlockTable, Cost, Split};
 use crate::ledger::{StoreStats, Traffic};
 use crate::pool::PoolCore;
 use crate::protocol::Verdict;
 use crate::store::{
-    Block, Claim, Entered, Hold, Leased, Operation, Pending, Report, Running, Store,
+    Claim, Claimed, Clearing, Entered, Hold, Leased, Operation, Pending, Report, Running, Store,
+    WithCheckpoint,
 };
 
 pub(crate) struct Join {
@@ -22,6 +23,9 @@ pub(crate) struct Join {
     reach: (u32, Option<Cause>),
     stats: StoreStats,
     copying: Option<Range<Instant>>,
+    clearing: Clearing,
+    /// Whether the store delivers the windows and state.
+    has_state: bool,
     part: Part,
 }
 
@@ -29,7 +33,7 @@ enum Part {
     Deliver {
         job: Option<Running>,
         pending: Option<Pending>,
-        token_bytes: u64,
+        cost: Cost,
     },
     /// `keys` are those that the peers write into the hold's slots, until they are entered.
     Fetch {
@@ -54,31 +58,39 @@ impl Join {
         has_peers: bool,
         responder: &Responder,
     ) -> (Box<Self>, BlockTable) {
-        let (extent, blocks) = (table.extent(pool.block_tokens()), Block::all_of(&table));
-        let (hold, held) = store.claim(blocks.clone(), true);
+        let (extent, wants_state) =
+            (table.extent(pool.block_tokens()), store.is_state_wanted(&table));
+        let Claimed { hold, held, has_state } =
+            store.claim(&table, WithCheckpoint::if_stored(wants_state));
         let (split, remote, reach) = if has_peers {
-            let (split, remote) = Split::mixed(&pool.model, (&table, pool.block_tokens()), &held);
+            let (split, remote) =
+                Split::mixed(&pool.model, (&table, pool.block_tokens()), (&held, has_state));
             (split, remote, (extent.blocks(), None))
         } else {
             let split = Split::local(extent.clone(), &held);
             let lacking = match split.local_keys.len() < held.len() {
                 true => Some(Cause::NotFound),
-                false => table.names_state(&pool.model).then_some(Cause::StateMissing),
+                false => (!has_state).then_some(Cause::StateMissing),
             };
             let reach = (split.blocks_before(split.local_keys.len() as u32), lacking);
             (split, table.emptied(), reach)
         };
         let stats = store.book_misses(held.len() - split.local_keys.len());
         let (leased, local) = (Leased { pool, table: Arc::clone(&table) }, split.local_keys.iter());
-        let token_bytes = store.token_bytes(&leased);
-        let local = local.map(|&key| blocks[key as usize]).collect();
+        let (cost, clearing) = (store.cost(&leased), hold.watch_clearing());
+        let pieces = if reach.1.is_none() { &hold.blocks()[held.len()..] } else { &[] };
+        let local = local.map(|&key| hold.blocks()[key as usize]).chain(pieces.iter().copied());
+        let (local, has_state) = (local.collect(), !pieces.is_empty());
         let (job, pending) =
-            Store::prepare(hold, local, Operation::Deliver(leased), responder.priority);
+            Running::prepare(hold, local, Operation::Deliver(leased), responder.priority);
         if responder.after.is_none() {
             job.proceed();
         }
-        let part = Part::Deliver { job: Some(job), pending: Some(pending), token_bytes };
-        (Box::new(Self { split, table, reach, stats, copying: None, part }), remote)
+        let part = Part::Deliver { job: Some(job), pending: Some(pending), cost };
+        (
+            Box::new(Self { split, table, reach, stats, copying: None, clearing, has_state, part }),
+            remote,
+        )
     }
 
     /// Joins a fetch whose store has done its part. `table` is the prefix that the store has room
@@ -90,7 +102,8 @@ impl Join {
         claim: Claim,
     ) -> (Box<Self>, BlockTable) {
         let held: Vec<_> = vacant.iter().map(|&vacant| !vacant).collect();
-        let (split, remote) = Split::mixed(&pool.model, (&table, pool.block_tokens()), &held);
+        let (split, remote) =
+            Split::mixed(&pool.model, (&table, pool.block_tokens()), (&held, false));
         let keys = (0..).zip(vacant).filter(|&(_, &vacant)| vacant).map(|(key, _)| key).collect();
         let join = Self {
             split,
@@ -98,6 +111,8 @@ impl Join {
             reach: (vacant.len() as u32, report.cause),
             stats: report.stats,
             copying: None,
+            clearing: hold.watch_clearing(),
+            has_state: false,
             part: Part::Fetch { hold, keys, claim: Some(claim) },
         };
         (Box::new(join), remote)
@@ -141,7 +156,7 @@ impl Join {
             self.reach = (self.split.reach_of_store(report.done.len()), report.cause);
         }
         self.stats.absorb(&report.stats);
-        self.copying = (!report.done.is_empty()).then_some(report.during);
+        self.copying = (report.stats.delivery.blocks > 0).then_some(report.during);
     }
 
     /// Whether the prefix is known to end before the peers' first block.
@@ -178,18 +193,30 @@ impl Join {
         hold.take_slots(entered.unused);
         self.stats.absorb(&entered.stats);
         if entered.blocks < remote.blocks {
-            let reason = "another session was storing the next key; fetch again";
-            (remote.blocks, remote.cause) = (entered.blocks, Some(Cause::Refused(reason.into())));
+            (remote.blocks, remote.cause) = (entered.blocks, entered.cause);
         }
     }
 
     /// The prefix ends where the first part does, for that part's cause.
     pub(crate) fn join(&self, remote: Verdict) -> Joined {
         let of_peers = (self.split.reach_of_peers(remote.blocks), remote.cause);
-        let store_ends_it = self.reach.1.is_some() && self.reach.0 <= of_peers.0;
-        let (blocks, cause) = if store_ends_it { self.reach.clone() } else { of_peers };
+        let of_store = self.reach_after_clearing().unwrap_or_else(|| self.reach.clone());
+        let store_ends_it = of_store.1.is_some() && of_store.0 <= of_peers.0;
+        let (blocks, cause) = if store_ends_it { of_store } else { of_peers };
         let verdict = Verdict { blocks, cause, quarantine: remote.quarantine };
         Joined { verdict, remote_blocks: self.split.remote_among(blocks) }
+    }
+
+    /// Nothing counts that came from, or went into, a store that has been cleared since.
+    fn reach_after_clearing(&self) -> Option<(u32, Option<Cause>)> {
+        let (blocks, cause) = match self.split.local_keys.is_empty() {
+            _ if !self.clearing.has_happened() => return None,
+            _ if self.is_fetch() => (0, Cause::NotFound),
+            false => (self.split.reach_of_store(0), Cause::NotFound),
+            true if self.has_state => (self.reach.0, Cause::StateMissing),
+            true => return None,
+        };
+        Some((blocks, Some(cause)))
     }
 
     /// Books the committed `blocks`, of which the store gave `tokens` and peers the rest. A fetch
@@ -197,13 +224,16 @@ impl Join {
     pub(crate) fn commit(
         &mut self,
         responder: &mut Responder,
-        (blocks, tokens): (u32, usize),
+        (blocks, tokens, is_whole): (u32, usize, bool),
         (remote_blocks, bytes): (u32, u64),
     ) -> u64 {
         let remote =
             Traffic { blocks: remote_blocks.into(), bytes, time: responder.record.moving_time() };
         let local = match &mut self.part {
-            Part::Deliver { token_bytes, .. } => *token_bytes * tokens as u64,
+            Part::Deliver { cost, .. } => {
+                let state_bytes = if is_whole && self.has_state { cost.state_bytes } else { 0 };
+                cost.token_bytes * tokens as u64 + state_bytes
+            }
             Part::Fetch { hold, claim, .. } => {
                 let kept = hold.commit_fetch(blocks, remote, &mut self.stats);
                 // A quarantine keeps the hold, but needs only its slots.

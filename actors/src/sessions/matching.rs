@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use kvferry_transports::tasks;
+use tokio::task::spawn_blocking;
 
 use super::accounting::Accounting;
 use super::host_slots::in_host_slots;
@@ -160,12 +161,24 @@ impl Matching {
             return self.ask_provider(query);
         };
         let (matching, table) = (Rc::clone(self), Arc::clone(&query.table));
-        let homes = store.call(move |store| store.query(table.keys.iter().take(1)));
+        let store = Arc::clone(store);
+        // Hashing many keys would hold up the store's control thread.
+        let found = spawn_blocking(move || {
+            let found = store.lookup(&table);
+            let has_state = !store.is_state_wanted(&table)
+                || found.checkpoints.last() == Some(&table.tokens.end);
+            (found.blocks as usize, has_state)
+        });
         tasks::spawn(async move {
-            match homes.await.as_deref() {
+            match found.await.unwrap_or_default() {
                 // A deferred request goes to a late offer, or else to the store.
-                Some([Some(_)]) => matching.answer_pin(query.id, PinAnswer::Defer),
-                _ => matching.ask_provider(query),
+                (keys @ 1.., true) if keys == query.table.keys.len() => {
+                    matching.answer_pin(query.id, PinAnswer::Defer)
+                }
+                (keys, _) => {
+                    matching.feed(|matcher| matcher.note_stored(query.id, keys));
+                    matching.ask_provider(query);
+                }
             }
         });
     }

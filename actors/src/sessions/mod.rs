@@ -18,7 +18,7 @@ mod table;
 
 pub(crate) use accounting::Accounting;
 pub(crate) use delivery::{Delivery, TargetContext, TargetSession};
-pub(crate) use deposit::{Deposit, DepositSession};
+pub(crate) use deposit::{Deposit, DepositSession, Usable};
 pub(crate) use fetch::{Fetch, FetchSession};
 pub(crate) use host_slots::in_host_slots;
 pub(crate) use join::Join;

@@ -170,6 +170,11 @@ impl Responder {
         self.completion.id
     }
 
+    /// An id for a further attempt of this session (S5).
+    pub(super) fn next_id(&self) -> u64 {
+        self.completion.accounting.next_id()
+    }
+
     /// Does nothing, and so builds nothing, unless the session is traced.
     pub(super) fn trace(&mut self, add: impl FnOnce(&mut TraceRecord)) {
         if let Some(record) = &mut self.trace_record {

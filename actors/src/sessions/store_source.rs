@@ -4,6 +4,7 @@
 //! go once they are sent, so a request may be far larger than the host tier.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::peers::Inbox;
 use crate::pool::{Lease, PoolCore};
-use crate::store::{Block, Done, Hold, Operation, Store};
+use crate::store::{Claimed, Done, Hold, Operation, Report, Running, Store, WithCheckpoint};
 use crate::{Cause, Tier};
 
 const WINDOW_BYTES: u64 = 8 << 20;
@@ -35,6 +36,8 @@ struct Feed {
     target_block: u32,
     /// It claims all that will be sent, or promoting the first blocks could evict the last.
     chain: Option<Hold>,
+    /// It has the buffer in which the checkpoint is whole.
+    checkpoint: Option<Hold>,
     /// One for each block that the session has been given.
     provided: Vec<Done>,
     /// Each window has the index of the key after its last.
@@ -57,9 +60,19 @@ pub(super) struct StoreSource(Shared);
 impl StoreSource {
     pub(super) fn new(store: &Arc<Store>, wanted: &Arc<BlockTable>, target_block: u32) -> Self {
         let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
-        let (chain, provided, windows, sent, booked, stats) = Default::default();
-        let feed =
-            Feed { store, wanted, target_block, chain, provided, windows, sent, booked, stats };
+        let (chain, checkpoint, provided, windows, sent, booked, stats) = Default::default();
+        let feed = Feed {
+            store,
+            wanted,
+            target_block,
+            chain,
+            checkpoint,
+            provided,
+            windows,
+            sent,
+            booked,
+            stats,
+        };
         Self(Rc::new(Some(feed).into()))
     }
 
@@ -104,6 +117,11 @@ impl StoreSource {
         sent.send_replace(keys);
     }
 
+    /// Whether the store has been cleared since the blocks were claimed, so that no more may be sent.
+    pub(super) fn is_cleared(&self) -> bool {
+        self.0.borrow().iter().flat_map(|feed| &feed.chain).any(Hold::is_cleared)
+    }
+
     pub(super) fn finish(self) -> Option<Box<StoreStats>> {
         self.0.take().map(|feed| Box::new(feed.stats))
     }
@@ -126,19 +144,16 @@ async fn feed(
     let (store, wanted, target_block, mut sent) = shared.borrow().as_ref().map(|it| {
         (Arc::clone(&it.store), Arc::clone(&it.wanted), it.target_block, it.sent.subscribe())
     })?;
-    let (blocks, chain, needs_turn, missed) = look_up(&store, &wanted, target_block).await;
+    let (keys, chain, needs_turn, missed) = look_up(&store, &wanted, target_block).await;
+    let pieces = keys..chain.as_ref().map_or(keys, |chain| chain.blocks().len());
     shared.borrow_mut().as_mut()?.chain = chain;
     shared.borrow_mut().as_mut()?.stats.absorb(&missed);
     let _turn = if needs_turn { Some(turn.lock().await) } else { None };
     let (window, mut next) = ((WINDOW_BYTES / store.block_bytes).max(1) as usize, 0);
-    while next < blocks.len() {
-        let part = blocks[next..blocks.len().min(next + window)].to_vec();
-        let starting = store.call(move |store| {
-            let (hold, _) = store.claim(part.clone(), false);
-            Store::start(hold, part, Operation::Serve, priority)
-        });
-        let Some((_job, pending)) = starting.await else { break };
-        let report = pending.report().await;
+    while next < keys {
+        let Some(report) = serve(shared, next..keys.min(next + window), priority).await else {
+            break;
+        };
         let Some(mut hold) = report.hold else { break };
         hold.keep_first(report.done.len());
         next += report.done.len();
@@ -158,36 +173,62 @@ async fn feed(
             feed.windows.len() >= WINDOWS_AHEAD && unsent_tokens >= target_block as usize
         };
         match report.cause {
-            None | Some(Cause::StoreFull) if held_up && next < blocks.len() => {
-                sent.changed().await.ok()?
-            }
+            None | Some(Cause::StoreFull) if held_up && next < keys => sent.changed().await.ok()?,
             None => {}
             Some(Cause::StoreFull) => drop(timeout(RETRY, sent.changed()).await),
             Some(_) => break,
         }
     }
+    if next == keys && !pieces.is_empty() {
+        let report = serve(shared, pieces, priority).await;
+        let mut feed = shared.borrow_mut();
+        let feed = feed.as_mut()?;
+        report.iter().for_each(|report| feed.stats.absorb(&report.stats));
+        feed.checkpoint = report.filter(|report| report.cause.is_none()).and_then(|it| it.hold);
+        announce(session, feed, no_pins);
+    }
     session.tell(OfferUpdate::Finished(Vec::new()));
     Some(())
 }
 
-/// Claims the prefix that is stored, says whether it needs the [`StagingTurn`], and books the other
-/// keys as missed. Hashing many keys would hold up the store's control thread.
+/// Brings some of the chain's blocks into host memory.
+async fn serve(shared: &Shared, positions: Range<usize>, priority: i8) -> Option<Report> {
+    let (store, hold) = {
+        let feed = shared.borrow();
+        let Feed { store, chain, .. } = feed.as_ref()?;
+        (Arc::clone(store), chain.as_ref()?.share(positions))
+    };
+    let starting = store.call(move |_| {
+        let blocks = hold.blocks().to_vec();
+        let (job, pending) = Running::prepare(hold, blocks, Operation::Serve, priority);
+        job.proceed();
+        (job, pending)
+    });
+    let (_job, pending) = starting.await?;
+    Some(pending.report().await)
+}
+
+/// Claims the prefix that is stored, with its checkpoint if that is all of the request. Returns its
+/// length and whether it needs the [`StagingTurn`], and books the other keys as missed. Hashing many
+/// keys would hold up the store's control thread.
 async fn look_up(
     store: &Arc<Store>,
     wanted: &Arc<BlockTable>,
     target_block: u32,
-) -> (Vec<Block>, Option<Hold>, bool, StoreStats) {
+) -> (usize, Option<Hold>, bool, StoreStats) {
     let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
     let look_up = move || {
-        let mut blocks = Block::all_of(&wanted);
-        let (mut hold, held) = store.claim(blocks.clone(), true);
-        blocks.truncate(held.iter().take_while(|&&held| held).count());
-        hold.keep_first(blocks.len());
-        let homes = || store.query(wanted.keys.iter().take(blocks.len()));
+        let with = WithCheckpoint::if_stored(store.is_state_wanted(&wanted));
+        let Claimed { mut hold, held, .. } = store.claim(&wanted, with);
+        let keys = held.iter().take_while(|&&held| held).count();
+        if keys < held.len() {
+            hold.keep_first(keys);
+        }
+        let homes = || store.query(wanted.keys.iter().take(keys));
         let needs_turn = !store.block_tokens.is_multiple_of(target_block)
             && homes().iter().any(|&home| home != Some(Tier::Host));
-        let missed = store.book_misses(wanted.keys.len() - blocks.len());
-        (blocks, Some(hold), needs_turn, missed)
+        let missed = store.book_misses(held.len() - keys);
+        (keys, Some(hold), needs_turn, missed)
     };
     spawn_blocking(look_up).await.unwrap_or_default()
 }
@@ -197,8 +238,13 @@ fn announce(session: &dyn Inbox<OfferUpdate>, feed: &Feed, no_pins: &Arc<Lease>)
     let slot = |done: &Done| {
         if let Done::InHost(slot) | Done::InHeldSlot(slot) = *done { slot } else { 0 }
     };
-    let table =
+    let mut table =
         in_host_slots(&feed.wanted, host, &feed.provided.iter().map(slot).collect::<Vec<_>>());
+    let extent = table.extent(table.key_tokens);
+    let state = feed.checkpoint.as_ref().and_then(|hold| hold.state_slots(&extent));
+    for (slots, of_state) in table.slots.iter_mut().zip(state.into_iter().flatten()) {
+        *slots = of_state.or(slots.take());
+    }
     let ready = OfferUpdate::Ready(0..host.model.layers(), table.tokens.end);
     session.tell(OfferUpdate::Blocks(Arc::new(table), Arc::clone(no_pins)));
     session.tell(ready);

@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use super::checkpoint::Checkpoints;
 use crate::formatter::layout::StoredBlock;
 use crate::{Error, Layout, Model, Shard, Tier, limits};
+
+const DEFAULT_WRITE_BEHIND: u64 = 256 << 20;
 
 /// The block size of a store, and the size of each of its tiers. A tier that is not named is absent.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,6 +17,7 @@ pub struct StoreConfig {
     bytes: [u64; 3],
     pub(super) device: u32,
     pub(super) folder: PathBuf,
+    pub(super) write_behind: u64,
 }
 
 impl StoreConfig {
@@ -25,6 +29,7 @@ impl StoreConfig {
             bytes: [0; 3],
             device: 0,
             folder: PathBuf::new(),
+            write_behind: DEFAULT_WRITE_BEHIND,
         }
     }
 
@@ -50,6 +55,25 @@ impl StoreConfig {
     pub fn disk(mut self, folder: impl Into<PathBuf>, bytes: u64) -> Self {
         (self.folder, self.bytes[Tier::Disk as usize]) = (folder.into(), bytes);
         self
+    }
+
+    /// The most bytes a second at which blocks in memory are copied to an idle disk tier, so that
+    /// they outlast a crash. Defaults to 256 MiB. With 0, a block is written only when it is demoted,
+    /// or at a shutdown.
+    pub fn write_behind(self, bytes_per_second: u64) -> Self {
+        Self { write_behind: bytes_per_second, ..self }
+    }
+
+    /// The room that the windows and state of `shard` take in any tier, for a prompt of `tokens`.
+    pub fn checkpoint_bytes(
+        &self,
+        model: &Model,
+        shard: &Shard,
+        tokens: u32,
+    ) -> Result<u64, Error> {
+        let block = self.block(model, shard)?;
+        let checkpoints = Checkpoints::new(&block, Default::default(), 0);
+        Ok(checkpoints.map_or(0, |it| u64::from(it.piece_count(tokens)) * block.slot_bytes))
     }
 
     /// The room that one block of `shard` takes in any tier.

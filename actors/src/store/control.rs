@@ -6,7 +6,7 @@
 //! on a hung disk.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use tokio::sync::oneshot;
 
@@ -15,7 +15,7 @@ use crate::blocking::Blocking;
 
 type Call = Box<dyn FnOnce(&Arc<Store>) + Send>;
 
-/// The control thread's queue, until the store is closed. Its lock is held only for a send.
+/// The control thread's queue, until the store is closed. Its lock is held only for a moment.
 #[derive(Debug)]
 pub(super) struct ControlQueue(Mutex<Option<mpsc::Sender<Call>>>);
 
@@ -34,11 +34,12 @@ impl ControlQueue {
 
     /// The control thread ends once it has run the calls that were already sent.
     pub(super) fn close(&self) {
-        self.sender().take();
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 
-    fn sender(&self) -> MutexGuard<'_, Option<mpsc::Sender<Call>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A copy, since a call that is dropped unsent may drop a hold, which sends another.
+    fn sender(&self) -> Option<mpsc::Sender<Call>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
@@ -46,13 +47,19 @@ impl Store {
     /// Runs `call` now if this thread may block, and otherwise on the control thread.
     pub(super) fn run(self: &Arc<Self>, call: impl FnOnce(&Arc<Self>) + Send + 'static) {
         if !Blocking::is_allowed()
-            && let Some(sender) = &*self.calls.sender()
+            && let Some(sender) = self.calls.sender()
         {
             return drop(sender.send(Box::new(call)));
         }
         // A closed store has no control thread, but neither does it start any work under its lock.
         let _allowed = Blocking::allow();
         call(self);
+    }
+
+    /// Has the workers look at the jobs that wait. Any thread may call it, even under the lock.
+    pub(super) fn wake(&self) {
+        let wake = |store: &Arc<Self>| store.unlock_and_wake(store.lock());
+        let _ = self.calls.sender().map(|sender| sender.send(Box::new(wake)));
     }
 
     /// Lets the engine's loop await a call that takes the lock. `None` means that it panicked.

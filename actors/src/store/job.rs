@@ -1,19 +1,20 @@
-//! One operation on a store, and how each of its blocks becomes a task for a worker.
+//! One operation on a store, and the order in which its blocks become tasks for workers.
 
 use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
-use super::index::{Entry, Index, Location, Move, NoRoom, Room, Tag};
-use super::{Block, Hold};
+use super::hold::{Block, Hold, Part};
+use super::index::{Index, Tag};
+use super::planner::{Done, PlanError, Planner, Task};
+use crate::Cause;
 use crate::formatter::BlockTable;
 use crate::ledger::StoreStats;
 use crate::pool::PoolCore;
-use crate::{Cause, Tier};
 
 /// The slots of a pool that the caller has leased for the job (M3).
 #[derive(Debug)]
@@ -34,6 +35,13 @@ pub(super) enum Direction {
     IntoPool,
 }
 
+impl Direction {
+    /// Puts the pool's end and the store's in the order of the copy.
+    pub(super) fn order<T>(self, [pool, store]: [T; 2]) -> [T; 2] {
+        if self == Self::IntoPool { [store, pool] } else { [pool, store] }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Operation {
     Deposit(Leased),
@@ -41,6 +49,8 @@ pub(crate) enum Operation {
     /// Brings blocks into memory, and finds host slots for those that a peer will send.
     Fetch {
         from_peers: bool,
+        /// Whether other fetches should wait for what this one brings.
+        is_shared: bool,
     },
     /// Brings blocks into host memory, from which a session sends them.
     Serve,
@@ -60,8 +70,9 @@ impl Operation {
 /// How a job ended. By then it touches no pool.
 #[derive(Debug)]
 pub(crate) struct Report {
-    /// One for each block of the prefix that is done.
+    /// One for each key of the prefix that is done.
     pub(crate) done: Vec<Done>,
+    /// With every key done, it is the checkpoint's.
     pub(crate) cause: Option<Cause>,
     pub(crate) stats: StoreStats,
     pub(crate) during: Range<Instant>,
@@ -69,27 +80,39 @@ pub(crate) struct Report {
     pub(crate) hold: Option<Hold>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Done {
-    /// The block needs no more work.
-    Stored,
-    /// The block is in this slot of the host tier.
-    InHost(u32),
-    /// The block is in, or is to be fetched into, this slot of the job's hold.
-    InHeldSlot(u32),
+/// The copy of the windows and state between a pool and the checkpoint's buffer. It comes before
+/// the pieces of a deposit, and after those of a delivery.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum StateCopy {
+    Due,
+    Running,
+    /// It is done, or the job has none.
+    Over,
+}
+
+/// The free buffers for checkpoints. Peers have their own, so that one that stalls holds up no pool.
+#[derive(Debug)]
+pub(super) struct Buffers {
+    pub(super) for_pools: Vec<u32>,
+    pub(super) for_peers: Vec<u32>,
 }
 
 #[derive(Debug)]
 pub(super) struct Job {
     pub(super) operation: Arc<Operation>,
+    /// Keys, and then pieces.
     pub(super) blocks: Vec<Block>,
+    pub(super) keys: usize,
     pub(super) hold: Hold,
     /// The first block that has no task yet.
     pub(super) next: usize,
     pub(super) done: Vec<Option<Done>>,
+    pub(super) state_copy: StateCopy,
     /// The first block that failed, and why.
     pub(super) failure: Option<(usize, Cause)>,
     pub(super) cancelled: bool,
+    /// Whether a fetch waits for the blocks that other fetches are bringing.
+    pub(super) is_patient: bool,
     pub(super) batches_out: usize,
     /// Workers that are reading or writing the caller's pool.
     pub(super) in_pool: usize,
@@ -102,47 +125,39 @@ pub(super) struct Job {
     pub(super) kept: Option<Box<dyn Any + Send>>,
 }
 
-/// One block's work, in order: make room, promote the block, and copy it to or from the pool.
-#[derive(Debug)]
-pub(super) struct Task {
-    pub(super) position: usize,
-    pub(super) key: u32,
-    pub(super) tag: Tag,
-    /// Whether the task has made its own block busy.
-    pub(super) exclusive: bool,
-    /// The moves, each with the time that it took once it has succeeded.
-    pub(super) demotions: Vec<(Move, Option<Duration>)>,
-    pub(super) promotion: Option<(Move, Option<Duration>)>,
-    /// The store's end of the copy with the pool, and its time.
-    pub(super) pool_copy: Option<(Location, Option<Duration>)>,
-    pub(super) result: Result<Done, Cause>,
-}
-
-#[derive(Debug)]
-pub(super) enum PlanError {
-    Busy,
-    Failed(Cause),
-}
-
-/// What planning a task may use.
-pub(super) struct Planner<'a> {
-    pub(super) index: &'a mut Index,
-    /// Free slots of host memory that belong to no tier.
-    pub(super) staging: &'a mut Vec<u32>,
-    pub(super) stats: &'a mut StoreStats,
-}
-
-impl Task {
-    pub(super) fn new(position: usize, key: u32, tag: Tag) -> Self {
-        let (exclusive, demotions, promotion, pool_copy) = Default::default();
-        let result = Ok(Done::Stored);
-        Self { position, key, tag, exclusive, demotions, promotion, pool_copy, result }
-    }
-}
-
 impl Job {
+    pub(super) fn new(
+        hold: Hold,
+        blocks: Vec<Block>,
+        operation: Operation,
+        reply: oneshot::Sender<Report>,
+    ) -> Self {
+        let keys = blocks.partition_point(|block| matches!(block.part, Part::Key(_)));
+        let copies_state = keys < blocks.len() && operation.pool_copy().is_some();
+        Self {
+            operation: Arc::new(operation),
+            done: vec![None; blocks.len()],
+            blocks,
+            keys,
+            hold,
+            next: 0,
+            state_copy: if copies_state { StateCopy::Due } else { StateCopy::Over },
+            failure: None,
+            cancelled: false,
+            is_patient: true,
+            batches_out: 0,
+            in_pool: 0,
+            stats: StoreStats::default(),
+            started: Instant::now(),
+            reply: Some(reply),
+            ended: Arc::default(),
+            kept: None,
+        }
+    }
+
     pub(super) fn has_more(&self) -> bool {
-        self.failure.is_none() && self.next < self.blocks.len()
+        self.failure.is_none()
+            && (self.next < self.blocks.len() || self.state_copy == StateCopy::Due)
     }
 
     pub(super) fn fail(&mut self, position: usize, cause: Cause) {
@@ -151,30 +166,93 @@ impl Job {
         }
     }
 
-    /// `None` if there is no more, or if the next block must wait for another task.
-    pub(super) fn next_task(&mut self, planner: &mut Planner<'_>) -> Option<Task> {
-        let &Block { key, digest, tokens } =
-            self.blocks.get(self.next).filter(|_| self.has_more())?;
-        let entry = Some(planner.index.entry(&digest)).filter(|entry| !entry.busy)?;
-        let mut task = Task::new(self.next, key, Tag { digest, tokens, stamp: entry.stamp });
-        let planned = match (&*self.operation, entry.home_of(tokens)) {
+    /// The keys that are done, and why the job is not whole, if it is not.
+    pub(super) fn result(&self) -> (Vec<Done>, Option<Cause>) {
+        let mut done: Vec<_> = self.done.iter().map_while(|&done| done).collect();
+        let is_whole = done.len() == self.blocks.len() && self.state_copy == StateCopy::Over;
+        done.truncate(self.keys);
+        let cause = self.failure.clone().filter(|_| !is_whole).map(|(_, cause)| cause);
+        match (cause, &*self.operation) {
+            (cause, _) if done.len() < self.keys => (done, cause),
+            // Nobody has asked a fetch for the checkpoint.
+            (_, Operation::Fetch { .. }) => (done, None),
+            (Some(Cause::NotFound), _) => (done, Some(Cause::StateMissing)),
+            (cause, _) => (done, cause),
+        }
+    }
+
+    /// Returns true if the copy of the windows and state is to run now.
+    pub(super) fn begin_state_copy(&mut self, index: &Index, buffers: &mut Buffers) -> bool {
+        if self.state_copy != StateCopy::Due || !self.has_more() {
+            return false;
+        }
+        let pieces = || self.blocks[self.keys..].iter().map(|piece| index.entry(piece.id));
+        let is_ready = match *self.operation {
+            Operation::Deposit(_) if self.next < self.keys || pieces().any(|it| it.busy) => false,
+            Operation::Deposit(_) if pieces().all(|piece| piece.home_of(1).is_some()) => {
+                self.done[self.keys..].fill(Some(Done::Stored));
+                (self.next, self.state_copy) = (self.blocks.len(), StateCopy::Over);
+                false
+            }
+            Operation::Deposit(_) => self.take_buffer(buffers),
+            _ => self.next == self.blocks.len() && self.batches_out == 0,
+        };
+        if is_ready {
+            self.state_copy = StateCopy::Running;
+        }
+        is_ready
+    }
+
+    /// `None` if there is no more, or if the next block must wait for something.
+    pub(super) fn next_task(
+        &mut self,
+        planner: &mut Planner<'_>,
+        buffers: &mut Buffers,
+    ) -> Option<Task> {
+        let &block = self.blocks.get(self.next).filter(|_| self.has_more())?;
+        let entry = planner.index.entry(block.id);
+        let (home, is_hidden) = (entry.home_of(block.tokens), entry.hidden);
+        let is_fetch = matches!(*self.operation, Operation::Fetch { .. });
+        let is_coming = is_fetch && self.is_patient && entry.loading && home.is_none();
+        if !is_hidden && (entry.busy || is_coming) {
+            return None;
+        }
+        let tokens = if home.is_some() { entry.tag.tokens } else { block.tokens };
+        let mut task = Task::new(self.next, block, Tag { tokens, ..entry.tag.clone() });
+        let is_key = self.next < self.keys;
+        let may_start = match *self.operation {
+            _ if is_key || is_fetch => true,
+            Operation::Deposit(_) => self.state_copy == StateCopy::Over,
+            _ => self.take_buffer(buffers),
+        };
+        let planned = match (&*self.operation, home) {
+            _ if !may_start => return None,
+            (Operation::Deposit(_), _) if is_hidden => {
+                let reason = "the store was cleared, or the key removed, during the deposit";
+                Err(PlanError::Failed(Cause::Refused(reason.into())))
+            }
             (Operation::Deposit(_), Some(_)) => Ok(()),
-            (Operation::Deposit(_), None) => planner.deposit(&mut task, &entry),
-            (Operation::Fetch { from_peers: true }, None) => {
-                planner.reserve_for_peer(&mut task, &entry)
+            (Operation::Deposit(_), None) => planner.deposit(&mut task),
+            (&Operation::Fetch { from_peers: true, is_shared }, None) if is_key && !is_hidden => {
+                planner.reserve_for_peer(&mut task).inspect(|()| {
+                    if is_shared && !planner.index.entry(block.id).loading {
+                        planner.index.set_loading(block.id, true);
+                        self.hold.held.blocks[self.next].is_loading = true;
+                    }
+                })
             }
             (_, None) => {
-                planner.stats.misses += (self.blocks.len() - self.next) as u64;
+                planner.stats.misses += self.keys.saturating_sub(self.next) as u64;
                 Err(PlanError::Failed(Cause::NotFound))
             }
             (operation, Some(home)) => {
-                task.tag.tokens = entry.tokens;
                 let planned = match operation {
                     Operation::Fetch { .. } => planner.fetch(&mut task, home),
-                    Operation::Serve => planner.serve(&mut task, &entry, home),
+                    Operation::Serve if is_key => planner.serve(&mut task, home),
                     _ => planner.deliver(&mut task, home),
                 };
-                planned.inspect(|()| planner.stats.tiers[home.tier as usize].hits += 1)
+                planned
+                    .inspect(|()| planner.stats.tiers[home.tier as usize].hits += u64::from(is_key))
             }
         };
         match planned {
@@ -186,107 +264,19 @@ impl Job {
             }
         }
         if let Ok(Done::InHeldSlot(slot)) = task.result {
-            self.hold.slots.push(slot);
+            self.hold.held.slots.push(slot);
         }
         if task.exclusive {
-            planner.index.set_busy(&digest, true);
+            planner.index.begin_move(block.id);
         }
         Some(task)
     }
-}
 
-impl Planner<'_> {
-    /// Places the block in the fastest tier whose blocks are not all claimed.
-    pub(super) fn deposit(&mut self, task: &mut Task, entry: &Entry) -> Result<(), PlanError> {
-        self.forget_shorter(task, entry)?;
-        for tier in self.index.tiers() {
-            if let Some(location) = self.room(task, tier)? {
-                self.index.place(&task.tag.digest, task.tag.tokens, location);
-                (task.pool_copy, task.exclusive) = (Some((location, None)), true);
-                return Ok(());
-            }
-        }
-        Err(PlanError::Failed(Cause::StoreFull))
-    }
-
-    pub(super) fn deliver(&mut self, task: &mut Task, home: Location) -> Result<(), PlanError> {
-        let faster = self.index.tiers().rfind(|&tier| tier < home.tier);
-        let promoted = faster.map(|tier| self.promote(task, home, tier)).transpose()?.flatten();
-        task.pool_copy = Some((promoted.unwrap_or(home), None));
-        // A read may find damage, and then frees the slot.
-        task.exclusive |= home.tier == Tier::Disk;
-        Ok(())
-    }
-
-    pub(super) fn fetch(&mut self, task: &mut Task, home: Location) -> Result<(), PlanError> {
-        if home.tier == Tier::Disk {
-            self.promote(task, home, Tier::Host)?.ok_or(PlanError::Failed(Cause::StoreFull))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn reserve_for_peer(
-        &mut self,
-        task: &mut Task,
-        entry: &Entry,
-    ) -> Result<(), PlanError> {
-        self.forget_shorter(task, entry)?;
-        let location = self.room(task, Tier::Host)?.ok_or(PlanError::Failed(Cause::StoreFull))?;
-        task.result = Ok(Done::InHeldSlot(location.slot));
-        Ok(())
-    }
-
-    fn serve(&mut self, task: &mut Task, entry: &Entry, home: Location) -> Result<(), PlanError> {
-        let mut in_host = entry.copies().find(|copy| copy.tier == Tier::Host);
-        if home.tier == Tier::Disk {
-            in_host = self.promote(task, home, Tier::Host)?;
-        }
-        task.result = Ok(match in_host {
-            Some(copy) => Done::InHost(copy.slot),
-            None => {
-                let slot = self.staging.pop().ok_or(PlanError::Failed(Cause::StoreFull))?;
-                let staged =
-                    Move { tag: task.tag, from: home, to: Location { tier: Tier::Host, slot } };
-                (task.promotion, task.exclusive) = (Some((staged, None)), true);
-                Done::InHeldSlot(slot)
-            }
-        });
-        Ok(())
-    }
-
-    /// Deletes a copy of the key that has fewer tokens. Fails if another session has claimed it.
-    fn forget_shorter(&mut self, task: &Task, entry: &Entry) -> Result<(), PlanError> {
-        if entry.copies().next().is_some() && entry.claims > 1 {
-            let reason = "the store has that key with fewer tokens, and in use; try again later";
-            return Err(PlanError::Failed(Cause::Refused(reason.into())));
-        }
-        self.index.forget(&task.tag.digest);
-        Ok(())
-    }
-
-    fn promote(
-        &mut self,
-        task: &mut Task,
-        from: Location,
-        tier: Tier,
-    ) -> Result<Option<Location>, PlanError> {
-        Ok(self.room(task, tier)?.inspect(|&to| {
-            self.index.place(&task.tag.digest, task.tag.tokens, to);
-            (task.promotion, task.exclusive) =
-                (Some((Move { tag: task.tag, from, to }, None)), true);
-        }))
-    }
-
-    fn room(&mut self, task: &mut Task, tier: Tier) -> Result<Option<Location>, PlanError> {
-        let Room { location, demotions, dropped_from } = match self.index.make_room(tier) {
-            Ok(room) => room,
-            Err(NoRoom::Full) => return Ok(None),
-            Err(NoRoom::Busy) => return Err(PlanError::Busy),
-        };
-        for tier in demotions.iter().map(|demotion| demotion.from.tier).chain(dropped_from) {
-            self.stats.tiers[tier as usize].evictions += 1;
-        }
-        task.demotions = demotions.into_iter().map(|demotion| (demotion, None)).collect();
-        Ok(Some(location))
+    fn take_buffer(&mut self, buffers: &mut Buffers) -> bool {
+        let is_for_peer = matches!(*self.operation, Operation::Serve);
+        let free = if is_for_peer { &mut buffers.for_peers } else { &mut buffers.for_pools };
+        let buffer = &mut self.hold.held.buffer;
+        *buffer = buffer.or_else(|| free.pop());
+        buffer.is_some()
     }
 }

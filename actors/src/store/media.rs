@@ -7,20 +7,21 @@ use std::time::Duration;
 use kvferry_transports::memory::{AXES, CopyPool, Place, Region, Stores, Strided, cuda};
 use smallvec::smallvec;
 
+use super::checkpoint::Checkpoints;
 use super::disk::Disk;
-use super::index::{Location, Move, Tag};
+use super::index::{Kind, Location, Move, Tag};
 use super::job::{Direction, Leased};
 use crate::formatter::layout::StoredBlock;
-use crate::formatter::{Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
+use crate::formatter::{Cost, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::ledger::Traffic;
 use crate::pool::PoolCore;
-use crate::{Cause, Shard, Tier};
+use crate::{Cause, Retention, Shard, Tier};
 
 #[derive(Debug)]
 pub(super) struct Media {
     pub(super) block: StoredBlock,
     pub(super) shard: Shard,
-    /// The host tier's slots, then one for each worker, then those for staging.
+    /// The host tier's slots, two for each worker, those for staging, and the checkpoints' buffers.
     pub(super) host: Arc<PoolCore>,
     pub(super) device: Option<Region>,
     pub(super) disk: Option<Disk>,
@@ -30,15 +31,20 @@ pub(super) struct Media {
 pub(super) struct Scratch {
     /// A host slot of its own, for blocks that go between the disk and anything but the host tier.
     pub(super) bounce: Location,
+    /// Another, for a block that trades places with one in a faster tier.
+    pub(super) swap: Location,
     copy_pool: CopyPool,
     boxes: Vec<Strided<2>>,
     next_boxes: Vec<Strided<2>>,
 }
 
 impl Scratch {
+    pub(super) const SLOTS: u32 = 2;
+
     pub(super) fn new(slot: u32) -> Self {
         Self {
             bounce: Location { tier: Tier::Host, slot },
+            swap: Location { tier: Tier::Host, slot: slot + 1 },
             copy_pool: CopyPool::new(1),
             boxes: Vec::new(),
             next_boxes: Vec::new(),
@@ -46,29 +52,65 @@ impl Scratch {
     }
 }
 
+/// A slot's worth of bytes, at this offset in a tier.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Spot(pub(super) Tier, pub(super) u64);
+
 impl Media {
-    /// Copies a whole block from one tier to another.
+    pub(super) fn spot(&self, Location { tier, slot }: Location) -> Spot {
+        Spot(tier, u64::from(slot) * self.block.slot_bytes)
+    }
+
+    pub(super) fn carry_out(&self, it: &Move, scratch: &mut Scratch) -> Result<(), Cause> {
+        self.move_block(&it.tag, [it.from, it.to].map(|end| self.spot(end)), scratch)
+    }
+
+    /// Copies a whole block from one place to another.
     pub(super) fn move_block(
         &self,
-        Move { tag, from, to }: Move,
+        tag: &Tag,
+        [from, to]: [Spot; 2],
         scratch: &mut Scratch,
     ) -> Result<(), Cause> {
-        match (from.tier, to.tier, &self.disk) {
-            (Tier::Host, Tier::Disk, Some(disk)) => self.write(disk, &tag, from, to.slot),
-            (Tier::Disk, Tier::Host, Some(disk)) => self.read(disk, &tag, from.slot, to),
+        let slot = |spot: Spot| (spot.1 / self.block.slot_bytes) as u32;
+        match (from.0, to.0, &self.disk) {
+            (Tier::Host, Tier::Disk, Some(disk)) => self.write(disk, tag, from, slot(to)),
+            (Tier::Disk, Tier::Host, Some(disk)) => self.read(disk, tag, slot(from), to),
             (Tier::Disk, ..) | (_, Tier::Disk, _) => {
-                self.move_block(Move { tag, from, to: scratch.bounce }, scratch)?;
-                self.move_block(Move { tag, from: scratch.bounce, to }, scratch)
+                let bounce = self.spot(scratch.bounce);
+                self.move_block(tag, [from, bounce], scratch)?;
+                self.move_block(tag, [bounce, to], scratch)
             }
             _ => {
-                let place =
-                    |location| Place { offset: self.bytes_of(location).start, ..Place::default() };
+                let place = |spot: Spot| Place { offset: spot.1 as usize, ..Place::default() };
                 let whole =
                     Strided::new(self.block.slot_bytes as usize, [1; AXES], [from, to].map(place));
-                let regions = [self.region(from.tier), self.region(to.tier)];
+                let regions = [self.region(from.0), self.region(to.0)];
                 copy(&mut scratch.copy_pool, regions, &[whole], Stores::Streaming)
             }
         }
+    }
+
+    /// Copies the windows and state between a pool and a checkpoint's buffer.
+    pub(super) fn state_copy(
+        &self,
+        (Leased { pool, table }, direction): (&Leased, Direction),
+        (checkpoints, buffer): (&Checkpoints, u32),
+        scratch: &mut Scratch,
+    ) -> Result<(), Cause> {
+        let extent = table.extent(pool.block_tokens());
+        let in_store = checkpoints.slots(buffer, &extent);
+        scratch.boxes.clear();
+        self.add_boxes(
+            (pool, direction),
+            (Slice::State, &extent),
+            [&table.slots, &in_store],
+            scratch,
+        );
+        let regions = direction.order([&*pool.region, &*self.host.region]);
+        let stores =
+            Stores::for_transfer(self.plans(pool)[0].cost(&extent, &table.slots).state_bytes);
+        copy(&mut scratch.copy_pool, regions, &scratch.boxes, stores)
     }
 
     /// Copies the tokens of some keys between a pool and their slots in one memory tier. They are
@@ -79,10 +121,7 @@ impl Media {
         (tier, keys): (Tier, impl Iterator<Item = (u32, u32)>),
         (scratch, stores): (&mut Scratch, Stores),
     ) -> Result<(), Cause> {
-        let mut regions = [&*leased.pool.region, self.region(tier)];
-        if direction == Direction::IntoPool {
-            regions.reverse();
-        }
+        let regions = direction.order([&*leased.pool.region, self.region(tier)]);
         scratch.boxes.clear();
         keys.for_each(|key| self.list_boxes((leased, direction), key, scratch));
         copy(&mut scratch.copy_pool, regions, &scratch.boxes, stores)
@@ -98,27 +137,34 @@ impl Media {
             (table.extent(pool.block_tokens()).tokens_of_key(key), pool.block_tokens());
         let [first, last] =
             [tokens.start, tokens.end - 1].map(|at| ((at - table.tokens.start) / block) as usize);
-        let paged = table.slots.iter().zip(&self.host.layout.components);
-        let paged = paged.map(|(slots, stored)| slots.as_ref().filter(|_| stored.slots > 0));
+        let paged = table.slots.iter().zip(pool.model.components());
+        let paged =
+            paged.map(|(slots, it)| slots.as_ref().filter(|_| it.retention() == Retention::Paged));
         let in_pool: SlotTable = paged.map(|slots| Some(slots?[first..=last].into())).collect();
         let in_store = smallvec![Some(smallvec![slot]); in_pool.len()];
-        let slots = if direction == Direction::IntoPool {
-            [&in_store, &in_pool]
-        } else {
-            [&in_pool, &in_store]
-        };
         let extent = Extent {
             tokens,
             source_block: self.block.tokens,
             target_block: block,
             windows_from: 0,
         };
-        let mut cursor =
-            Cursor::new(Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX });
+        let slice = Slice::Paged { layers: self.shard.layers(), blocks: 0..u32::MAX };
+        self.add_boxes((pool, direction), (slice, &extent), [&in_pool, &in_store], scratch);
+    }
+
+    /// `slots` are the pool's, and then the store's.
+    fn add_boxes(
+        &self,
+        (pool, direction): (&PoolCore, Direction),
+        (slice, extent): (Slice, &Extent),
+        slots: [&SlotTable; 2],
+        scratch: &mut Scratch,
+    ) {
+        let (mut cursor, slots) = (Cursor::new(slice), direction.order(slots));
         let plan = &self.plans(pool)[direction as usize];
         loop {
             let (_, over) =
-                cursor.advance(plan, &extent, slots, usize::MAX, &mut scratch.next_boxes);
+                cursor.advance(plan, extent, slots, usize::MAX, &mut scratch.next_boxes);
             scratch.boxes.append(&mut scratch.next_boxes);
             if over {
                 return;
@@ -126,18 +172,26 @@ impl Media {
         }
     }
 
-    pub(super) fn whole_block(&self, time: Duration) -> Traffic {
+    fn whole_block(&self, time: Duration) -> Traffic {
         Traffic { blocks: 1, bytes: self.block.bytes, time }
+    }
+
+    pub(super) fn piece(&self, time: Duration) -> Traffic {
+        Traffic { blocks: 1, bytes: self.block.slot_bytes, time }
+    }
+
+    pub(super) fn moved(&self, it: &Move, time: Duration) -> Traffic {
+        if it.tag.label.kind == Kind::Block { self.whole_block(time) } else { self.piece(time) }
     }
 
     pub(super) fn part_of_block(&self, leased: &Leased, key: u32, time: Duration) -> Traffic {
         let tokens = leased.table.extent(self.block.tokens).tokens_of_key(key).len() as u64;
-        Traffic { blocks: 1, bytes: tokens * self.token_bytes(leased), time }
+        Traffic { blocks: 1, bytes: tokens * self.cost(leased).token_bytes, time }
     }
 
-    /// The bytes of one token, in the components that the table names.
-    pub(super) fn token_bytes(&self, Leased { pool, table }: &Leased) -> u64 {
-        self.plans(pool)[0].cost(&table.extent(self.block.tokens), &table.slots).token_bytes
+    /// The bytes of the components that the table names.
+    pub(super) fn cost(&self, Leased { pool, table }: &Leased) -> Cost {
+        self.plans(pool)[0].cost(&table.extent(self.block.tokens), &table.slots)
     }
 
     fn plans<'a>(&self, pool: &'a PoolCore) -> &'a [Plan<2>; 2] {
@@ -150,7 +204,7 @@ impl Media {
         })
     }
 
-    fn write(&self, disk: &Disk, tag: &Tag, from: Location, slot: u32) -> Result<(), Cause> {
+    fn write(&self, disk: &Disk, tag: &Tag, from: Spot, slot: u32) -> Result<(), Cause> {
         disk.write(slot, tag, (&self.host.region, self.bytes_of(from))).map_err(|error| {
             tracing::warn!(%error, "a block could not be written to the disk tier");
             Cause::Storage(format!("cannot write to the disk tier: {error}"))
@@ -158,7 +212,7 @@ impl Media {
     }
 
     /// A block that cannot be read, or is damaged, is a miss.
-    fn read(&self, disk: &Disk, tag: &Tag, slot: u32, to: Location) -> Result<(), Cause> {
+    fn read(&self, disk: &Disk, tag: &Tag, slot: u32, to: Spot) -> Result<(), Cause> {
         disk.read(slot, tag, (&self.host.region, self.bytes_of(to))).map_err(|error| {
             tracing::warn!(%error, slot, "a block of the disk tier was dropped");
             Cause::NotFound
@@ -169,9 +223,8 @@ impl Media {
         self.device.as_ref().filter(|_| tier == Tier::Device).unwrap_or(&self.host.region)
     }
 
-    fn bytes_of(&self, location: Location) -> Range<usize> {
-        let len = self.block.slot_bytes as usize;
-        location.slot as usize * len..(location.slot as usize + 1) * len
+    fn bytes_of(&self, Spot(_, offset): Spot) -> Range<usize> {
+        offset as usize..(offset + self.block.slot_bytes) as usize
     }
 }
 

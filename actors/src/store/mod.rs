@@ -4,47 +4,61 @@
 //! time: they plan the batch under the lock, copy without it, and record the result under it again.
 //! The engine's loop never takes that lock: see [`control`].
 
+mod chain;
+mod checkpoint;
 mod config;
 mod control;
 mod disk;
+mod events;
+mod forgetting;
 mod hold;
 mod index;
 mod job;
 mod media;
+mod planner;
 #[cfg(test)]
 mod reference;
+mod running;
 mod state;
+mod upkeep;
 mod worker;
+mod write_down;
 
-use std::any::Any;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use kvferry_transports::memory::Region;
 use kvferry_transports::memory::cuda::{CopyOptions, Device};
-use tokio::sync::oneshot;
 
 use crate::blocking::Blocking;
 use crate::formatter::layout::PoolLayout;
+use crate::formatter::{BlockTable, Cost};
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::pool::PoolCore;
 use crate::settings::Settings;
-use crate::{Cause, Error, Tier};
-pub use config::StoreConfig;
+use crate::{Cause, Error};
 
+pub use chain::Lookup;
+pub(crate) use chain::{Claimed, WithCheckpoint};
+use checkpoint::Checkpoints;
+pub use config::StoreConfig;
 use control::ControlQueue;
 use disk::Disk;
+pub use events::{EventBatch, StoreEvents};
 pub use hold::Claim;
 use hold::Update;
-pub(crate) use hold::{Block, Entered, Hold};
+pub(crate) use hold::{Clearing, Entered, Hold};
 use index::Index;
-use job::Job;
-pub(crate) use job::{Done, Leased, Operation, Report};
+pub use index::{StoreChange, StoreEvent, TierEntry};
+use job::Buffers;
+pub(crate) use job::{Leased, Operation, Report};
 use media::{Media, Scratch};
+pub(crate) use planner::Done;
+pub(crate) use running::{Pending, Running};
 use state::State;
+use upkeep::Upkeep;
 use worker::Worker;
 
 /// With a disk tier there are this many workers, and so this many reads or writes at once.
@@ -59,28 +73,24 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Store {
     pub(crate) block_tokens: u32,
     pub(crate) block_bytes: u64,
+    /// The slots of all the tiers.
+    capacity: u64,
+    checkpoints: Option<Checkpoints>,
+    clearings: AtomicU64,
+    /// Each of these two is taken before the state's lock.
+    clearing: Mutex<()>,
+    changing_records: Mutex<()>,
     host: Weak<PoolCore>,
     workers: usize,
     state: Mutex<State>,
     updates: mpsc::Sender<Update>,
     calls: ControlQueue,
     work: Condvar,
-    /// Fires when a worker leaves a cancelled job's pool, and when a thread ends.
+    /// Fires when a worker leaves a cancelled job's pool or ends work on the disk, and when a thread
+    /// ends.
     left: Condvar,
-}
-
-/// A job. Dropping this cancels it.
-///
-/// If the job has a pool and has not reported, dropping also waits for its copies (S3, S4). So the
-/// engine's loop awaits the report, or calls [`cancel_keeping`](Self::cancel_keeping).
-#[derive(Debug)]
-pub(crate) struct Running {
-    store: Arc<Store>,
-    id: u64,
-    priority: i8,
-    has_pool: bool,
-    /// Set once the job has reported or `cancel_keeping` was called. Dropping then does nothing.
-    ended: Arc<AtomicBool>,
+    /// Fires for the readers of events.
+    changed: Condvar,
 }
 
 /// A worker's permission to read or write a job's pool, until this is dropped.
@@ -98,10 +108,16 @@ impl Store {
         let block = config.block(model, &shard)?;
         let capacities @ [in_device, in_host, on_disk] = config.capacities(&block)?;
         let workers = if on_disk > 0 { DISK_WORKERS } else { settings.copy_threads.max(1) };
-        let bounces = in_host..in_host + if on_disk > 0 { workers as u32 } else { 0 };
+        let moves_blocks = in_device + on_disk > 0;
+        let bounces = in_host..in_host + u32::from(moves_blocks) * Scratch::SLOTS * workers as u32;
         let staged = (STAGING_BYTES / block.slot_bytes).max(MIN_STAGING_SLOTS) as u32;
         let staging = bounces.end..bounces.end + staged.min(in_device + on_disk);
-        let region = allocate(block.slot_bytes * u64::from(staging.end))?;
+        let slots_end = block.slot_bytes * u64::from(staging.end);
+        let checkpoints =
+            Checkpoints::new(&block, disk::checkpoint_shapes(model, &shard), slots_end);
+        let (buffers, host_bytes) =
+            checkpoints.as_ref().map_or((0, slots_end), |it| (it.buffers, it.end));
+        let region = allocate(host_bytes)?;
         let on_gpu = |ordinal| {
             let len = block.slot_bytes * u64::from(in_device);
             let region = Device::open(ordinal)?.allocate(len as usize, settings.permit);
@@ -121,7 +137,13 @@ impl Store {
 
         let (block_tokens, block_bytes) = (block.tokens, block.slot_bytes);
         let media = Arc::new(Media {
-            host: pool(block.pool(staging.end), region),
+            host: pool(
+                block.pool(
+                    (staging.end, host_bytes),
+                    checkpoints.iter().flat_map(Checkpoints::places),
+                ),
+                region,
+            ),
             device,
             block,
             shard,
@@ -130,8 +152,15 @@ impl Store {
         let ((updates, queued_updates), (calls, serve_calls)) =
             (mpsc::channel(), ControlQueue::new());
         let state = Mutex::new(State {
-            index: Index::new(capacities, stored.into_iter().flatten()),
+            index: Index::new(capacities, config.write_behind > 0, stored.unwrap_or_default()),
             staging: staging.collect(),
+            buffers: Buffers {
+                for_pools: (0..buffers).collect(),
+                for_peers: (buffers..2 * buffers).collect(),
+            },
+            first_peer_buffer: buffers,
+            upkeep: Upkeep::new(config.write_behind, block_bytes),
+            disk_work: Default::default(),
             jobs: Default::default(),
             queue: Default::default(),
             jobs_started: 0,
@@ -140,12 +169,18 @@ impl Store {
             updates: queued_updates,
             threads: 0,
             idle_workers: 0,
+            waiting_readers: 0,
         });
-        let (work, left) = Default::default();
+        let (clearings, clearing, changing_records, work, left, changed) = Default::default();
         let host = Arc::downgrade(&media.host);
         let store = Arc::new(Self {
             block_tokens,
             block_bytes,
+            capacity: capacities.map(u64::from).iter().sum(),
+            checkpoints,
+            clearings,
+            clearing,
+            changing_records,
             host,
             workers,
             state,
@@ -153,9 +188,10 @@ impl Store {
             calls,
             work,
             left,
+            changed,
         });
         store.spawn("kvferry-control", serve_calls)?;
-        for bounce in (bounces.start..).take(workers) {
+        for bounce in (bounces.start..).step_by(Scratch::SLOTS as usize).take(workers) {
             let worker = Worker {
                 store: Arc::clone(&store),
                 media: Arc::clone(&media),
@@ -205,84 +241,28 @@ impl Store {
         self.host.upgrade()
     }
 
-    /// The bytes that one token takes in a copy between the store and these slots.
-    pub(crate) fn token_bytes(&self, leased: &Leased) -> u64 {
+    /// The bytes of a copy between the store and these slots.
+    pub(crate) fn cost(&self, leased: &Leased) -> Cost {
         let media = self.lock().media.clone();
-        media.map_or(0, |media| media.token_bytes(leased))
+        media.map(|media| media.cost(leased)).unwrap_or_default()
     }
 
-    /// The fastest tier that has each key. A query claims nothing, and does not delay eviction.
-    pub(crate) fn query<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) -> Vec<Option<Tier>> {
-        let digests: Vec<_> = keys.map(hold::digest).collect();
-        let state = self.lock();
-        digests.iter().map(|digest| Some(state.index.entry(digest).home_of(1)?.tier)).collect()
-    }
-
-    /// Claims a chain's keys, and says which are stored. A `used` chain is evicted last.
-    pub(crate) fn claim(self: &Arc<Self>, blocks: Vec<Block>, used: bool) -> (Hold, Vec<bool>) {
-        let mut state = self.lock();
-        let mut stamps = state.index.stamps(if used { blocks.len() } else { 0 });
-        let held = blocks.iter().map(|block| {
-            let entry = state.index.claim(&block.digest, stamps.next().unwrap_or(0));
-            entry.home_of(block.tokens).is_some()
-        });
-        let held = held.collect();
-        if let Some(first) = blocks.first().filter(|_| used) {
-            blocks.windows(2).for_each(|pair| state.index.link(&pair[0].digest, &pair[1].digest));
-            state.index.use_ancestors(&first.digest);
-        }
-        drop(state);
-        (Hold { store: Arc::clone(self), blocks, slots: Vec::new() }, held)
-    }
-
-    /// Starts `operation` on `blocks`, which `hold` has claimed.
-    pub(crate) fn start(
-        hold: Hold,
-        blocks: Vec<Block>,
-        operation: Operation,
-        priority: i8,
-    ) -> (Running, Pending) {
-        let (job, pending) = Self::prepare(hold, blocks, operation, priority);
-        job.proceed();
-        (job, pending)
-    }
-
-    /// As `start`, but the job waits for [`Running::proceed`].
-    pub(crate) fn prepare(
-        hold: Hold,
-        blocks: Vec<Block>,
-        operation: Operation,
-        priority: i8,
-    ) -> (Running, Pending) {
-        let (store, (reply, report)) = (Arc::clone(&hold.store), oneshot::channel());
-        let has_pool = matches!(operation, Operation::Deposit(_) | Operation::Deliver(_));
-        let ended = Arc::default();
-        let job = Job {
-            operation: Arc::new(operation),
-            done: vec![None; blocks.len()],
-            blocks,
-            hold,
-            next: 0,
-            failure: None,
-            cancelled: false,
-            batches_out: 0,
-            in_pool: 0,
-            stats: StoreStats::default(),
-            started: Instant::now(),
-            reply: Some(reply),
-            ended: Arc::clone(&ended),
-            kept: None,
+    /// Whether a deposit of this table stores a checkpoint, or why it must drop what it names of one.
+    pub(crate) fn takes_checkpoint(&self, table: &BlockTable) -> Result<bool, Cause> {
+        let Some(checkpoints) = self.checkpoints.as_ref().filter(|it| it.is_any_named(table))
+        else {
+            return Ok(false);
         };
-        let mut state = store.lock();
-        state.jobs_started += 1;
-        let (id, closed) = (state.jobs_started, state.media.is_none());
-        state.jobs.insert(id, job);
-        drop(state);
-        let running = Running { store, id, priority, has_pool, ended };
-        if closed {
-            running.cancel(Cause::Shutdown);
+        let slots = table.keys.len() as u64 + u64::from(checkpoints.piece_count(table.tokens.end));
+        match checkpoints.is_whole_in(table) {
+            false => Err(Cause::StateMissing),
+            true if slots > self.capacity => Err(Cause::StoreFull),
+            true => Ok(true),
         }
-        (running, Pending(report))
+    }
+
+    pub(crate) fn has_checkpoints(&self) -> bool {
+        self.checkpoints.is_some()
     }
 
     /// Counts `missed` keys as misses. The result also has the tiers' occupancy.
@@ -314,6 +294,7 @@ impl Store {
             drop((state, media));
             jobs.into_iter().for_each(|id| store.cancel(id, Cause::Shutdown));
             store.work.notify_all();
+            store.changed.notify_all();
         });
         self.calls.close();
         if Blocking::is_allowed() {
@@ -338,6 +319,29 @@ impl Store {
     fn enter_pool(&self, id: u64) -> Option<PoolAccess<'_>> {
         self.lock().jobs.get_mut(&id).filter(|job| !job.cancelled)?.in_pool += 1;
         Some(PoolAccess(self, id))
+    }
+
+    /// Tells the workers and the readers of events that the index has changed.
+    fn unlock_and_wake(&self, state: MutexGuard<'_, State>) {
+        self.unlock_and_wake_for(state, |_| true);
+    }
+
+    fn unlock_and_wake_for(&self, state: MutexGuard<'_, State>, has_work: fn(&State) -> bool) {
+        let wakes_worker = state.idle_workers > 0 && has_work(&state);
+        self.notify_watchers(&state, false);
+        drop(state);
+        if wakes_worker {
+            self.work.notify_one();
+        }
+    }
+
+    fn notify_watchers(&self, state: &State, of_the_disk: bool) {
+        if state.waiting_readers > 0 {
+            self.changed.notify_all();
+        }
+        if of_the_disk {
+            self.left.notify_all();
+        }
     }
 
     /// Queues an update, which the next holder of the lock applies.
@@ -374,68 +378,5 @@ impl Drop for PoolAccess<'_> {
             self.0.left.notify_all();
             completion.send();
         }
-    }
-}
-
-impl Running {
-    /// Queues the job for the workers. Call this once.
-    pub(crate) fn proceed(&self) {
-        let (id, priority) = (self.id, self.priority);
-        self.store.run(move |store| {
-            store.lock().enqueue(priority, id);
-            store.work.notify_one();
-        });
-    }
-
-    /// Cancels the job. Its report follows as soon as no worker is in the job's pool.
-    pub(crate) fn cancel(&self, cause: Cause) {
-        let id = self.id;
-        self.store.run(move |store| store.cancel(id, cause));
-    }
-
-    /// Cancels the job without waiting. The store drops `kept` once no worker is in the job's pool,
-    /// so the leases on the job's slots belong in it (S3, S4).
-    pub(crate) fn cancel_keeping(self, kept: impl Any + Send) {
-        let id = self.id;
-        self.ended.store(true, Release);
-        self.store.run(move |store| {
-            let mut state = store.lock();
-            if let Some(job) = state.jobs.get_mut(&id) {
-                job.kept = Some(Box::new(kept));
-            }
-            drop(state);
-            store.cancel(id, Cause::Cancelled);
-        });
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if self.ended.load(Acquire) {
-            return;
-        }
-        if !self.has_pool {
-            return self.cancel(Cause::Cancelled);
-        }
-        self.store.cancel(self.id, Cause::Cancelled);
-        let in_pool =
-            |state: &mut State| state.jobs.get(&self.id).is_some_and(|job| job.in_pool > 0);
-        drop(self.store.left.wait_while(self.store.lock(), in_pool));
-    }
-}
-
-/// A job's report, which always comes.
-#[derive(Debug)]
-pub(crate) struct Pending(oneshot::Receiver<Report>);
-
-impl Pending {
-    pub(crate) async fn report(self) -> Report {
-        self.0.await.unwrap_or_else(|_| Report {
-            done: Vec::new(),
-            cause: Some(Cause::Shutdown),
-            stats: StoreStats::default(),
-            during: Instant::now()..Instant::now(),
-            hold: None,
-        })
     }
 }

@@ -4,17 +4,19 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use tokio::sync::oneshot;
 
-use super::hold::Update;
+use super::hold::{Held, Part, Update};
 use super::index::{Index, Location, Move};
-use super::job::{Done, Job, Operation, Planner, Report, Task};
+use super::job::{Buffers, Job, Operation, Report, StateCopy};
 use super::media::Media;
-use crate::Tier;
+use super::planner::{Done, Planner, Task};
+use super::upkeep::{DiskWork, Upkeep};
 use crate::ledger::{Path, StoreStats, Traffic};
+use crate::{Cause, Tier};
 
 /// A worker takes about this much of a job at once, so that workers share a large one and a small
 /// one soon gets its turn.
@@ -28,6 +30,11 @@ pub(super) struct State {
     pub(super) index: Index,
     /// Free slots of host memory past the host tier, from which other tiers' blocks are served.
     pub(super) staging: Vec<u32>,
+    pub(super) buffers: Buffers,
+    /// Buffers from this one on are for peers.
+    pub(super) first_peer_buffer: u32,
+    pub(super) upkeep: Upkeep,
+    pub(super) disk_work: DiskWork,
     pub(super) jobs: HashMap<u64, Job>,
     /// Jobs with blocks still to plan, by falling priority.
     pub(super) queue: VecDeque<(i8, u64)>,
@@ -39,6 +46,7 @@ pub(super) struct State {
     /// How many threads are running, counting the workers and the control thread.
     pub(super) threads: usize,
     pub(super) idle_workers: usize,
+    pub(super) waiting_readers: usize,
 }
 
 pub(super) struct Batch {
@@ -47,6 +55,12 @@ pub(super) struct Batch {
     /// How many blocks the whole job has.
     pub(super) blocks: usize,
     pub(super) tasks: Vec<Task>,
+    /// The buffer of the job's checkpoint.
+    pub(super) buffer: Option<u32>,
+    /// It is present if the batch is the copy of the windows and state, and then has its result.
+    pub(super) state_copy: Option<Result<(), Cause>>,
+    /// The batch's number among the disk's work, if it has any.
+    pub(super) disk_work: Option<u64>,
     pub(super) stats: StoreStats,
 }
 
@@ -63,12 +77,24 @@ impl State {
     pub(super) fn apply_updates(&mut self) {
         while let Ok(update) = self.updates.try_recv() {
             match update {
-                Update::Release(blocks, slots) => {
-                    blocks.iter().for_each(|block| self.index.release(&block.digest));
-                    slots.into_iter().for_each(|slot| self.free_host_slot(slot));
-                }
+                Update::Claim(ids) => ids.into_iter().for_each(|id| self.index.claim_again(id)),
+                Update::Release(held) => self.release(held),
                 Update::Book(path, moved) => self.totals.record(path, moved),
             }
+        }
+    }
+
+    fn release(&mut self, Held { blocks, slots, buffer }: Held) {
+        for block in blocks {
+            if block.is_loading {
+                self.index.set_loading(block.id, false);
+            }
+            self.index.release(block.id);
+        }
+        slots.into_iter().for_each(|slot| self.free_host_slot(slot));
+        let Buffers { for_pools, for_peers } = &mut self.buffers;
+        if let Some(buffer) = buffer {
+            if buffer < self.first_peer_buffer { for_pools } else { for_peers }.push(buffer);
         }
     }
 
@@ -94,19 +120,33 @@ impl State {
                 staging: &mut self.staging,
                 stats: &mut stats,
             };
-            let tasks: Vec<_> = std::iter::from_fn(|| job.next_task(planner)).take(most).collect();
-            if tasks.is_empty() && job.has_more() {
+            let buffers = &mut self.buffers;
+            let state_copy = job.begin_state_copy(planner.index, buffers).then_some(Ok(()));
+            let tasks = std::iter::from_fn(|| job.next_task(planner, buffers));
+            let tasks: Vec<_> = tasks.take(if state_copy.is_some() { 0 } else { most }).collect();
+            if tasks.is_empty() && state_copy.is_none() && job.has_more() {
                 turn += 1;
                 continue;
             }
             job.batches_out += 1;
             let (operation, blocks, has_more) =
                 (Arc::clone(&job.operation), job.blocks.len(), job.has_more());
+            let buffer = job.hold.held.buffer;
+            let disk_work = tasks.iter().any(Task::uses_disk).then(|| self.disk_work.begin());
             self.queue.remove(turn);
             if has_more {
                 self.enqueue(priority, id);
             }
-            return Some(Batch { job: id, operation, blocks, tasks, stats });
+            return Some(Batch {
+                job: id,
+                operation,
+                blocks,
+                tasks,
+                buffer,
+                state_copy,
+                disk_work,
+                stats,
+            });
         }
         None
     }
@@ -115,24 +155,25 @@ impl State {
     pub(super) fn finish(
         &mut self,
         media: &Media,
-        Batch { job: id, operation, tasks, mut stats, .. }: Batch,
+        Batch { job: id, operation, tasks, state_copy, disk_work, mut stats, .. }: Batch,
     ) -> Completion {
+        disk_work.into_iter().for_each(|number| self.disk_work.end(number));
         for task in &tasks {
             for (demotion, took) in &task.demotions {
-                self.index.set_busy(&demotion.tag.digest, false);
-                self.finish_move(demotion, took.map(|time| media.whole_block(time)), &mut stats);
-            }
-            if task.exclusive {
-                self.index.set_busy(&task.tag.digest, false);
+                self.finish_move(demotion, took.map(|it| media.moved(demotion, it)), &mut stats);
+                self.index.end_move(demotion.id);
             }
             if let Some((promotion, took)) = &task.promotion {
-                self.finish_move(promotion, took.map(|time| media.whole_block(time)), &mut stats);
+                self.finish_move(promotion, took.map(|it| media.moved(promotion, it)), &mut stats);
             }
-            self.finish_pool_copy(media, &operation, task, &mut stats);
-            match (&*operation, &task.result) {
-                (Operation::Fetch { .. }, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
+            self.finish_copy(media, &operation, task, &mut stats);
+            if task.exclusive {
+                self.index.end_move(task.id);
+            }
+            match (&*operation, task.part, &task.result) {
+                (Operation::Fetch { .. }, _, Ok(Done::InHeldSlot(_))) => stats.misses += 1,
                 // It was planned as a hit, and reading it has shown it to be damaged.
-                (_, Err(crate::Cause::NotFound)) => {
+                (_, Part::Key(_), Err(Cause::NotFound)) => {
                     let on_disk = &mut stats.tiers[Tier::Disk as usize];
                     on_disk.hits = on_disk.hits.saturating_sub(1);
                     stats.misses += 1;
@@ -150,13 +191,27 @@ impl State {
                     Err(cause) => job.fail(task.position, cause),
                 }
             }
+            match state_copy {
+                Some(Ok(())) => job.state_copy = StateCopy::Over,
+                Some(Err(cause)) => job.fail(job.keys, cause),
+                None => {}
+            }
         }
         self.settle(id)
     }
 
+    /// Records the writes of a chore, each with its time if it succeeded.
+    pub(super) fn finish_writes(&mut self, media: &Media, writes: Vec<(Move, Option<Duration>)>) {
+        for (write, took) in writes {
+            let path = Path::WriteBehind(write.from.tier);
+            took.into_iter().for_each(|time| self.totals.record(path, media.moved(&write, time)));
+            self.index.end_write(write, took.is_some());
+        }
+    }
+
     fn finish_move(
         &mut self,
-        &Move { tag, from, to }: &Move,
+        &Move { id, from, to, .. }: &Move,
         moved: Option<Traffic>,
         stats: &mut StoreStats,
     ) {
@@ -166,40 +221,46 @@ impl State {
             Some(moved) => stats.record(Path::Between(from.tier, to.tier), moved),
             None => {
                 if !staged {
-                    self.index.discard(&tag.digest, to.tier);
+                    self.index.discard(id, to.tier);
                 }
                 // A copy in memory is sound, and others may be reading it.
                 if from.tier == Tier::Disk {
-                    self.index.discard(&tag.digest, from.tier);
+                    self.index.discard(id, from.tier);
                 }
-                let lost = self.index.entry(&tag.digest).copies().next().is_none();
+                let lost = !self.index.entry(id).is_stored();
                 stats.tiers[from.tier.max(to.tier) as usize].lost += u64::from(lost);
             }
         }
     }
 
-    fn finish_pool_copy(
+    fn finish_copy(
         &mut self,
         media: &Media,
         operation: &Operation,
         task: &Task,
         stats: &mut StoreStats,
     ) {
-        let Some((Location { tier, .. }, took)) = task.pool_copy else { return };
-        match (operation, took, &task.result) {
-            (Operation::Deposit(leased), Some(time), _) => {
-                stats.record(Path::Deposit(tier), media.part_of_block(leased, task.key, time));
+        let Some((Location { tier, .. }, took)) = task.copy else { return };
+        match (operation, task.part, took, &task.result) {
+            (Operation::Deposit(leased), Part::Key(key), Some(time), _) => {
+                stats.record(Path::Deposit(tier), media.part_of_block(leased, key, time));
             }
-            (Operation::Deliver(leased), Some(time), _) => {
-                stats.record(Path::Delivery(tier), media.part_of_block(leased, task.key, time));
+            (Operation::Deliver(leased), Part::Key(key), Some(time), _) => {
+                stats.record(Path::Delivery(tier), media.part_of_block(leased, key, time));
             }
-            (Operation::Deposit(_), None, result) => {
-                self.index.forget(&task.tag.digest);
+            (Operation::Deposit(_), _, Some(time), _) => {
+                stats.record(Path::CheckpointDeposit(tier), media.piece(time));
+            }
+            (_, _, Some(time), _) => {
+                stats.record(Path::CheckpointDelivery(tier), media.piece(time))
+            }
+            (Operation::Deposit(_), _, None, result) => {
+                self.index.discard(task.id, tier);
                 stats.tiers[tier as usize].lost +=
-                    u64::from(matches!(result, Err(crate::Cause::Storage(_))));
+                    u64::from(matches!(result, Err(Cause::Storage(_))));
             }
-            (_, None, Err(crate::Cause::NotFound)) if tier == Tier::Disk => {
-                self.index.discard(&task.tag.digest, tier);
+            (.., None, Err(Cause::NotFound)) if tier == Tier::Disk => {
+                self.index.discard(task.id, tier);
                 stats.tiers[tier as usize].lost += 1;
             }
             _ => {}
@@ -215,9 +276,7 @@ impl State {
         let kept = job.kept.take_if(|_| ended);
         let reply = job.reply.take_if(|_| ended).map(|reply| {
             job.ended.store(true, Release);
-            let done: Vec<_> = job.done.iter().map_while(|&done| done).collect();
-            let failure = job.failure.clone().filter(|_| done.len() < job.blocks.len());
-            let (cause, during) = (failure.map(|(_, cause)| cause), job.started..Instant::now());
+            let ((done, cause), during) = (job.result(), job.started..Instant::now());
             (reply, Report { done, cause, stats: job.stats, during, hold: None })
         });
         Completion { reply, job: over.then(|| self.jobs.remove(&id)).flatten(), kept }
@@ -227,6 +286,7 @@ impl State {
     pub(super) fn book(&mut self, stats: &mut StoreStats) {
         for (tier, stats) in Tier::ALL.into_iter().zip(&mut stats.tiers) {
             stats.capacity_blocks = self.index.capacity(tier).into();
+            stats.checkpoint_blocks = self.index.pieces_in(tier).into();
             stats.blocks = self.index.occupancy(tier).into();
         }
         self.totals.absorb(stats);

@@ -115,7 +115,7 @@ impl Side {
         if let Some((blocks, folder)) = &self.store {
             let [device, host, disk] = blocks.map(|blocks| blocks * BLOCK_BYTES);
             let store = StoreConfig::new(BLOCK_TOKENS).device(0, device).host(host);
-            config = config.store(store.disk(folder, disk));
+            config = config.store(store.disk(folder, disk).write_behind(0));
         }
         config
     }

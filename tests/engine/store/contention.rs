@@ -15,7 +15,10 @@ const STEPS: usize = 150;
 #[test]
 fn whatever_is_committed_is_right_and_nothing_stays_claimed() {
     for way in [Way::Mapped, Way::PutIntoCallers, Way::BuiltInTcp] {
-        let (tiers, setup) = ([Tiers::new(10, 30), Tiers::new(3, 20)], Setup::new(way).slots(48));
+        let (tiers, setup) = (
+            [(10, 30), (3, 20)].map(|(host, disk)| Tiers::writing_behind(host, disk)),
+            Setup::new(way).slots(48),
+        );
         let mut ranks = tiers.each_ref().map(|(tiers, _)| tiers.start(&setup));
         let peers = [(ranks[1].address, 0), (ranks[0].address, CALLERS)];
         std::thread::scope(|scope| {
@@ -56,6 +59,16 @@ fn call(local: &Local, peer: SocketAddr, seed: u64) -> u32 {
         let transfer = match verb {
             Verb::Deposit => engine.deposit(request, blocks).unwrap(),
             Verb::Deliver => engine.deliver(request, blocks).unwrap(),
+            Verb::Remove | Verb::Clear => {
+                engine.drop_hint(&id);
+                if verb == Verb::Clear {
+                    engine.clear_store()
+                } else {
+                    engine.remove(keys).map(drop)
+                }
+                .unwrap();
+                continue;
+            }
             Verb::Fetch { .. } => {
                 let (transfer, new) = engine.fetch(request, keys, 0..count * BLOCK_TOKENS).unwrap();
                 drop(claim.replace(new));
@@ -68,7 +81,8 @@ fn call(local: &Local, peer: SocketAddr, seed: u64) -> u32 {
         let outcome = transfer.wait();
         let ordinary = [Cause::NotFound, Cause::StoreFull, Cause::Cancelled];
         let overtaken = |cause: &Cause| {
-            matches!(verb, Verb::Fetch { .. }) && cause.to_string().contains("fetch again")
+            let words = if verb == Verb::Deposit { "during the deposit" } else { "fetch again" };
+            verb != Verb::Deliver && cause.to_string().contains(words)
         };
         let expected = |cause| ordinary.contains(cause) || overtaken(cause);
         assert!(outcome.cause.as_ref().is_none_or(expected), "{outcome:?}");

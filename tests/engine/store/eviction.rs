@@ -56,7 +56,7 @@ fn a_tail_leaves_before_its_head_and_a_hit_is_promoted() {
     assert_eq!(rank.homes(0..8), "dd-hdhh-");
     rank.deliver_stored(&[], 0..3).assert("partial", 2, Some(Cause::NotFound));
     rank.assert_holds_only(0..2);
-    assert_eq!(rank.homes(0..8), "hh---hd-");
+    assert_eq!(rank.homes(0..8), "hh-ddhd-");
 }
 
 #[test]
@@ -107,4 +107,35 @@ fn a_request_that_leaves_out_its_first_keys_still_keeps_them_longest() {
     rank.deliver_stored(&[], 3..4).assert("success", 1, None);
     rank.deposit(10..13);
     assert_eq!([rank.homes(0..4), rank.homes(8..13)], ["hhh-", "--hhh"]);
+}
+
+#[test]
+fn a_read_loses_nothing_however_full_the_store_is() {
+    for blocks in [15, 18] {
+        let (tiers, _folder) = Tiers::new(6, 12);
+        let mut rank = tiers.start(&Setup::new(Way::BuiltInTcp).slots(20));
+        rank.deposit(0..9);
+        rank.deposit(9..blocks);
+        for read in [0..9, 9..blocks, 3..9, 0..blocks] {
+            rank.deliver_stored(&[], read.clone()).assert("success", read.len() as u32, None);
+            rank.assert_holds_only(read.clone());
+            let homes = rank.homes(0..blocks);
+            // A read of everything has claimed all of the host tier, so nothing moves up.
+            let is_promoted = homes[read.start as usize..].starts_with('h');
+            assert!(!homes.contains('-') && (is_promoted || read == (0..blocks)), "{homes}");
+        }
+    }
+}
+
+#[test]
+fn a_chain_that_grows_a_block_at_a_time_outlasts_what_came_between() {
+    let (tiers, _folder) = Tiers::new(4, 8);
+    let mut rank = tiers.start(&Setup::new(Way::BuiltInTcp).slots(64));
+    rank.deposit(0..1);
+    for block in 1..10 {
+        rank.deposit(block - 1..block + 1);
+        rank.deposit(20 + 2 * block..22 + 2 * block);
+    }
+    rank.deliver_stored(&[], 0..10).assert("success", 10, None);
+    rank.assert_holds_only(0..10);
 }

@@ -73,7 +73,7 @@ fn a_folder_of_another_model_revision_or_shard_is_refused() {
 fn a_later_version_and_a_damaged_manifest_or_header_are_refused() {
     type Edit = fn(Vec<u8>) -> Vec<u8>;
     let later: Edit = |bytes| {
-        String::from_utf8(bytes).unwrap().replace("\"format\": 1", "\"format\": 2").into_bytes()
+        String::from_utf8(bytes).unwrap().replace("\"format\": 2", "\"format\": 3").into_bytes()
     };
     let flipped: Edit = |mut bytes| {
         bytes[20] ^= 1;
@@ -81,9 +81,10 @@ fn a_later_version_and_a_damaged_manifest_or_header_are_refused() {
     };
     let (tiers, _folder) = used();
     for (file, edit, words) in [
-        ("kvferry.json", later, "format version 2"),
+        ("kvferry.json", later, "format version 3"),
         ("kvferry.json", |bytes| bytes[..30].to_vec(), "`kvferry.json` is missing, damaged"),
         ("kvferry.index", flipped, "`kvferry.index` is missing, damaged"),
+        ("kvferry.keys", flipped, "`kvferry.keys` is missing, damaged"),
         ("kvferry.blocks.0", flipped, "`kvferry.blocks.0` is missing, damaged"),
     ] {
         let path = tiers.folder.join(file);

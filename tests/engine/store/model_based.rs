@@ -1,10 +1,12 @@
 //! Seeded runs of every verb, against the reference.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
-use kvferry::{Blocks, Request, Tier};
+use kvferry::{Blocks, Claim, Request, Tier};
 
-use super::reference::{Reference, Totals, Verb, any_step, parent};
+use super::events::Announced;
+use super::reference::{Reference, Totals, Verb, any_step, parent, with_successors};
 use super::stocked::{Tiers, homes, key};
 use crate::cache;
 use crate::rank::{BLOCK_BYTES, BLOCK_TOKENS, KV, Local, Setup, Way, contents};
@@ -30,13 +32,26 @@ fn the_store_does_what_the_reference_does() {
 
 fn walk(local: &Local, seed: u64, capacities: [u32; 3], peer: SocketAddr) {
     let (mut random, mut reference) = (fastrand::Rng::with_seed(seed), Reference::new(capacities));
-    let (engine, mut claims) = (local.engine(), Vec::new());
+    let (engine, mut claims) = (local.engine(), Vec::<(Claim, Vec<u32>)>::new());
+    let (mut events, mut announced) = (engine.store_events().unwrap(), Announced::default());
     for step in 0..STEPS {
         let (verb, chain) = any_step(&mut random);
+        if let Verb::Remove | Verb::Clear = verb {
+            claims.drain(..).for_each(|(_, keys)| reference.release(&keys));
+        }
         let (done, at) = (reference.apply(verb, &chain), format!("seed {seed}, step {step}"));
         let transfer = match verb {
             Verb::Deposit => engine.deposit("r", filled(local, &chain)).unwrap(),
             Verb::Deliver => engine.deliver("r", poisoned(local, &chain)).unwrap(),
+            Verb::Remove => {
+                let keys = with_successors(chain[chain.len() - 1]).into_iter().map(key);
+                assert_eq!(engine.remove(keys).unwrap(), done, "{at}");
+                continue;
+            }
+            Verb::Clear => {
+                engine.clear_store().unwrap();
+                continue;
+            }
             Verb::Fetch { from_peers } => {
                 local.hint("r", from_peers.then_some(peer).as_slice());
                 let (keys, tokens) = (chain.iter().copied().map(key), chain.len() as u32);
@@ -55,6 +70,13 @@ fn walk(local: &Local, seed: u64, capacities: [u32; 3], peer: SocketAddr) {
             assert_eq!(fault.unwrap(), None, "{at}");
         }
         assert_matches(local, &reference, &at);
+        announced.apply(events.wait(Duration::ZERO).unwrap());
+        let blocks = || reference.homes().map(|(block, _)| block);
+        assert_eq!(announced.homes(blocks()), homes(engine, blocks()), "{at}");
+        let stored = homes(engine, chain.iter().copied()).find('-').unwrap_or(chain.len()) as u32;
+        let found =
+            engine.lookup(chain.iter().copied().map(key), 0..chain.len() as u32 * BLOCK_TOKENS);
+        assert_eq!(found.unwrap().usable_tokens, stored * BLOCK_TOKENS, "{at}");
         if !claims.is_empty() && random.u8(0..3) == 0 {
             let (claim, keys) = claims.swap_remove(random.usize(0..claims.len()));
             claim.release();

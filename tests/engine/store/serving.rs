@@ -3,7 +3,7 @@
 use kvferry::{Cause, Request, Tier};
 
 use super::stocked::Tiers;
-use crate::rank::{BLOCK_BYTES, Rank, Setup, Way, on_every_way};
+use crate::rank::{BLOCK_BYTES, Rank, Setup, Way, named, on_every_way};
 
 on_every_way!(
     a_full_store_serves_all_of_a_request_far_larger_than_its_host_tier,
@@ -95,4 +95,30 @@ fn a_source_promotes_what_it_serves_and_stops_at_a_damaged_block() {
 fn a_source_with_no_store_answers_at_once() {
     let (source, mut target) = Setup::new(Way::Mapped).pair();
     target.deliver_stored(&[source.address], 0..3).assert("failed", 0, Some(Cause::NotFound));
+}
+
+#[test]
+fn whichever_of_the_store_and_the_pin_provider_has_more_serves_the_peer() {
+    let ((tiers, _folder), setup) = (Tiers::new(8, 0), Setup::new(Way::Mapped).slots(48));
+    let (mut source, mut target) = (tiers.start(&setup), setup.start());
+    source.deposit(0..2);
+    source.run(|local| {
+        let (pool, _) = (local.pool().clone(), local.filled(0..40));
+        let provider = move |request: kvferry::PinRequest| match request.request_id().parse() {
+            Ok(held) => request.grant(named(&pool, 0..held, |block| block + 1), drop).unwrap(),
+            Err(_) => request.refuse("evicted"),
+        };
+        local.engine().set_pin_provider(provider).unwrap();
+    });
+    for (provided, served) in [("40", 40), ("3", 3), ("1", 2), ("0", 2), ("none", 2)] {
+        target.with((provided.to_owned(), source.address), |local, (id, source)| {
+            local.poison();
+            local.deliver(&id, Request::new(&id).stored(), &[source], 0..40);
+        });
+        let cause = (served < 40).then_some(Cause::NotFound);
+        let ended = target.outcome(provided);
+        assert_eq!((ended.blocks, ended.cause), (served, cause), "{provided}");
+        target.assert_holds_only(0..served);
+    }
+    source.assert_nothing_is_claimed();
 }

@@ -13,7 +13,7 @@ use crate::cache;
 use crate::process::Process;
 use crate::rank::{BLOCK_BYTES, KV, Local, Rank, Setup, Way, on_every_way};
 
-on_every_way!(store_pool_and_peer_may_differ_in_shape, state_comes_from_the_peer_alone);
+on_every_way!(store_pool_and_peer_may_differ_in_shape, a_fetch_leaves_the_state_with_the_peer);
 
 const TOKEN_BYTES: u64 = BLOCK_BYTES / 16;
 /// Eleven whole blocks of the store's, and a part of one more.
@@ -158,7 +158,7 @@ fn a_partial_block_serves_only_its_tokens_until_a_longer_one_replaces_it() {
     }
 }
 
-fn state_comes_from_the_peer_alone(way: Way) {
+fn a_fetch_leaves_the_state_with_the_peer(way: Way) {
     let (state, parts) = (Retention::State { rows: 1 }, [Part::new("x", 1, 1000, Dtype::Int8)]);
     let state = Component::new(STATE, state, [4], Packing::Row, parts);
     let model = Model::new("hybrid", 5, [Component::attention(0..4, 4, 128, Dtype::Bf16), state]);
@@ -170,7 +170,7 @@ fn state_comes_from_the_peer_alone(way: Way) {
         cache::fill(&piece.pool, STATE, 0, &|_| Some(7)).unwrap();
         let blocks = piece.blocks().component(STATE, [0]);
         let deposited = local.engine().deposit("d", blocks.clone()).unwrap().wait();
-        assert_eq!(deposited.bytes, u64::from(END) * TOKEN_BYTES);
+        assert_eq!(deposited.bytes, u64::from(END) * TOKEN_BYTES + BLOCK_BYTES);
         local.transfers.insert("offered".into(), local.engine().offer("offered", blocks).unwrap());
     });
     target.with(peer.address, |local, peer| {
@@ -179,11 +179,13 @@ fn state_comes_from_the_peer_alone(way: Way) {
         let fetched = fetch.unwrap().0.wait();
         assert_eq!((fetched.cause, fetched.bytes), (None, u64::from(END) * TOKEN_BYTES));
 
-        for sources in [&[][..], &[peer]] {
+        for (sources, usable, cause) in
+            [(&[][..], 0, Some(Cause::StateMissing)), (&[peer], END, None)]
+        {
             let piece = Piece::poisoned(local, (16, Layout::Nhd), 0..END);
             let outcome = deliver(local, sources, piece.blocks().component(STATE, [0]));
             let ended = (outcome.committed_blocks, outcome.usable_tokens, outcome.cause);
-            assert_eq!(ended, (12, 0, Some(Cause::StateMissing)));
+            assert_eq!(ended, (12, usable, cause));
             piece.assert_holds(0..12);
         }
         let piece = Piece::poisoned(local, (16, Layout::Nhd), 0..END);

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::cache;
-use crate::process::Process;
+use crate::process::{PATIENCE, Process};
 use crate::rank::{BLOCK_BYTES, BLOCK_TOKENS, Ended, KV, Local, Rank, Setup, named, until};
 
 pub(super) const HEADER_BYTES: usize = 4096;
@@ -28,18 +28,26 @@ pub(super) struct Tiers {
     pub(super) host: u32,
     pub(super) disk: u32,
     pub(super) folder: PathBuf,
+    /// It is off unless a test asks, since it makes the ledger depend on time.
+    pub(super) writes_behind: bool,
 }
 
 impl Tiers {
     /// The folder lasts as long as the second value. It is on a real disk, which `/tmp` may not be.
     pub(super) fn new(host: u32, disk: u32) -> (Self, TempDir) {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        (Self { host, disk, folder: folder.path().into() }, folder)
+        (Self { host, disk, folder: folder.path().into(), writes_behind: false }, folder)
+    }
+
+    pub(super) fn writing_behind(host: u32, disk: u32) -> (Self, TempDir) {
+        let (tiers, folder) = Self::new(host, disk);
+        (Self { writes_behind: true, ..tiers }, folder)
     }
 
     pub(super) fn config(&self) -> StoreConfig {
         let [host, disk] = [self.host, self.disk].map(|blocks| u64::from(blocks) * BLOCK_BYTES);
-        StoreConfig::new(BLOCK_TOKENS).host(host).disk(&self.folder, disk)
+        let store = StoreConfig::new(BLOCK_TOKENS).host(host).disk(&self.folder, disk);
+        if self.writes_behind { store } else { store.write_behind(0) }
     }
 
     pub(super) fn start(&self, setup: &Setup) -> Rank {
@@ -50,7 +58,7 @@ impl Tiers {
         Rank { process, address }
     }
 
-    /// Flips one bit of a block on disk, which it finds as `docs/tiers.md` describes.
+    /// Flips one bit of a block on disk, which it finds as `docs/disk.md` describes.
     pub(super) fn damage(&self, block: u32) {
         let (index, digest) = (self.folder.join("kvferry.index"), Sha256::digest(key(block)));
         let index = std::fs::read(index).unwrap();
@@ -89,6 +97,11 @@ impl Rank {
             local.begin_fetch("claim", Request::new("claim").stored(), &sources, blocks);
             Ended::from(local.outcome("claim"))
         })
+    }
+
+    /// Shuts the engine down, with time to write its memory to its disk.
+    pub(super) fn shut_down(mut self) {
+        self.run(|local| _ = local.engine.take().unwrap().shutdown(PATIENCE));
     }
 
     pub(super) fn release(&mut self) {
@@ -136,7 +149,7 @@ impl Local {
         }
     }
 
-    fn poison(&self) {
+    pub(super) fn poison(&self) {
         (0..self.slots)
             .for_each(|slot| cache::fill(self.pool(), KV, slot, cache::POISONED).unwrap());
     }

@@ -12,7 +12,7 @@ use crate::{Error, limits};
 pub use named::Layout;
 pub use placement::{Aliases, Arrangement, arrange};
 pub use spec::{Plane, PoolSpec, device_of, planes};
-pub(crate) use stored::StoredBlock;
+pub(crate) use stored::{StoredBlock, StoredState};
 
 /// Far above any machine's memory, and low enough that sums of offsets cannot overflow.
 const MAX_BYTES: u64 = 1 << 56;
@@ -64,7 +64,7 @@ pub struct PoolLayout {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct ComponentLayout {
-    /// With no slots and no planes, the pool lacks the component, as a store lacks state.
+    /// With no slots and no planes, the pool lacks the component.
     pub(crate) slots: u32,
     /// By the rank's layer, then by part.
     pub(crate) planes: Vec<PlaneLayout>,

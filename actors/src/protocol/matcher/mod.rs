@@ -113,8 +113,21 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         self.has_provider = true;
     }
 
-    /// An offer that answers a pin `query` serves that request alone.
+    /// The store has the first `keys` of the request behind a query.
+    pub(crate) fn note_stored(&mut self, query: u64, keys: usize) {
+        self.waiting.queried_mut(query).into_iter().for_each(|it| it.stored_keys = keys);
+    }
+
+    /// An offer that answers a pin `query` serves that request alone, unless the store has more.
     pub(crate) fn add_offer(&mut self, new: NewOffer<O>, query: Option<u64>, now: Instant) {
+        let is_shorter = |it: &mut Waiting<P>| {
+            it.stored_keys > 0 && new.table.prefix_of(&it.request.info.table) < it.stored_keys
+        };
+        if let Some(query) =
+            query.filter(|&it| self.waiting.queried_mut(it).is_some_and(is_shorter))
+        {
+            self.answer_pin(query, PinAnswer::Defer);
+        }
         if let Some(request) = query.and_then(|query| self.take_queried(query)) {
             return self.add_dedicated_offer(new, request);
         }
@@ -184,7 +197,8 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     }
 
     pub(crate) fn answer_pin(&mut self, query: u64, answer: PinAnswer) {
-        match (self.take_queried(query), answer) {
+        let is_stored = self.waiting.queried_mut(query).is_some_and(|it| it.stored_keys > 0);
+        match (self.take_queried(query), if is_stored { PinAnswer::Defer } else { answer }) {
             (Some(request), PinAnswer::Defer) => self.place(request, true),
             (Some(request), PinAnswer::Refuse(why)) => self.refuse(request, Cause::PinFailed(why)),
             (None, _) => {}
@@ -311,7 +325,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
 
     fn best_waiting(&self, id: u64) -> Option<RequestKey> {
         let offer = self.offers.get(&id)?;
-        let fits = |Waiting { request, query }: &&Waiting<P>| {
+        let fits = |Waiting { request, query, .. }: &&Waiting<P>| {
             // A silent request can outlast a delivery that a provider has served.
             let may_be_stale = request.silent && self.has_provider;
             query.is_none()

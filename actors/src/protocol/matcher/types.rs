@@ -91,7 +91,7 @@ pub(crate) enum MatchAction<P, O> {
     /// Tell the target that nothing was written for the request, and that nothing will be.
     Refuse(Request<P>, Cause),
     /// Answer with `answer_pin`, or with an offer that names the query. With `true`, the store is
-    /// asked first, and a request whose first key it holds is deferred.
+    /// asked first: defer a request that it has whole, and otherwise call `note_stored`.
     AskProvider(PinQuery, bool),
     /// Start a session for this request alone and call `add_dedicated_offer`, or refuse it.
     ServeFromStore(Request<P>),

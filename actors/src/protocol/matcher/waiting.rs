@@ -10,6 +10,8 @@ pub(super) struct Waiting<P> {
     pub(super) request: Request<P>,
     /// It is set while the store or the pin provider is being asked about the request.
     pub(super) query: Option<u64>,
+    /// How many of its first keys the store has. The provider serves it only if that has as many.
+    pub(super) stored_keys: usize,
 }
 
 pub(super) struct WaitingRequests<P> {
@@ -39,6 +41,10 @@ impl<P> WaitingRequests<P> {
 
     pub(super) fn queried(&self, query: u64) -> Option<RequestKey> {
         self.by_query.get(&query).copied()
+    }
+
+    pub(super) fn queried_mut(&mut self, query: u64) -> Option<&mut Waiting<P>> {
+        self.requests.get_mut(self.by_query.get(&query)?)
     }
 
     pub(super) fn with_id(&self, request_id: &str) -> impl Iterator<Item = &Waiting<P>> {
@@ -71,11 +77,11 @@ impl<P> WaitingRequests<P> {
         (*count, *bytes) = (*count + 1, *bytes + request.info.table.footprint());
         self.by_id.entry(request.info.request_id.clone()).or_default().push(key);
         self.by_query.extend(query.map(|query| (query, key)));
-        self.requests.insert(key, Waiting { request, query });
+        self.requests.insert(key, Waiting { request, query, stored_keys: 0 });
     }
 
     pub(super) fn remove(&mut self, key: RequestKey) -> Option<Request<P>> {
-        let Waiting { request, query } = self.requests.remove(&key)?;
+        let Waiting { request, query, .. } = self.requests.remove(&key)?;
         let (count, bytes) = &mut self.used[usize::from(request.silent)];
         (*count, *bytes) = (*count - 1, *bytes - request.info.table.footprint());
         query.and_then(|query| self.by_query.remove(&query));

@@ -2,6 +2,7 @@
 
 mod chunks;
 mod conclusion;
+mod search;
 
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,12 +28,13 @@ use crate::peers::{
     Connection, FromSource, Hint, Inbox, Route, Router, Routes, Routing, Source, WriteProof,
 };
 use crate::pool::Lease;
-use crate::protocol::{LegTerms, TargetAction, TargetMachine, Verdict};
+use crate::protocol::{Candidate, LegTerms, TargetAction, TargetMachine, Verdict};
 use crate::settings::Settings;
 use crate::store::{Entered, Report};
 use crate::trace::{Counterpart, Event};
 use crate::wire::{Message, RequestInfo, SessionId, WriteDone};
 use crate::{Cause, Lane};
+use search::Search;
 
 /// The services that deliveries use.
 pub(crate) struct TargetContext {
@@ -49,7 +51,7 @@ pub(crate) struct TargetContext {
 }
 
 pub(crate) struct Delivery {
-    /// It is `None` if the store is all there is to ask.
+    /// With `None`, the keys of `table` are looked up in the directory, if there is one.
     pub(crate) sources: Option<Arc<Hint>>,
     /// What is asked of the sources.
     pub(crate) table: Arc<BlockTable>,
@@ -69,6 +71,11 @@ impl Delivery {
 }
 
 pub(crate) enum TargetInput {
+    Located(Vec<Candidate>),
+    /// The directory, or a holder that had come this far, has had its time.
+    Stalled(Option<(usize, u64)>),
+    /// The attempts so far have brought this many blocks.
+    NextAttempt(u32),
     RequestInfo(Result<Routes, Cause>),
     Format,
     Preprocess,
@@ -111,6 +118,8 @@ pub(crate) struct TargetSession {
     payload: (u32, Vec<u8>),
     /// With this, `table`, `extent` and `machine` are of the peers' part alone.
     join: Option<Box<Join>>,
+    /// With this, `id`, `table`, `extent`, `machine` and the legs are of the latest attempt.
+    search: Option<Box<Search>>,
     /// It is present for a pool on a device, until every chunk that was placed has reached it.
     gpu: Option<Rc<Gpu>>,
     /// Where this delivery's chunks begin in that GPU's work.
@@ -149,7 +158,10 @@ impl TargetSession {
         let (extent, copying) =
             (table.extent(pool.block_tokens()), join.as_mut().and_then(|join| join.take_pending()));
         let (event, gpu) = (responder.after.take(), services.gpus.of(&pool.region));
+        let locator = services.settings.locator.as_ref();
+        let locator = locator.filter(|_| sources.is_none() && !table.keys.is_empty());
         let mut session = Self {
+            search: locator.map(|locator| Search::new(locator, &table)),
             services: Rc::clone(services),
             id: SessionId { incarnation: services.incarnation, counter: responder.id() },
             machine: TargetMachine::new(extent.blocks()),
@@ -193,6 +205,9 @@ impl TargetSession {
 
     fn route(&mut self, sources: Option<Arc<Hint>>, context: &Context<Self>) {
         let Some(pool) = self.lease.as_ref().map(Lease::pool) else { return };
+        if let Some(search) = self.search.as_ref().filter(|_| sources.is_none()) {
+            return self.locate(search, context);
+        }
         match self.services.router.route(sources.as_ref(), pool) {
             Routing::Known(routes) => context.notify(TargetInput::RequestInfo(Ok(routes))),
             Routing::Pending(routing) => {
@@ -211,6 +226,9 @@ impl TargetSession {
         let Some(lease) = self.lease.as_ref().filter(|_| self.machine.is_routing()) else { return };
         if let Some(lost) = sources.iter().find(|source| !source.connection.link.is_open()) {
             return self.machine.abort(lost.connection.closed());
+        }
+        if let Some(stranger) = self.search.as_ref().and_then(|it| it.stranger(&sources)) {
+            return self.machine.abort(Cause::StaleRoute(stranger.address));
         }
         let is_old = |source: &Source| !source.connection.peer.has_version_2();
         if self.table.windows_from > 0 && sources.iter().any(is_old) {
@@ -273,6 +291,16 @@ impl TargetSession {
         self.legs.iter().map(|leg| &leg.source.connection).chain(&self.silent)
     }
 
+    fn remove_routes(&self) {
+        for connection in self.connections() {
+            let route = connection.deliveries.borrow_mut().remove(&self.id);
+            if route.is_some_and(|route| route.owes_confirmation) {
+                connection.send(&Message::Confirm { session: self.id });
+            }
+        }
+        self.legs.iter().filter_map(|leg| leg.receiver.gate()).for_each(|gate| _ = gate.close());
+    }
+
     fn send(&self, leg: usize, message: &Message) {
         self.connections().nth(leg).inspect(|connection| connection.send(message));
     }
@@ -295,7 +323,7 @@ impl TargetSession {
 
     /// No chunk can arrive before this, since it runs in the turn that sent the requests.
     fn preprocess(&mut self) {
-        let bytes = self.bytes(u32::MAX, true);
+        let bytes = self.cost().bytes(&self.extent, u32::MAX, true);
         self.stores = Some(Stores::for_transfer(bytes));
         if let Some(lease) = self.lease.as_ref().filter(|_| bytes >= LONG_BYTES) {
             self.registration.set_waits_long(true);
@@ -438,6 +466,9 @@ impl Handler<TargetInput> for TargetSession {
 
     fn handle(&mut self, input: TargetInput, context: &mut Context<Self>) {
         let step = || match input {
+            TargetInput::Located(found) => self.located(found, context),
+            TargetInput::Stalled(since) => self.check_progress(since, context),
+            TargetInput::NextAttempt(received) => self.next_attempt(received, context),
             TargetInput::RequestInfo(routes) => self.request_info(routes, context),
             TargetInput::Format => self.format(),
             TargetInput::Preprocess => self.preprocess(),
@@ -449,12 +480,14 @@ impl Handler<TargetInput> for TargetSession {
             TargetInput::ChunkRead(leg) => self.chunk_read(leg),
             TargetInput::ReadsStopped(leg) => self.machine.reads_stopped(leg),
             TargetInput::Postprocess(verdict) => self.postprocess(verdict, context),
-            TargetInput::Entered(entered, verdict) => self.entered(entered.map(|it| *it), verdict),
-            TargetInput::LiftQuarantine => self.settle(),
-            TargetInput::Scattered(failure) => self.scattered(failure),
+            TargetInput::Entered(entered, verdict) => {
+                self.entered(entered.map(|it| *it), verdict, context)
+            }
+            TargetInput::LiftQuarantine => self.settle(context),
+            TargetInput::Scattered(failure) => self.scattered(failure, context),
             TargetInput::Overdue(cause) => self.give_up(cause),
             TargetInput::Stop(cause) => self.abort(cause, context),
-            TargetInput::Copied(report) => self.copied(*report),
+            TargetInput::Copied(report) => self.copied(*report, context),
             TargetInput::GraceOver => self.machine.grace_over(),
         };
         // The session outlives a panic, since only it can get proof and give its slots back (S3).

@@ -197,6 +197,9 @@ impl SourceSession {
     }
 
     fn transmit(&mut self, index: usize, context: &Context<Self>) {
+        if self.store_source.as_ref().is_some_and(StoreSource::is_cleared) {
+            return self.machine.stop_leg(index, Cause::NotFound);
+        }
         let Leg { request, outbound: Some(outbound), found: Some(found), .. } =
             &mut self.legs[index]
         else {

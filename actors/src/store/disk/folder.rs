@@ -14,12 +14,15 @@ use super::identity::{FORMAT_VERSION, Identity};
 
 pub(super) const HEADER_BYTES: usize = 4096;
 const MAGIC: &[u8; 8] = b"kvferry\0";
+/// Format 2 adds a file, and leaves those of format 1 as they were laid out.
+const FILE_VERSION: u32 = 1;
 const MANIFEST: &str = "kvferry.json";
 const MAX_MANIFEST_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Part {
     Index,
+    Keys,
     Blocks(u32),
 }
 
@@ -28,7 +31,8 @@ pub(super) enum Part {
 pub(super) struct Folder {
     path: PathBuf,
     handle: File,
-    is_new: bool,
+    /// The version that the manifest had, if there was one.
+    format: Option<u64>,
 }
 
 impl Folder {
@@ -44,14 +48,15 @@ impl Folder {
             Err(error) if error.kind() == ErrorKind::NotFound => true,
             found => found?.is_file().then_some(false).ok_or_else(damaged)?,
         };
+        let mut format = None;
         if !is_new {
             File::open(path.join(MANIFEST))?.take(MAX_MANIFEST_BYTES).read_to_end(&mut manifest)?;
-            identity.check(&manifest).ok_or_else(damaged)??;
+            format = Some(identity.check(&manifest).ok_or_else(damaged)??);
         } else if [Part::Index, Part::Blocks(0)].iter().any(|part| path.join(part.name()).exists())
         {
             return Err(damaged());
         }
-        Ok(Self { path: path.into(), handle, is_new })
+        Ok(Self { path: path.into(), handle, format })
     }
 
     /// What a file has after its header.
@@ -82,10 +87,20 @@ impl Folder {
         {
             return Err(DiskError::Full { needed, free });
         }
-        let provided = self.write_manifest(identity).map_err(DiskError::from).and_then(|()| {
-            parts.iter().zip(lens).map(|(&(part, _), len)| self.open(identity, part, len)).collect()
-        });
-        provided.inspect_err(|_| self.roll_back(parts, &before)).map_err(|error| match error {
+        let provide = || {
+            if self.format.is_none() {
+                self.write_manifest(identity)?;
+            }
+            let files =
+                parts.iter().zip(lens).map(|(&(part, _), len)| self.open(identity, part, len));
+            let files = files.collect::<Result<Vec<_>, _>>()?;
+            // An older folder stays one until its new manifest is in place, which takes one step.
+            if self.format.is_some_and(|format| format < FORMAT_VERSION) {
+                self.write_manifest(identity)?;
+            }
+            Ok(files)
+        };
+        provide().inspect_err(|_| self.roll_back(parts, &before)).map_err(|error| match error {
             DiskError::Io(error)
                 if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
             {
@@ -96,9 +111,6 @@ impl Folder {
     }
 
     fn write_manifest(&self, identity: &Identity) -> io::Result<()> {
-        if !self.is_new {
-            return Ok(());
-        }
         let mut draft = File::create(self.draft())?;
         draft.write_all(identity.manifest().as_bytes()).and_then(|()| draft.sync_all())?;
         fs::rename(self.draft(), self.path.join(MANIFEST)).and_then(|()| self.handle.sync_all())
@@ -139,8 +151,9 @@ impl Folder {
                 None => fs::remove_file(path),
             };
         }
-        if self.is_new {
-            let _ = [self.draft(), self.path.join(MANIFEST)].map(fs::remove_file);
+        let _ = fs::remove_file(self.draft());
+        if self.format.is_none() {
+            let _ = fs::remove_file(self.path.join(MANIFEST));
         }
     }
 
@@ -164,13 +177,18 @@ impl Part {
     fn name(self) -> String {
         match self {
             Self::Index => "kvferry.index".into(),
+            Self::Keys => "kvferry.keys".into(),
             Self::Blocks(file) => format!("kvferry.blocks.{file}"),
         }
     }
 
     fn header(self, identity: &Identity) -> Vec<u8> {
-        let number = if let Self::Blocks(file) = self { file } else { u32::MAX };
-        [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &number.to_le_bytes(), &identity.digest()]
+        let number = match self {
+            Self::Index => u32::MAX,
+            Self::Keys => u32::MAX - 1,
+            Self::Blocks(file) => file,
+        };
+        [&MAGIC[..], &FILE_VERSION.to_le_bytes(), &number.to_le_bytes(), &identity.digest()]
             .concat()
     }
 }

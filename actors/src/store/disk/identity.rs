@@ -7,9 +7,9 @@ use sha2::{Digest, Sha256};
 
 use super::DiskError;
 use crate::formatter::layout::StoredBlock;
-use crate::{Layout, Model, Packing, Retention, Shard};
+use crate::{Component, Layout, Model, Packing, Retention, Shard};
 
-pub(super) const FORMAT_VERSION: u32 = 1;
+pub(super) const FORMAT_VERSION: u64 = 2;
 
 /// Everything that decides what a stored byte means, in the order in which it is compared.
 #[derive(Debug)]
@@ -23,25 +23,7 @@ impl Identity {
         layout: Layout,
     ) -> Self {
         let paged = model.components().iter().filter(|it| it.retention() == Retention::Paged);
-        let components = paged.map(|component| {
-            let layers: Vec<_> = shard.layers_of(component).iter().map(u32::to_string).collect();
-            let parts = component.parts().iter().map(|part| {
-                let (name, heads, dim, dtype) =
-                    (part.name(), shard.heads(part), part.head_dim(), part.dtype());
-                format!(" {name}[{}..{}]x{dim}:{dtype}", heads.start, heads.end)
-            });
-            let packing = match component.packing() {
-                Packing::Attention => "attention",
-                Packing::Row => "row",
-                Packing::Block => "block",
-            };
-            format!(
-                "{}({packing}){} in {}",
-                component.name(),
-                String::from_iter(parts),
-                layers.join(",")
-            )
-        });
+        let components = paged.map(|component| describe(component, shard));
         Self([
             ("model", model.name().into()),
             ("revision", model.revision().into()),
@@ -58,13 +40,13 @@ impl Identity {
         format!("{:#}\n", serde_json::json!(fields))
     }
 
-    /// `None` if the bytes are not a manifest.
-    pub(super) fn check(&self, manifest: &[u8]) -> Option<Result<(), DiskError>> {
+    /// Returns the manifest's format version, or `None` if the bytes are not a manifest.
+    pub(super) fn check(&self, manifest: &[u8]) -> Option<Result<u64, DiskError>> {
         let manifest: Value =
             serde_json::from_slice(manifest.strip_prefix(b"\xef\xbb\xbf").unwrap_or(manifest))
                 .ok()?;
         let version = manifest.get("format")?.as_u64()?;
-        if version != u64::from(FORMAT_VERSION) {
+        if !(1..=FORMAT_VERSION).contains(&version) {
             return Some(Err(DiskError::Version(version)));
         }
         for (field, expected) in &self.0 {
@@ -74,7 +56,7 @@ impl Identity {
                 return Some(Err(DiskError::Foreign { field, found, expected }));
             }
         }
-        Some(Ok(()))
+        Some(Ok(version))
     }
 
     /// For each file's header: the SHA-256 of the values, each followed by a zero byte.
@@ -82,4 +64,29 @@ impl Identity {
         let add = |sum: Sha256, (_, value): &(_, String)| sum.chain_update(value).chain_update([0]);
         self.0.iter().fold(Sha256::new(), add).finalize().into()
     }
+}
+
+/// The SHA-256 of what decides the bytes of a checkpoint, beyond the [`Identity`].
+pub(in crate::store) fn checkpoint_shapes(model: &Model, shard: &Shard) -> [u8; 32] {
+    let shape = |component: &Component| match component.retention() {
+        Retention::Paged => String::new(),
+        Retention::Window { tokens } => format!("window {tokens} {}\0", describe(component, shard)),
+        Retention::State { rows } => format!("state {rows} {}\0", describe(component, shard)),
+    };
+    Sha256::digest(String::from_iter(model.components().iter().map(shape))).into()
+}
+
+fn describe(component: &Component, shard: &Shard) -> String {
+    let layers: Vec<_> = shard.layers_of(component).iter().map(u32::to_string).collect();
+    let parts = component.parts().iter().map(|part| {
+        let (name, heads, dim, dtype) =
+            (part.name(), shard.heads(part), part.head_dim(), part.dtype());
+        format!(" {name}[{}..{}]x{dim}:{dtype}", heads.start, heads.end)
+    });
+    let packing = match component.packing() {
+        Packing::Attention => "attention",
+        Packing::Row => "row",
+        Packing::Block => "block",
+    };
+    format!("{}({packing}){} in {}", component.name(), String::from_iter(parts), layers.join(","))
 }

@@ -6,67 +6,27 @@
 //! The index changes as soon as a move is decided, and marks the block busy until its bytes have
 //! followed. So what it decides does not depend on how threads are timed.
 
-use std::collections::BTreeMap;
-use std::collections::hash_map::Entry as MapEntry;
+mod chains;
+mod entry;
+mod event_log;
+mod eviction;
+mod write_behind;
 
-use foldhash::HashMap;
+use std::collections::BTreeMap;
+use std::iter::successors;
+
+use foldhash::{HashMap, HashSet};
+use slab::Slab;
 
 use crate::Tier;
-
-/// The SHA-256 of a key.
-pub(crate) type Digest = [u8; 32];
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Location {
-    pub(super) tier: Tier,
-    pub(super) slot: u32,
-}
-
-/// What the disk keeps of a block, besides its bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Tag {
-    pub(super) digest: Digest,
-    /// How many of the block's tokens are valid.
-    pub(super) tokens: u32,
-    /// When the block was last used. A higher stamp is later.
-    pub(super) stamp: u64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Move {
-    pub(super) tag: Tag,
-    pub(super) from: Location,
-    pub(super) to: Location,
-}
-
-/// A free slot, once the `demotions` have been carried out in order.
-#[derive(Debug)]
-pub(super) struct Room {
-    pub(super) location: Location,
-    pub(super) demotions: Vec<Move>,
-    /// The home tier of each block that was evicted without a copy being made.
-    pub(super) dropped_from: Vec<Tier>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum NoRoom {
-    /// Ask again when a move has finished.
-    Busy,
-    /// Every block of the tier is claimed.
-    Full,
-}
-
-/// What the index knows of a key. An entry with no copy is a claim on a block yet to be stored.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Entry {
-    slots: [Option<u32>; 3],
-    pub(super) tokens: u32,
-    pub(super) stamp: u64,
-    pub(super) claims: u32,
-    pub(super) busy: bool,
-    /// The key before it, in the last request that named both.
-    parent: Option<Digest>,
-}
+pub(super) use chains::Link;
+pub(crate) use entry::Digest;
+pub(super) use entry::{Entry, Id, Key, Kind, Label, Location, Move, Tag};
+use event_log::EventLog;
+pub use event_log::{StoreChange, StoreEvent, TierEntry};
+pub(super) use eviction::{NoRoom, Purpose, Room};
+use write_behind::Backlog;
+pub(super) use write_behind::RecordChange;
 
 #[derive(Debug, Default)]
 struct TierSlots {
@@ -74,55 +34,66 @@ struct TierSlots {
     /// Slots from here on have never been used.
     fresh: u32,
     free: Vec<u32>,
-    /// Unclaimed blocks by stamp and slot: those at home here, and the spares.
-    homes: BTreeMap<(u64, u32), Digest>,
-    spares: BTreeMap<(u64, u32), Digest>,
+    /// The slots that hold pieces of checkpoints.
+    pieces: u32,
+    /// The unclaimed blocks that are at home here, by stamp and slot.
+    homes: BTreeMap<(u64, u32), Id>,
+    /// The spares that nothing reads, by whether they are claimed, stamp and slot.
+    spares: BTreeMap<(bool, u64, u32), Id>,
 }
 
 #[derive(Debug)]
 pub(super) struct Index {
-    entries: HashMap<Digest, Entry>,
+    entries: Slab<Entry>,
+    ids: HashMap<Digest, Id>,
     tier_slots: [TierSlots; 3],
     clock: u64,
-}
-
-impl Entry {
-    pub(super) fn copies(&self) -> impl Iterator<Item = Location> + use<> {
-        let slots = Tier::ALL.into_iter().zip(self.slots);
-        slots.filter_map(|(tier, slot)| Some(Location { tier, slot: slot? }))
-    }
-
-    /// The block's home, if the block has at least `tokens` valid tokens.
-    pub(super) fn home_of(&self, tokens: u32) -> Option<Location> {
-        self.copies().next().filter(|_| self.tokens >= tokens)
-    }
+    epoch: u64,
+    backlog: Backlog,
+    pub(super) events: EventLog,
 }
 
 impl Index {
-    /// `on_disk` is what the disk tier already holds, by rising slot.
-    pub(super) fn new(capacities: [u32; 3], on_disk: impl IntoIterator<Item = (u32, Tag)>) -> Self {
-        let tier_slots = capacities.map(|capacity| TierSlots { capacity, ..TierSlots::default() });
-        let mut index = Self { entries: HashMap::default(), tier_slots, clock: 0 };
+    /// `on_disk` is what the disk tier already holds in this `epoch`, by rising slot.
+    pub(super) fn new(
+        capacities: [u32; 3],
+        writes_behind: bool,
+        (epoch, on_disk): (u64, Vec<(u32, Tag)>),
+    ) -> Self {
+        let mut index = Self {
+            entries: Slab::with_capacity(on_disk.len()),
+            ids: HashMap::default(),
+            tier_slots: capacities.map(|capacity| TierSlots { capacity, ..TierSlots::default() }),
+            clock: 0,
+            epoch,
+            backlog: Backlog::new(capacities, writes_behind),
+            events: EventLog::default(),
+        };
         for (slot, tag) in on_disk {
-            let slots = &mut index.tier_slots[Tier::Disk as usize];
+            let (slots, location) =
+                (&mut index.tier_slots[Tier::Disk as usize], Location { tier: Tier::Disk, slot });
             slots.free.extend(std::mem::replace(&mut slots.fresh, slot + 1)..slot);
-            // A block that was stored again, with more tokens, has left its old record behind.
-            if index.entry(&tag.digest).home_of(tag.tokens).is_some() {
-                index.free(Location { tier: Tier::Disk, slot });
+            // A block that was stored again, with more tokens, may have left its old record behind.
+            if index.home_of(&tag.digest, tag.tokens).is_some() {
+                index.backlog.erase(slot, tag);
+                index.free(location);
                 continue;
             }
-            index.forget(&tag.digest);
+            index.ids.get(&tag.digest).copied().into_iter().for_each(|id| index.forget(id));
             index.clock = index.clock.max(tag.stamp);
-            index.update(&tag.digest, |entry| {
-                entry.slots[Tier::Disk as usize] = Some(slot);
-                (entry.tokens, entry.stamp) = (tag.tokens, tag.stamp);
-            });
+            let id = index.insert(tag);
+            index.update(id, |entry| entry.slots[Tier::Disk as usize] = Some(slot));
         }
+        index.restore_order();
         index
     }
 
-    pub(super) fn entry(&self, digest: &Digest) -> Entry {
-        self.entries.get(digest).copied().unwrap_or_default()
+    pub(super) fn entry(&self, id: Id) -> &Entry {
+        &self.entries[id]
+    }
+
+    pub(super) fn home_of(&self, digest: &Digest, tokens: u32) -> Option<Location> {
+        self.entries[*self.ids.get(digest)?].home_of(tokens)
     }
 
     pub(super) fn capacity(&self, tier: Tier) -> u32 {
@@ -134,66 +105,97 @@ impl Index {
         slots.fresh - slots.free.len() as u32
     }
 
+    pub(super) fn pieces_in(&self, tier: Tier) -> u32 {
+        self.tier_slots[tier as usize].pieces
+    }
+
     /// The tiers that there are, fastest first.
     pub(super) fn tiers(&self) -> impl DoubleEndedIterator<Item = Tier> + use<> {
         let present = Tier::ALL.map(|tier| (self.capacity(tier) > 0).then_some(tier));
         present.into_iter().flatten()
     }
 
-    /// Stamps for a chain that is used now. They fall, so that its tail leaves before its head.
-    pub(super) fn stamps(&mut self, keys: usize) -> impl Iterator<Item = u64> + use<> {
-        let before = self.clock;
-        self.clock += keys as u64;
-        (before + 1..=self.clock).rev()
+    /// Adds a claim to an entry that has one, without counting as a use.
+    pub(super) fn claim_again(&mut self, id: Id) {
+        self.entries[id].claims += 1;
     }
 
-    /// Keeps the key's block, present or to come, from being evicted.
-    pub(super) fn claim(&mut self, digest: &Digest, stamp: u64) -> Entry {
-        self.update(digest, |entry| {
-            (entry.claims, entry.stamp) = (entry.claims + 1, entry.stamp.max(stamp));
-        })
+    pub(super) fn release(&mut self, id: Id) {
+        self.update(id, |entry| entry.claims -= 1);
     }
 
-    /// Notes that a claimed key follows `parent` in its chain.
-    pub(super) fn link(&mut self, parent: &Digest, digest: &Digest) {
-        self.entries.get_mut(digest).into_iter().for_each(|entry| entry.parent = Some(*parent));
+    pub(super) fn set_loading(&mut self, id: Id, loading: bool) {
+        self.entries[id].loading = loading;
     }
 
-    /// Keeps the keys before `first` newer than it, although the request left them out.
-    pub(super) fn use_ancestors(&mut self, first: &Digest) {
-        let (before, mut next) = (self.clock, self.entry(first).parent);
-        // Keys are opaque, so requests can link them in a circle.
-        while let Some(digest) = next.filter(|digest| self.entry(digest).stamp <= before) {
-            self.clock += 1;
-            let stamp = self.clock;
-            next = self.update(&digest, |entry| entry.stamp = stamp).parent;
-        }
+    pub(super) fn begin_move(&mut self, id: Id) {
+        self.entries[id].busy = true;
     }
 
-    pub(super) fn release(&mut self, digest: &Digest) {
-        self.update(digest, |entry| entry.claims -= 1);
-    }
-
-    pub(super) fn set_busy(&mut self, digest: &Digest, busy: bool) {
-        self.entries.get_mut(digest).into_iter().for_each(|entry| entry.busy = busy);
+    /// The block's bytes are where the index says.
+    pub(super) fn end_move(&mut self, id: Id) {
+        self.entries[id].busy = false;
+        self.queue_for_disk(id);
+        self.remove_if_unused(id);
     }
 
     /// Gives a block a copy in a slot that [`make_room`](Self::make_room) returned.
-    pub(super) fn place(&mut self, digest: &Digest, tokens: u32, location: Location) {
-        self.update(digest, |entry| {
-            (entry.slots[location.tier as usize], entry.tokens) = (Some(location.slot), tokens);
+    pub(super) fn place(&mut self, id: Id, tokens: u32, location: Location) {
+        self.update(id, |entry| {
+            (entry.slots[location.tier as usize], entry.tag.tokens) = (Some(location.slot), tokens);
         });
     }
 
-    /// Drops a block's copy in one tier.
-    pub(super) fn discard(&mut self, digest: &Digest, tier: Tier) {
-        if let Some(location) = self.take_copy(digest, tier) {
+    /// Drops a block's copy in one tier, which has no sound record on disk.
+    pub(super) fn discard(&mut self, id: Id, tier: Tier) {
+        if let Some(location) = self.take_copy(id, tier) {
             self.free(location);
         }
     }
 
-    pub(super) fn forget(&mut self, digest: &Digest) {
-        self.entry(digest).copies().for_each(|copy| self.discard(digest, copy.tier));
+    /// Drops every copy of a block.
+    pub(super) fn forget(&mut self, id: Id) {
+        let entry = &self.entries[id];
+        if let Some(Location { slot, .. }) = entry.copy_in(Tier::Disk) {
+            self.backlog.erase(slot, Tag { stamp: self.clock, ..entry.tag.clone() });
+        }
+        entry.copies().for_each(|copy| self.discard(id, copy.tier));
+    }
+
+    /// Makes a key unknown, even if it is in use. Returns its record on disk, for erasing, and
+    /// whether it was stored.
+    pub(super) fn hide(&mut self, digest: &Digest) -> (Option<RecordChange>, bool) {
+        let Some(id) = self.ids.remove(digest) else { return (None, false) };
+        let entry = &self.entries[id];
+        let tag = Tag { stamp: self.clock, ..entry.tag.clone() };
+        let erasure = entry.copy_in(Tier::Disk).map(|it| RecordChange::Erase(it.slot, tag));
+        let was_stored = entry.is_stored();
+        self.update(id, |entry| entry.hidden = true);
+        (erasure, was_stored)
+    }
+
+    /// The pieces of the checkpoints at the ends of these blocks. It looks at every entry.
+    pub(super) fn pieces_after(&self, blocks: &HashSet<Digest>) -> Vec<Digest> {
+        let pieces = self.ids.values().map(|&id| &self.entries[id].tag);
+        let pieces = pieces.filter(|tag| tag.label.kind != Kind::Block);
+        let next: HashMap<_, _> = pieces.clone().map(|it| (it.label.parent, it.digest)).collect();
+        let first = pieces.filter(|tag| tag.label.parent.is_some_and(|it| blocks.contains(&it)));
+        let rest = |tag: &Tag| successors(Some(tag.digest), |it| next.get(&Some(*it)).copied());
+        first.flat_map(|tag| rest(tag).take(self.ids.len())).collect()
+    }
+
+    /// Hides every block, and begins an epoch in which their records on disk do not count.
+    pub(super) fn clear(&mut self, epoch: u64) {
+        self.epoch = epoch;
+        self.events.push(Some(StoreChange::Cleared));
+        self.backlog.clear();
+        for slots in &mut self.tier_slots {
+            (slots.homes, slots.spares, slots.pieces) = Default::default();
+        }
+        for id in std::mem::take(&mut self.ids).into_values() {
+            self.entries[id].hidden = true;
+            self.remove_if_unused(id);
+        }
     }
 
     /// Returns a slot that no block uses to its tier's free list.
@@ -201,80 +203,33 @@ impl Index {
         self.tier_slots[location.tier as usize].free.push(location.slot);
     }
 
-    /// Frees a slot of `tier`. Each full tier from there down passes its oldest block to the next.
-    /// If all are full, the oldest of those blocks is deleted, wherever it is, so that a chain's
-    /// head never goes before its tail.
-    pub(super) fn make_room(&mut self, tier: Tier) -> Result<Room, NoRoom> {
-        if self.capacity(tier) == 0 {
-            return Err(NoRoom::Full);
-        }
-        let (mut leaving, mut free) = (Vec::new(), None);
-        for here in self.tiers().filter(|&here| here >= tier) {
-            let slots = &self.tier_slots[here as usize];
-            if self.occupancy(here) < slots.capacity {
-                free = Some(here);
-                break;
-            }
-            let spare = slots.spares.first_key_value();
-            match spare.or(slots.homes.first_key_value()) {
-                Some((_, &digest)) => {
-                    let entry = self.entry(&digest);
-                    if entry.busy {
-                        return Err(NoRoom::Busy);
-                    }
-                    // A block with another copy costs nothing to drop, so it counts as the oldest.
-                    let is_last_copy = entry.copies().count() == 1;
-                    leaving.push((here, digest, is_last_copy.then_some(entry.stamp)));
-                    if !is_last_copy {
-                        break;
-                    }
-                }
-                None if here == tier => return Err(NoRoom::Full),
-                None => {}
-            }
-        }
-        let mut dropped_from = Vec::new();
-        let mut location = match free {
-            Some(tier) => self.take_free(tier),
-            None => {
-                let oldest =
-                    (0..leaving.len()).min_by_key(|&at| leaving[at].2).ok_or(NoRoom::Full)?;
-                let (last, digest, deleted) = leaving[oldest];
-                leaving.truncate(oldest);
-                let home = self.entry(&digest).copies().next().map(|home| home.tier);
-                dropped_from.extend(home.filter(|&home| home == last));
-                let location = self.take_copy(&digest, last).ok_or(NoRoom::Full)?;
-                dropped_from.extend(self.delete_older(deleted.unwrap_or(0), tier));
-                location
-            }
-        };
-        let mut demotions = Vec::new();
-        for (tier, digest, _) in leaving.into_iter().rev() {
-            let mut from = location;
-            let Entry { tokens, stamp, .. } = self.update(&digest, |entry| {
-                from =
-                    Location { tier, slot: entry.slots[tier as usize].take().unwrap_or_default() };
-                (entry.slots[location.tier as usize], entry.busy) = (Some(location.slot), true);
-            });
-            let to = std::mem::replace(&mut location, from);
-            demotions.push(Move { tag: Tag { digest, tokens, stamp }, from, to });
-        }
-        Ok(Room { location, demotions, dropped_from })
+    /// A `Stored` for each copy of each block, after that of the block before it.
+    pub(super) fn snapshot(&self) -> Vec<StoreChange> {
+        let entries = self.tails_first().into_iter().rev().map(|id| &self.entries[id]);
+        let entries = entries.filter(|entry| entry.tag.label.kind != Kind::Piece);
+        let stored = |entry| Entry::copies(entry).map(move |it| self.describe(entry, it.tier));
+        entries.flat_map(stored).map(StoreChange::Stored).collect()
     }
 
-    /// Deletes what is older than `stamp` in the tiers faster than `tier`, and returns its homes.
-    /// That makes no room in `tier`, but the tail of a block that was just deleted may be there.
-    fn delete_older(&mut self, stamp: u64, tier: Tier) -> Vec<Tier> {
-        let mut homes = Vec::new();
-        for faster in self.tiers().filter(|&faster| faster < tier) {
-            let older =
-                self.tier_slots[faster as usize].homes.range(..(stamp, 0)).map(|(_, &it)| it);
-            for digest in older.filter(|it| !self.entry(it).busy).collect::<Vec<_>>() {
-                self.forget(&digest);
-                homes.push(faster);
-            }
+    fn describe(&self, Entry { tag, .. }: &Entry, tier: Tier) -> TierEntry {
+        let parent = tag.label.parent.filter(|_| tag.label.kind == Kind::Block);
+        let parent = parent.and_then(|it| self.ids.get(&it)).map(|&id| &self.entries[id].tag);
+        TierEntry::new(tier, tag, parent)
+    }
+
+    fn announce(&mut self, id: Id, tier: Tier, is_there: bool) {
+        let entry = &self.entries[id];
+        if entry.tag.label.kind != Kind::Piece {
+            let change = if is_there { StoreChange::Stored } else { StoreChange::Removed };
+            self.events.push(self.events.has_readers().then(|| change(self.describe(entry, tier))));
         }
-        homes
+    }
+
+    fn insert(&mut self, tag: Tag) -> Id {
+        let digest = tag.digest;
+        let id = self.entries.insert(Entry { tag, ..Entry::default() });
+        self.ids.insert(digest, id);
+        id
     }
 
     fn take_free(&mut self, tier: Tier) -> Location {
@@ -286,32 +241,61 @@ impl Index {
         Location { tier, slot }
     }
 
-    fn take_copy(&mut self, digest: &Digest, tier: Tier) -> Option<Location> {
-        let mut slot = None;
-        self.update(digest, |entry| slot = entry.slots[tier as usize].take());
-        slot.map(|slot| Location { tier, slot })
+    fn take_copy(&mut self, id: Id, tier: Tier) -> Option<Location> {
+        let copy = self.entries.get(id)?.copy_in(tier)?;
+        self.update(id, |entry| entry.slots[tier as usize] = None);
+        Some(copy)
     }
 
-    /// Changes an entry, and keeps the tiers' eviction lists in step. Returns the changed entry.
-    fn update(&mut self, digest: &Digest, change: impl FnOnce(&mut Entry)) -> Entry {
-        let mut found = match self.entries.entry(*digest) {
-            MapEntry::Occupied(found) => found,
-            MapEntry::Vacant(vacant) => vacant.insert_entry(Entry::default()),
-        };
-        let mut set_listed = |entry: &Entry, listed: bool| {
-            for (rank, copy) in entry.copies().enumerate().filter(|_| entry.claims == 0) {
-                let slots = &mut self.tier_slots[copy.tier as usize];
-                let list = if rank == 0 { &mut slots.homes } else { &mut slots.spares };
-                match listed {
-                    true => list.insert((entry.stamp, copy.slot), *digest),
-                    false => list.remove(&(entry.stamp, copy.slot)),
-                };
+    /// Changes an entry, and keeps the eviction lists, the counts and the events in step.
+    fn update(&mut self, id: Id, change: impl FnOnce(&mut Entry)) {
+        let visible = |entry: &Entry| entry.slots.map(|slot| slot.is_some() && !entry.hidden);
+        let before = visible(&self.entries[id]);
+        self.set_listed(id, false);
+        change(&mut self.entries[id]);
+        self.set_listed(id, true);
+        let (after, kind) = (visible(&self.entries[id]), self.entries[id].tag.label.kind);
+        // A block that moves is never reported as absent.
+        for is_there in [true, false].into_iter().filter(|_| before != after) {
+            for tier in Tier::ALL {
+                if [before, after].map(|it| it[tier as usize]) == [!is_there, is_there] {
+                    let pieces = &mut self.tier_slots[tier as usize].pieces;
+                    let count = u32::from(kind != Kind::Block);
+                    *pieces = if is_there { *pieces + count } else { *pieces - count };
+                    self.announce(id, tier, is_there);
+                }
             }
-        };
-        let entry = found.get_mut();
-        set_listed(entry, false);
-        change(entry);
-        set_listed(entry, true);
-        if entry.claims == 0 && entry.slots == [None; 3] { found.remove() } else { *entry }
+        }
+        self.remove_if_unused(id);
+    }
+
+    fn set_listed(&mut self, id: Id, listed: bool) {
+        let entry = &self.entries[id];
+        let (is_claimed, stamp) = (entry.claims > 0, entry.tag.stamp);
+        for (rank, Location { tier, slot }) in entry.copies().enumerate().filter(|_| !entry.hidden)
+        {
+            let TierSlots { homes, spares, .. } = &mut self.tier_slots[tier as usize];
+            // A session may be sending from a claimed spare in memory, but never from one on disk.
+            match (rank, is_claimed, listed) {
+                (0, false, true) => homes.insert((stamp, slot), id),
+                (0, false, false) => homes.remove(&(stamp, slot)),
+                (0, ..) => None,
+                _ if is_claimed && tier != Tier::Disk => None,
+                (.., true) => spares.insert((is_claimed, stamp, slot), id),
+                (.., false) => spares.remove(&(is_claimed, stamp, slot)),
+            };
+        }
+    }
+
+    fn remove_if_unused(&mut self, id: Id) {
+        let entry = &self.entries[id];
+        if entry.claims > 0 || entry.is_moving() || (entry.is_stored() && !entry.hidden) {
+            return;
+        }
+        let entry = self.entries.remove(id);
+        entry.copies().for_each(|copy| self.free(copy));
+        if !entry.hidden {
+            self.ids.remove(&entry.tag.digest);
+        }
     }
 }

@@ -1,0 +1,50 @@
+//! Brings the disk tier up to date with the index: its records, and at a shutdown its blocks too.
+
+use std::io;
+use std::sync::PoisonError;
+use std::time::{Duration, Instant};
+
+use super::Store;
+use super::disk::Disk;
+use super::index::RecordChange;
+use super::state::State;
+
+/// Even a shutdown with no time left takes up to this long to save the order of use.
+const RECORDS_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Store {
+    /// Copies the blocks that are only in memory to the disk, for at most `time`, and saves the order
+    /// of use. Call it when no session is left, and then close the store.
+    pub(crate) fn write_down(&self, time: Duration) {
+        let (mut state, now) = (self.lock(), Instant::now());
+        if state.media.as_ref().is_none_or(|media| media.disk.is_none()) {
+            return;
+        }
+        state.index.begin_write_down();
+        state.upkeep.closing_until = Some(now + time);
+        self.work.notify_all();
+        let has_more = |state: &mut State| {
+            let may_write = state.index.may_write_behind() && now.elapsed() < time;
+            may_write || state.index.has_record_changes() || state.upkeep.chores_out > 0
+        };
+        drop(self.left.wait_timeout_while(state, time + RECORDS_TIMEOUT, has_more));
+    }
+
+    /// Makes `changes`, every erasure that is due, and up to `most` other changes that are.
+    pub(super) fn change_records(
+        &self,
+        disk: &Disk,
+        mut changes: Vec<RecordChange>,
+        most: usize,
+    ) -> io::Result<()> {
+        // Whoever returns from here knows that no erasure is left in another thread's hands.
+        let _only_one = self.changing_records.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.lock();
+        changes.append(&mut state.index.take_record_changes(most));
+        if most > 0 {
+            state.upkeep.records_written(changes.len() >= most);
+        }
+        drop(state);
+        changes.iter().try_for_each(|change| disk.change_record(change))
+    }
+}
