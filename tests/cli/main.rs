@@ -1,6 +1,8 @@
 //! The command line, as scripts use it.
 
 mod command;
+#[path = "../engine/directory_server.rs"]
+mod directory_server;
 #[expect(dead_code, reason = "only the engine's tests put two hosts on one kernel")]
 #[path = "../engine/hosts.rs"]
 mod hosts;
@@ -19,5 +21,6 @@ mod group;
 mod launch;
 mod plan;
 mod replay;
+mod replay_cluster;
 mod run;
 mod trace;

@@ -20,13 +20,13 @@ fn small_counts() -> Value {
     })
 }
 
-fn lines(chains: &[impl AsRef<[u32]>]) -> String {
+pub(crate) fn lines(chains: &[impl AsRef<[u32]>]) -> String {
     let line = |(time, ids): (usize, &[u32])| json!({"timestamp": time, "hash_ids": ids});
     chains.iter().map(AsRef::as_ref).enumerate().map(|it| format!("{}\n", line(it))).collect()
 }
 
 /// Sixty prompts, each of which goes on from a part of an earlier one.
-fn conversations() -> Vec<Vec<u32>> {
+pub(crate) fn conversations() -> Vec<Vec<u32>> {
     let (mut random, mut fresh, mut chains) = (fastrand::Rng::with_seed(6), 1.., vec![vec![0]]);
     while chains.len() < 60 {
         let mut chain = chains[random.usize(..chains.len())].clone();
@@ -38,7 +38,7 @@ fn conversations() -> Vec<Vec<u32>> {
 }
 
 /// What a cache that forgets nothing would count.
-fn unlimited(chains: &[Vec<u32>]) -> Value {
+pub(crate) fn unlimited(chains: &[Vec<u32>]) -> Value {
     let (mut seen, mut hits, mut whole) = (HashSet::<u32>::new(), 0, 0);
     for chain in chains {
         let found = chain.iter().take_while(|id| seen.contains(id)).count();
@@ -51,18 +51,18 @@ fn unlimited(chains: &[Vec<u32>]) -> Value {
     })
 }
 
-fn replay(trace: impl AsRef<[u8]>, flags: &str) -> Finished {
+pub(crate) fn replay(trace: impl AsRef<[u8]>, flags: &str) -> Finished {
     replay_in(tempfile::tempdir().unwrap().path(), trace, flags)
 }
 
 /// `folder` is the current and the temporary folder too.
-fn replay_in(folder: &Path, trace: impl AsRef<[u8]>, flags: &str) -> Finished {
+pub(crate) fn replay_in(folder: &Path, trace: impl AsRef<[u8]>, flags: &str) -> Finished {
     fs::write(folder.join("trace.jsonl"), trace).unwrap();
     let mut command = kvferry(&format!("replay trace.jsonl {flags}"));
     finish(command.current_dir(folder).env("TMPDIR", folder))
 }
 
-fn number(report: &Value, pointer: &str) -> u64 {
+pub(crate) fn number(report: &Value, pointer: &str) -> u64 {
     report.pointer(pointer).and_then(Value::as_u64).expect(pointer)
 }
 
@@ -88,13 +88,14 @@ fn a_small_host_tier_spills_to_a_temporary_disk_and_loses_no_hit() {
     let flags = "--json --host-bytes 256KiB --disk-bytes 1.5g";
     let report =
         replay_in(folder.path(), lines(&chains), flags).assert_json(0, &unlimited(&chains));
-    let [deposit, delivery, promotion, demotion] = ["deposit", "delivery", "promotion", "demotion"]
-        .map(|path| number(&report, &format!("/paths/{path}/bytes")));
-    assert!(promotion > 0 && demotion > 0, "{report}");
-    assert_eq!(number(&report, "/tiers/disk/bytes_written"), demotion);
+    let [deposit, delivery, promotion, demotion, written_behind] =
+        ["deposit", "delivery", "promotion", "demotion", "write_behind"]
+            .map(|path| number(&report, &format!("/paths/{path}/bytes")));
+    assert!(promotion > 0 && demotion + written_behind > 0, "{report}");
+    assert_eq!(number(&report, "/tiers/disk/bytes_written"), demotion + written_behind);
     assert_eq!(number(&report, "/tiers/disk/bytes_read"), promotion);
     assert_eq!(number(&report, "/tiers/host/bytes_written"), deposit + promotion);
-    assert_eq!(number(&report, "/tiers/host/bytes_read"), delivery + demotion);
+    assert_eq!(number(&report, "/tiers/host/bytes_read"), delivery + demotion + written_behind);
     assert_eq!(folder.path().read_dir().unwrap().count(), 1, "only the trace is left");
 }
 

@@ -130,7 +130,12 @@ impl EngineOptions {
     }
 
     pub(crate) fn config(&self, model: &Model, shard: Shard, group: &Group) -> Config {
-        let config = Config::new(model.clone()).shard(shard).group(group).checksums(self.checksums);
+        self.config_alone(model, shard).group(group)
+    }
+
+    /// For a process that is no group's rank.
+    pub(crate) fn config_alone(&self, model: &Model, shard: Shard) -> Config {
+        let config = Config::new(model.clone()).shard(shard).checksums(self.checksums);
         let config = match self.progress {
             ProgressChoice::Thread => config,
             ProgressChoice::Caller => config.progress(Progress::Caller),
@@ -180,14 +185,23 @@ impl EngineOptions {
         if self.capture.is_some() && self.is_untraced() {
             notes::add("--capture writes nothing at trace level off; add --trace-level low".into());
         }
-        let started = Engine::start(config).map_err(Failure::from);
-        let started = started.and_then(|engine| Ok((self.pool(&engine, spec)?, engine)));
-        let own = started.as_ref().map(|(_, engine)| engine.address()).map_err(Clone::clone);
+        let started = self.start_alone(config, spec);
+        let own = started.as_ref().map(|(engine, _)| engine.address()).map_err(Clone::clone);
         let addresses = group.all_gather(&own)?.into_iter().collect();
         notes::gather(group)?;
         let addresses = fail_together(group, addresses, is_reporter)?;
-        let (pool, engine) = started?;
+        let (engine, pool) = started?;
         Ok((engine, pool, addresses))
+    }
+
+    pub(crate) fn start_alone(
+        &self,
+        config: Config,
+        spec: &PoolSpec,
+    ) -> Result<(Engine, Pool), Failure> {
+        let engine = Engine::start(config)?;
+        let pool = self.pool(&engine, spec)?;
+        Ok((engine, pool))
     }
 
     fn is_untraced(&self) -> bool {

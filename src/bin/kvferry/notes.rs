@@ -54,10 +54,14 @@ pub(crate) fn gather(group: &mut Group) -> Result<(), Failure> {
 /// Prints the last notes, once every engine has shut down.
 pub(crate) fn finish(group: &mut Group, dropped_telemetry: u64) -> Result<(), Failure> {
     gather(group)?;
-    if dropped_telemetry > 0 {
-        add(format!("a collector or a disk did not take {dropped_telemetry} items of telemetry"));
-    }
+    add_dropped(dropped_telemetry);
     Ok(())
+}
+
+pub(crate) fn add_dropped(telemetry: u64) {
+    if telemetry > 0 {
+        add(format!("a collector or a disk did not take {telemetry} items of telemetry"));
+    }
 }
 
 fn notes() -> MutexGuard<'static, Notes> {

@@ -1,14 +1,29 @@
-//! The decode rank: has each request delivered whole, and checks every byte.
+//! Decode's work on a request: it has all the blocks delivered, and checks every byte.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use kvferry::{Engine, Pool, TransferSet, Transmission};
+use kvferry::{Engine, Outcome, Pool, Transmission};
 
 use super::job::Job;
-use super::schedule::Schedule;
+use super::slots::Admitted;
 use crate::Failure;
-use crate::progress::Progress;
+
+/// The engine learns of a source's exit well within this.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Decode<'a> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) engine: &'a Engine,
+    pub(super) pool: &'a Pool,
+}
+
+/// What became of one request.
+pub(super) struct Delivered {
+    outcome: Outcome,
+    latency: Duration,
+    fault: Option<String>,
+}
 
 #[derive(Default)]
 pub(super) struct Received {
@@ -17,46 +32,41 @@ pub(super) struct Received {
     pub(super) moving_time: Duration,
     /// From each request's arrival to the end of its delivery.
     pub(super) latencies: Vec<Duration>,
-    pub(super) elapsed: Duration,
     /// The first transmission, which shows how the bytes travel.
     pub(super) transmission: Option<Transmission>,
     /// The first place that held a wrong byte.
     pub(super) fault: Option<String>,
 }
 
-pub(super) fn receive(
-    job: &Job<'_>,
-    (engine, pool): (&Engine, &Pool),
-    source: SocketAddr,
-    mut schedule: Schedule<'_>,
-) -> Result<Received, Failure> {
-    let (mut received, mut deliveries) = (Received::default(), TransferSet::new());
-    let mut progress = Progress::new(job.requests.len() as u32, true);
-    while !schedule.is_over() {
-        if let Some(request) = schedule.admit()? {
-            engine.hint(&request.id(), &[source])?;
-            let delivery = engine.deliver(request.id(), request.blocks(pool))?;
-            deliveries.insert(request, delivery);
-        }
-        for (request, outcome) in schedule.wait(&mut deliveries) {
-            request.check("delivery", &outcome, |_| false)?;
-            // The engine's own stamp leaves out the time spent verifying other requests.
-            let ended = outcome.started + outcome.duration;
-            received.latencies.push(ended.saturating_duration_since(request.arrival));
-            received.blocks += u64::from(outcome.committed_blocks);
-            received.bytes += outcome.bytes;
-            received.moving_time += outcome.moving_time;
-            received.transmission =
-                received.transmission.or(outcome.transmissions.into_iter().next());
-
-            let check = |(slot, key)| job.find_fault(pool, slot, key).transpose();
-            let fault = request.placed_keys().find_map(check).transpose()?;
-            let fault = fault.map(|fault| format!("the request on line {}: {fault}", request.id()));
-            received.fault = received.fault.or(fault);
-            schedule.release(request)?;
-            progress.reach(received.latencies.len() as u32);
-        }
+impl Decode<'_> {
+    /// After a failure, the slots are free again unless the source has stalled.
+    pub(super) fn receive(
+        &self,
+        request: &Admitted<'_>,
+        source: SocketAddr,
+    ) -> Result<Delivered, Failure> {
+        let Self { job, engine, pool } = *self;
+        engine.hint(&request.id(), &[source])?;
+        let transfer = engine.deliver(request.id(), request.first_blocks(pool, request.len()))?;
+        let (release, outcome) = (transfer.release(), transfer.wait());
+        request
+            .check("delivery", &outcome, |_| false)
+            .inspect_err(|_| _ = release.wait_timeout(RELEASE_TIMEOUT))?;
+        let latency =
+            (outcome.started + outcome.duration).saturating_duration_since(request.arrival);
+        let check = |(slot, key)| job.find_fault(pool, slot, key).transpose();
+        let fault = request.describe(request.placed_keys().find_map(check).transpose()?);
+        Ok(Delivered { outcome, latency, fault })
     }
-    progress.finish();
-    Ok(Received { elapsed: schedule.elapsed(), ..received })
+}
+
+impl Received {
+    pub(super) fn add(&mut self, Delivered { outcome, latency, fault }: Delivered) {
+        self.latencies.push(latency);
+        self.blocks += u64::from(outcome.committed_blocks);
+        self.bytes += outcome.bytes;
+        self.moving_time += outcome.moving_time;
+        self.transmission = self.transmission.take().or(outcome.transmissions.into_iter().next());
+        self.fault = self.fault.take().or(fault);
+    }
 }

@@ -1,21 +1,29 @@
-//! What both ranks of a replay know: the requests, the sizes, and what each block holds.
+//! What every process of a replay know: the requests, the sizes, and what each block holds.
 
 use std::collections::HashSet;
-use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fs};
 
 use kvferry::{
-    Component, Error, Model, Parallelism, Pool, PoolSpec, Retention, Shard, StoreConfig,
+    Component, DirectoryConfig, Error, Model, Parallelism, Pool, PoolSpec, Retention, Shard,
+    StoreConfig,
 };
 
-use super::Args;
+use tempfile::TempDir;
+
+use super::block::{BLOCK_TOKENS, contents};
 use super::line::Key;
 use super::requests::{self, TracedRequest};
+use super::{Args, state};
 use crate::{Failure, cache};
 
-/// The tokens that one hash id stands for.
-const BLOCK_TOKENS: u32 = 512;
+/// Names the temporary folder that the launching process made, and removes however the ranks end.
+pub(super) const SCRATCH_VARIABLE: &str = "KVFERRY_REPLAY_SCRATCH";
+/// Requests under way at once in an open loop. Later ones queue, and their latency shows it.
+const MAX_IN_FLIGHT: u64 = 256;
+/// Keeps a replay's made-up blocks apart from those of real servers.
+const TENANT: &str = "kvferry replay";
 /// The size of each pool in an open loop, unless the longest request needs more.
 const OPEN_LOOP_POOL_BYTES: u64 = 256 << 20;
 /// A request may wait for a whole pool to be made, stored and sent at this pace.
@@ -33,6 +41,9 @@ pub(super) struct Job<'a> {
     pub(super) block_bytes: u64,
     /// The slots in each rank's pool.
     pub(super) slots: u32,
+    pub(super) most_in_flight: u32,
+    /// The most that a checkpoint takes in a tier.
+    checkpoint_bytes: u64,
 }
 
 impl<'a> Job<'a> {
@@ -47,16 +58,58 @@ impl<'a> Job<'a> {
         let block_bytes = StoreConfig::new(BLOCK_TOKENS).block_bytes(&model, &shard)?;
         check_tiers(args, block_bytes)?;
 
-        let requests = requests::read(&args.trace, args.requests, args.speed).map_err(|error| {
-            Failure::Input(format!("cannot replay {}: {error}", args.trace.display()))
-        })?;
+        let requests = requests::read(&args.trace, (args.skip, args.requests), args.speed)
+            .map_err(|error| {
+                Failure::Input(format!("cannot replay {}: {error}", args.trace.display()))
+            })?;
         let keys = || requests.iter().flat_map(|request| &request.keys);
         let (blocks, distinct_blocks) =
             (keys().count() as u64, keys().collect::<HashSet<_>>().len() as u64);
         let longest = requests.iter().map(|request| request.keys.len() as u64).fold(1, u64::max);
         let overlapping = args.speed.map_or(0, |_| blocks.min(OPEN_LOOP_POOL_BYTES / block_bytes));
         let slots = longest.max(overlapping) as u32;
-        Ok(Self { args, model, shard, requests, blocks, distinct_blocks, block_bytes, slots })
+        let tokens = longest as u32 * BLOCK_TOKENS;
+        let checkpoint_bytes =
+            StoreConfig::new(BLOCK_TOKENS).checkpoint_bytes(&model, &shard, tokens)?;
+        let states = (OPEN_LOOP_POOL_BYTES / checkpoint_bytes.max(1)).clamp(1, MAX_IN_FLIGHT);
+        let most_in_flight = args.speed.map_or(1, |_| states as u32);
+        if let Some(late) = args.restart_after.iter().find(|&&it| it >= requests.len() as u64) {
+            return Err(Failure::Input(format!(
+                "--restart-after {late} leaves none of the {} requests; give a smaller number",
+                requests.len()
+            )));
+        }
+        Ok(Self {
+            args,
+            model,
+            shard,
+            requests,
+            blocks,
+            distinct_blocks,
+            block_bytes,
+            slots,
+            most_in_flight,
+            checkpoint_bytes,
+        })
+    }
+
+    pub(super) fn has_state(&self) -> bool {
+        self.checkpoint_bytes > 0
+    }
+
+    /// Whether a prompt of `blocks` stores a checkpoint after its first `end`. A trace's last block
+    /// is often partial, so the next turn of a conversation goes on from the one before.
+    pub(super) fn checkpoints_at(&self, end: u32, blocks: u32) -> bool {
+        end + 1 >= blocks || self.args.checkpoint_every.is_some_and(|it| end.is_multiple_of(it))
+    }
+
+    pub(super) fn directory(&self) -> Option<DirectoryConfig> {
+        self.args.directory.as_ref().map(|url| DirectoryConfig::new(url).tenant(TENANT))
+    }
+
+    /// The folder for the disk tiers, unless another launcher has started this process.
+    pub(super) fn folder(&self) -> Option<PathBuf> {
+        self.args.disk_dir.clone().or_else(|| env::var_os(SCRATCH_VARIABLE).map(Into::into))
     }
 
     pub(super) fn has_store(&self) -> bool {
@@ -67,34 +120,55 @@ impl<'a> Job<'a> {
         self.args.disk_bytes > 0 && self.args.disk_dir.is_none()
     }
 
-    pub(super) fn store(&self, folder: Option<PathBuf>) -> Option<StoreConfig> {
-        let store = StoreConfig::new(BLOCK_TOKENS).host(self.fillable(self.args.host_bytes));
-        let asked = self.args.disk_bytes;
+    /// The store of the prefill process with this number.
+    pub(super) fn store(&self, folder: Option<PathBuf>, prefill: u32) -> Option<StoreConfig> {
+        let (asked, fillable) = (self.args.disk_bytes, self.fillable(prefill));
+        let store = StoreConfig::new(BLOCK_TOKENS).host(self.args.host_bytes.min(fillable));
+        let store = self.args.write_behind.into_iter().fold(store, StoreConfig::write_behind);
         // A folder that is kept may hold other traces' blocks, now or later.
-        let disk_bytes = if self.needs_scratch() { self.fillable(asked) } else { asked };
+        let disk_bytes = if self.needs_scratch() { asked.min(fillable) } else { asked };
         let store = match folder {
+            Some(folder) if self.args.prefills > 1 => {
+                store.disk(folder.join(format!("prefill-{prefill}")), disk_bytes)
+            }
             Some(folder) => store.disk(folder, disk_bytes),
             None => store,
         };
         self.has_store().then_some(store)
     }
 
-    /// Limits a tier's size to what the trace can fill, since a tier allocates all of its space at
-    /// the start.
-    fn fillable(&self, asked: u64) -> u64 {
-        asked.min(self.distinct_blocks.max(1).saturating_mul(self.block_bytes))
+    /// What a process's share of the trace can fill, since a tier allocates all of its space at the
+    /// start.
+    fn fillable(&self, prefill: u32) -> u64 {
+        let share =
+            self.requests.iter().skip(prefill as usize).step_by(self.args.prefills as usize);
+        let blocks =
+            share.clone().flat_map(|request| &request.keys).collect::<HashSet<_>>().len() as u64;
+        // One more may be stored where a prompt parts from an earlier one.
+        let checkpoints = share.map(|it| it.keys.len() as u32).map(|blocks| {
+            1 + (1..=blocks).filter(|&end| self.checkpoints_at(end, blocks)).count() as u64
+        });
+        let checkpoints =
+            checkpoints.sum::<u64>().min(blocks).saturating_mul(self.checkpoint_bytes);
+        blocks.max(1).saturating_mul(self.block_bytes).saturating_add(checkpoints)
     }
 
-    pub(super) fn pool_spec(&self) -> PoolSpec {
-        let unused = self.model.components().iter().filter(|it| it.retention() != Retention::Paged);
-        let spec = PoolSpec::new(self.slots, BLOCK_TOKENS);
-        unused.fold(spec, |spec, component| spec.component_slots(component.name(), 1))
+    /// Only prefill touches windows and state.
+    pub(super) fn pool_spec(&self, is_prefill: bool) -> PoolSpec {
+        let sets = if is_prefill { self.most_in_flight } else { 1 };
+        state::with_slots(PoolSpec::new(self.slots, BLOCK_TOKENS), &self.model, sets)
     }
 
-    /// What the two ranks take together.
+    /// What all the processes take together.
     pub(super) fn memory_bytes(&self) -> Result<u64, Error> {
-        let pools = self.pool_spec().bytes(&self.model, &self.shard)?.saturating_mul(2);
-        Ok(pools.saturating_add(self.fillable(self.args.host_bytes)))
+        let pool = |is_prefill| self.pool_spec(is_prefill).bytes(&self.model, &self.shard);
+        let (for_prefill, for_decode) = (pool(true)?, pool(false)?);
+        let hosts = (0..self.args.prefills).map(|it| self.args.host_bytes.min(self.fillable(it)));
+        Ok(hosts.fold(for_decode, |sum, host| sum.saturating_add(host).saturating_add(for_prefill)))
+    }
+
+    pub(super) fn write_down_time(&self) -> Duration {
+        Duration::from_secs(60 + self.args.host_bytes / SLOWEST_BYTES_PER_SECOND)
     }
 
     pub(super) fn timeout(&self) -> Duration {
@@ -135,15 +209,19 @@ impl<'a> Job<'a> {
     }
 }
 
-fn contents(key: &Key) -> impl Fn(u32) -> Option<u64> + use<> {
-    let of_key = cache::hash(key.map(u64::from));
-    move |row| Some(cache::hash([of_key, row.into()]))
+pub(super) fn make_scratch() -> Result<TempDir, Failure> {
+    TempDir::with_prefix("kvferry-replay-").map_err(|error| {
+        Failure::Input(format!("cannot make a folder for the disk tier: {error}; give --disk-dir"))
+    })
 }
 
 fn check_tiers(args: &Args, block_bytes: u64) -> Result<(), Failure> {
     if args.disk_dir.is_some() && args.disk_bytes == 0 {
         let reason = "--disk-dir needs a size; add one, as in --disk-bytes 8GiB";
         return Err(Failure::Input(reason.into()));
+    }
+    if args.directory.is_some() && args.host_bytes == 0 && args.disk_bytes == 0 {
+        return Err(Failure::Input("--directory needs a store; give --host-bytes a size".into()));
     }
     for (flag, bytes) in [("--host-bytes", args.host_bytes), ("--disk-bytes", args.disk_bytes)] {
         if (1..block_bytes).contains(&bytes) {

@@ -1,34 +1,32 @@
-//! `kvferry replay`: a request trace, played through a prefill rank with a store and a decode rank.
+//! `kvferry replay`: a request trace, played through prefill processes with stores and one for decode.
 
+mod block;
+mod cluster;
 mod decode;
 mod job;
 mod line;
+mod pair;
 mod prefill;
 mod report;
 mod requests;
 mod schedule;
+mod slots;
+mod state;
 mod table;
+mod totals;
 
 use std::env;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::value_parser;
+use clap::{ValueEnum, value_parser};
 use kvferry::{Dtype, Group};
-use tempfile::TempDir;
 
-use crate::engine_options::{EngineOptions, fail_together, is_a_rank};
-use crate::failure::print;
+use crate::Failure;
+use crate::engine_options::{EngineOptions, is_a_rank};
 use crate::launch::Ranks;
 use crate::memory::check_memory;
-use crate::{Failure, notes};
-use job::Job;
-use report::{DecodeReport, PrefillReport, Report};
-use schedule::Schedule;
-
-const PREFILL: u32 = 0;
-/// Names the temporary folder that the launching process made, and removes however the ranks end.
-const SCRATCH_VARIABLE: &str = "KVFERRY_REPLAY_SCRATCH";
+use cluster::ROLE_VARIABLE;
+use job::{Job, SCRATCH_VARIABLE, make_scratch};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -37,7 +35,9 @@ tokens, and `timestamp` is in milliseconds. Sizes look like 8GiB, 500MB, 1.5g or
 
 Examples:
   kvferry replay conversation_trace.jsonl --requests 1000
-  kvferry replay conversation_trace.jsonl --host-bytes 256MiB --disk-bytes 4GiB --speed 100 --json")]
+  kvferry replay conversation_trace.jsonl --host-bytes 256MiB --disk-bytes 4GiB --speed 100 --json
+  kvferry replay conversation_trace.jsonl --prefills 4 --directory redis://127.0.0.1
+  kvferry replay conversation_trace.jsonl --disk-bytes 4GiB --restart-after 6000 --restart-by kill")]
 pub(crate) struct Args {
     /// The trace's file
     trace: PathBuf,
@@ -47,18 +47,39 @@ pub(crate) struct Args {
     /// The type of K and V, if not the model's own: fp32, fp16, bf16, fp8, fp8_e5m2 or int8
     #[arg(long, value_name = "DTYPE")]
     kv_dtype: Option<Dtype>,
-    /// Play only the first N requests
+    /// Leave out the first N requests
+    #[arg(long, value_name = "N", default_value = "0")]
+    skip: u64,
+    /// Play only N requests
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     requests: Option<u64>,
-    /// The size of the store's host tier, or 0 for none. It takes no more than the trace can fill
+    /// The size of each store's host tier, or 0 for none. It takes no more than the trace can fill
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = size, allow_negative_numbers = true)]
     host_bytes: u64,
-    /// The size of the store's disk tier, or 0 for none
+    /// The size of each store's disk tier, or 0 for none
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = size, allow_negative_numbers = true)]
     disk_bytes: u64,
-    /// Keep the disk tier here; a later replay finds the blocks that were evicted to it [default: a temporary folder]
+    /// Keep the disk tier here; a later replay finds the blocks that fit in it [default: a temporary folder]
     #[arg(long, value_name = "DIR")]
     disk_dir: Option<PathBuf>,
+    /// The most bytes a second that are copied to an idle disk tier, or 0 for none [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, allow_negative_numbers = true)]
+    write_behind: Option<u64>,
+    /// With windows or recurrent state, also store a checkpoint after every N blocks of a prompt
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    checkpoint_every: Option<u32>,
+    /// Deal the requests in turn to this many prefill processes, each with a store
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(1..=64))]
+    prefills: u32,
+    /// The Valkey or Redis server through which those find each other's blocks
+    #[arg(long, value_name = "URL")]
+    directory: Option<String>,
+    /// Once N requests have been played, restart the prefill process that is to serve the next
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    restart_after: Vec<u64>,
+    /// How that process ends
+    #[arg(long, value_enum, default_value = "shutdown", requires = "restart_after")]
+    restart_by: RestartBy,
     /// Let requests arrive at X times the trace's pace [default: one after another]
     #[arg(long, value_name = "X", value_parser = speed, allow_negative_numbers = true)]
     speed: Option<f64>,
@@ -69,65 +90,37 @@ pub(crate) struct Args {
     json: bool,
 }
 
+#[derive(ValueEnum, Clone, Copy)]
+enum RestartBy {
+    /// The store first writes its memory to its disk
+    Shutdown,
+    /// SIGKILL
+    Kill,
+}
+
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     args.engine.check()?;
     let job = Job::new(args)?;
-    if is_a_rank(2)? {
-        return take_part(&job);
+    let is_cluster =
+        args.prefills > 1 || args.directory.is_some() || !args.restart_after.is_empty();
+    match env::var(ROLE_VARIABLE).map(|role| role.parse()) {
+        Ok(Ok(number)) => return cluster::serve_as_prefill(&job, number),
+        Ok(Err(_)) => return cluster::run(&job),
+        Err(_) if is_cluster && Group::launched_size()?.is_some_and(|size| size > 1) => {
+            let reason = "--prefills, --directory and --restart-after start their own processes";
+            return Err(Failure::Input(format!("{reason}; run the command without a launcher")));
+        }
+        Err(_) if !is_cluster && is_a_rank(2)? => return pair::take_part(&job),
+        Err(_) => {}
     }
     let remedy = "lower --host-bytes, which counts too, or use a smaller --model";
     check_memory(job.memory_bytes()?, remedy)?;
     let scratch = job.needs_scratch().then(make_scratch).transpose()?;
-    let variable = scratch.as_ref().and_then(|made| made.path().to_str());
-    let variable = variable.map(|path| (SCRATCH_VARIABLE, path));
-    Ranks::of_this_command(2)?.launch(variable.as_slice())
-}
-
-fn take_part(job: &Job<'_>) -> Result<(), Failure> {
-    let (args, mut group) = (job.args, Group::join()?);
-    let is_prefill = group.rank() == PREFILL;
-    let is_reporter = !is_prefill;
-    let folder = args.disk_dir.clone().or_else(|| env::var_os(SCRATCH_VARIABLE).map(Into::into));
-    // Under another launcher, no temporary folder has been made yet.
-    let scratch = is_prefill && folder.is_none() && job.needs_scratch();
-    let scratch = scratch.then(make_scratch).transpose()?;
-    let folder = folder.or_else(|| scratch.as_ref().map(|made| made.path().into()));
-
-    let config = args.engine.config(&job.model, job.shard.clone(), &group).timeout(job.timeout());
-    let config = match job.store(folder) {
-        Some(store) if is_prefill => config.store(store),
-        _ => config,
-    };
-    let setup = (config, &job.pool_spec());
-    let (engine, pool, addresses) = args.engine.start_together(&mut group, setup, is_reporter)?;
-
-    let schedule = Schedule::start(job, &pool, &mut group)?;
-    let (prefill, decode) = match is_prefill {
-        true => (Some(prefill::serve(job, (&engine, &pool), schedule)?), None),
-        false => {
-            let source = addresses[PREFILL as usize];
-            (None, Some(decode::receive(job, (&engine, &pool), source, schedule)?))
-        }
-    };
-    group.barrier()?;
-    let stats = engine.shutdown(Duration::ZERO);
-    let prefill = prefill.map(|served| PrefillReport::new(served, &stats.store));
-    let decode = decode.map(DecodeReport::new);
-    let (prefill, decode) = (group.broadcast(prefill)?, group.broadcast(decode)?);
-    let dropped_telemetry = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
-    let report = Report { job, prefill, decode, dropped_telemetry };
-
-    notes::finish(&mut group, dropped_telemetry)?;
-    if is_reporter {
-        print(if args.json { report.json().to_string() } else { table::render(&report) })?;
-    }
-    fail_together(&mut group, report.verdict(), is_reporter)
-}
-
-fn make_scratch() -> Result<TempDir, Failure> {
-    TempDir::with_prefix("kvferry-replay-").map_err(|error| {
-        Failure::Input(format!("cannot make a folder for the disk tier: {error}; give --disk-dir"))
-    })
+    let scratch_path = scratch.as_ref().and_then(|made| made.path().to_str());
+    let scratch_variable = scratch_path.map(|path| (SCRATCH_VARIABLE, path));
+    let variables =
+        scratch_variable.into_iter().chain(is_cluster.then_some((ROLE_VARIABLE, "decode")));
+    Ranks::of_this_command(if is_cluster { 1 } else { 2 })?.launch(&Vec::from_iter(variables))
 }
 
 fn size(text: &str) -> Result<u64, String> {

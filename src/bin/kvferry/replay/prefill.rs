@@ -1,93 +1,133 @@
-//! The prefill rank: finds each prompt's prefix in its store, makes the rest, stores and offers it.
+//! Prefill's work on a request: it finds the prefix that is stored, makes the rest, stores and offers it.
 
-use std::rc::Rc;
 use std::time::Duration;
 
-use kvferry::{Cause, Engine, Error, Pool, TransferSet};
+use kvferry::{Cause, Directory, Engine, Outcome, Pool};
+use serde::{Deserialize, Serialize};
 
+use super::block::BLOCK_TOKENS;
 use super::job::Job;
-use super::schedule::{Admitted, Schedule};
+use super::slots::Admitted;
+use super::state::State;
 use crate::Failure;
 
-#[derive(Default)]
+/// What became of one request.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Served {
-    pub(super) hit_blocks: u64,
-    pub(super) fully_cached_requests: u64,
-    pub(super) lookups: Vec<Duration>,
-    pub(super) deposits: Vec<Duration>,
+    /// The prefix that was found, and the part of it that did not have to be computed.
+    pub(super) hit_blocks: u32,
+    pub(super) usable_blocks: u32,
+    pub(super) peer_blocks: u32,
+    pub(super) is_fully_cached: bool,
+    pub(super) checkpoints_stored: u32,
+    pub(super) checkpoints_dropped: u32,
+    pub(super) lookup: Option<Duration>,
+    pub(super) deposit: Option<Duration>,
+    /// The first place in a delivered checkpoint that held a wrong byte.
+    pub(super) fault: Option<String>,
 }
 
-#[derive(Clone, Copy)]
-enum Step {
-    Lookup,
-    Deposit,
-    Offer,
+pub(super) struct Prefill<'a> {
+    pub(super) job: &'a Job<'a>,
+    pub(super) engine: &'a Engine,
+    pub(super) pool: &'a Pool,
+    /// A delivery asks the directory by itself, but one with a state must first know where to end.
+    pub(super) directory: Option<Directory>,
 }
 
-struct Prefill<'a> {
-    job: &'a Job<'a>,
-    engine: &'a Engine,
-    pool: &'a Pool,
-    /// A request keeps its slots until the last of its steps lets go of it.
-    steps: TransferSet<(Step, Rc<Admitted<'a>>)>,
-}
-
-pub(super) fn serve<'a>(
-    job: &'a Job<'a>,
-    (engine, pool): (&'a Engine, &'a Pool),
-    mut schedule: Schedule<'a>,
-) -> Result<Served, Failure> {
-    let mut prefill = Prefill { job, engine, pool, steps: TransferSet::new() };
-    let mut served = Served::default();
-    while !schedule.is_over() {
-        if let Some(request) = schedule.admit()? {
-            prefill.begin(Rc::new(request))?;
+impl Prefill<'_> {
+    pub(super) fn serve(&self, request: &Admitted<'_>) -> Result<Served, Failure> {
+        let Self { job, engine, pool, .. } = *self;
+        let mut served = if job.has_store() { self.restore(request)? } else { Served::default() };
+        for (slot, key) in request.placed_keys().skip(served.usable_blocks as usize) {
+            job.fill(pool, slot, key)?;
         }
-        for ((step, request), outcome) in schedule.wait(&mut prefill.steps) {
-            match step {
-                Step::Lookup => {
-                    request.check("lookup", &outcome, |cause| *cause == Cause::NotFound)?;
-                    let hits = outcome.committed_blocks;
-                    served.hit_blocks += u64::from(hits);
-                    served.fully_cached_requests += u64::from(hits > 0 && outcome.cause.is_none());
-                    served.lookups.push(outcome.duration);
-                    prefill.compute_and_share(&request, hits)?;
-                }
-                Step::Deposit => {
-                    request.check("deposit", &outcome, |cause| *cause == Cause::StoreFull)?;
-                    served.deposits.push(outcome.duration);
-                }
-                Step::Offer => request.check("offer", &outcome, |_| false)?,
-            }
-            if let Some(request) = Rc::into_inner(request) {
-                schedule.release(request)?;
-            }
+        let offer = engine.offer(request.id(), request.first_blocks(pool, request.len()))?;
+        if job.has_store() {
+            self.store(request, &mut served)?;
         }
+        request.check("offer", &offer.wait(), |_| false)?;
+        Ok(served)
     }
-    Ok(served)
-}
 
-impl<'a> Prefill<'a> {
-    fn begin(&mut self, request: Rc<Admitted<'a>>) -> Result<(), Error> {
-        if !self.job.has_store() {
-            return self.compute_and_share(&request, 0);
+    fn restore(&self, request: &Admitted<'_>) -> Result<Served, Failure> {
+        let (found, wanted) =
+            if self.job.has_state() { self.look_up(request)? } else { (0, request.len()) };
+        let (mut blocks, state) =
+            (request.first_blocks(self.pool, wanted), self.state(request, wanted));
+        if let Some(state) = &state {
+            state.poison()?;
+            blocks = state.add_to(blocks);
         }
-        let lookup = self.engine.deliver(request.id(), request.blocks(self.pool))?;
-        self.steps.insert((Step::Lookup, request), lookup);
+        let transfer = self.engine.deliver(request.id(), blocks)?;
+        let (release, outcome) = (transfer.release(), transfer.wait());
+        request
+            .check("lookup", &outcome, |it| matches!(it, Cause::NotFound | Cause::StateMissing))?;
+        if !release.wait_timeout(self.job.timeout()) {
+            return Err(Failure::Transfer(
+                "a prefill process has stalled; let it run, or kill it".into(),
+            ));
+        }
+        let usable_blocks = outcome.usable_tokens / BLOCK_TOKENS;
+        let fault = state.filter(|_| usable_blocks > 0).map(|it| it.find_fault()).transpose()?;
+        let local_blocks =
+            outcome.store().map_or(0, |it| it.delivery.blocks - it.checkpoint_delivery.blocks);
+        Ok(Served {
+            hit_blocks: outcome.committed_blocks.max(found),
+            usable_blocks,
+            peer_blocks: usable_blocks.saturating_sub(local_blocks as u32),
+            is_fully_cached: usable_blocks > 0 && usable_blocks == request.len(),
+            lookup: Some(outcome.duration),
+            fault: request.describe(fault.flatten()),
+            ..Served::default()
+        })
+    }
+
+    /// The longest prefix that is stored anywhere, and the longest that ends at a checkpoint.
+    fn look_up(&self, request: &Admitted<'_>) -> Result<(u32, u32), Failure> {
+        let keys = &request.request.keys;
+        let own = self.engine.lookup(keys, 0..request.len() * BLOCK_TOKENS)?;
+        let holders = self.directory.iter().flat_map(|it| it.lookup(keys).unwrap_or_default());
+        let longest = |(found, usable): (u32, u32), it: kvferry::Holder| {
+            (found.max(it.blocks), usable.max(it.usable_blocks))
+        };
+        Ok(holders.fold((own.blocks, own.usable_tokens / BLOCK_TOKENS), longest))
+    }
+
+    /// The whole chain is deposited, so that the store evicts its tail before its head.
+    fn store(&self, request: &Admitted<'_>, served: &mut Served) -> Result<(), Failure> {
+        let mut time = Duration::ZERO;
+        let mut deposit = |blocks| -> Result<Outcome, Failure> {
+            let outcome = self.engine.deposit(request.id(), blocks)?.wait();
+            time += outcome.duration;
+            request.check("deposit", &outcome, |cause| *cause == Cause::StoreFull).map(|()| outcome)
+        };
+        let is_due =
+            |&end: &u32| self.job.checkpoints_at(end, request.len()) || end == served.hit_blocks;
+        let ends: Vec<_> = (served.usable_blocks + 1..=request.len()).filter(is_due).collect();
+        let states: Vec<_> = ends.into_iter().filter_map(|end| self.state(request, end)).collect();
+        for state in &states {
+            state.fill()?;
+            let blocks = state.add_to(request.first_blocks(self.pool, state.keys.len() as u32));
+            let is_stored = deposit(blocks)?.usable_tokens > 0;
+            served.checkpoints_stored += u32::from(is_stored);
+            served.checkpoints_dropped += u32::from(!is_stored);
+        }
+        if states.is_empty() {
+            deposit(request.first_blocks(self.pool, request.len()))?;
+        }
+        served.deposit = Some(time);
         Ok(())
     }
 
-    fn compute_and_share(&mut self, request: &Rc<Admitted<'a>>, hits: u32) -> Result<(), Error> {
-        for (slot, key) in request.placed_keys().skip(hits as usize) {
-            self.job.fill(self.pool, slot, key)?;
-        }
-        let offer = self.engine.offer(request.id(), request.blocks(self.pool))?;
-        self.steps.insert((Step::Offer, Rc::clone(request)), offer);
-        if self.job.has_store() {
-            // The whole chain is deposited, so that the store evicts its tail before its head.
-            let deposit = self.engine.deposit(request.id(), request.blocks(self.pool))?;
-            self.steps.insert((Step::Deposit, Rc::clone(request)), deposit);
-        }
-        Ok(())
+    /// `None` for a model that has none, and before the first block.
+    fn state<'a>(&'a self, request: &'a Admitted<'_>, blocks: u32) -> Option<State<'a>> {
+        let (model, keys) = (&self.job.model, &request.request.keys[..blocks as usize]);
+        (self.job.has_state() && blocks > 0).then_some(State {
+            model,
+            pool: self.pool,
+            set: request.state_set,
+            keys,
+        })
     }
 }

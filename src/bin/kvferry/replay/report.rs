@@ -2,31 +2,42 @@
 
 use std::time::Duration;
 
-use kvferry::{StoreStats, TierStats, Traffic};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::block::BLOCK_TOKENS;
 use super::decode::Received;
 use super::job::Job;
-use super::prefill::Served;
+use super::totals::{Counts, Moved, PrefillTotals, StoreTotals, TierTotals};
 use crate::Failure;
 
 pub(super) struct Report<'a> {
     pub(super) job: &'a Job<'a>,
     pub(super) prefill: PrefillReport,
     pub(super) decode: DecodeReport,
+    pub(super) restarts: u32,
     pub(super) dropped_telemetry: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct PrefillReport {
-    pub(super) hit_blocks: u64,
-    pub(super) fully_cached_requests: u64,
+    pub(super) counts: Counts,
     /// Fastest first.
     pub(super) tiers: Vec<(String, TierReport)>,
     paths: Vec<(String, Flow)>,
+    pub(super) checkpoints: CheckpointReport,
+    fault: Option<String>,
     lookup: Option<Percentiles>,
     deposit: Option<Percentiles>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct CheckpointReport {
+    pub(super) stored: u64,
+    pub(super) dropped: u64,
+    pub(super) bytes_written: u64,
+    pub(super) bytes_read: u64,
+    pub(super) bytes_held: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -35,7 +46,7 @@ pub(super) struct DecodeReport {
     pub(super) transport: Option<String>,
     pub(super) lane: Option<String>,
     route: Option<String>,
-    pub(super) fault: Option<String>,
+    fault: Option<String>,
     transfer: Flow,
     latency: Option<Percentiles>,
 }
@@ -87,7 +98,7 @@ impl Report<'_> {
     }
 
     pub(super) fn json(&self) -> Value {
-        let Self { job, prefill, decode, dropped_telemetry } = self;
+        let Self { job, prefill, decode, restarts, dropped_telemetry } = self;
         json!({
             "model": job.args.model,
             "transport": decode.transport,
@@ -99,51 +110,68 @@ impl Report<'_> {
             "blocks": job.blocks,
             "distinct_blocks": job.distinct_blocks,
             "block_bytes": job.block_bytes,
-            "hit_blocks": prefill.hit_blocks,
+            "prefills": job.args.prefills,
+            "restarts": restarts,
+            "hit_blocks": prefill.counts.hit_blocks,
+            "peer_blocks": prefill.counts.peer_blocks,
+            "usable_tokens": prefill.usable_tokens(),
+            "checkpoints": prefill.checkpoints,
             "hit_rate": prefill.hit_rate(job),
-            "fully_cached_requests": prefill.fully_cached_requests,
+            "fully_cached_requests": prefill.counts.fully_cached_requests,
             "dropped_telemetry": dropped_telemetry,
-            "verified": decode.fault.is_none(),
+            "verified": self.fault().is_none(),
             "tiers": object(prefill.tiers.iter().map(|(name, tier)| (name.as_str(), tier))),
             "paths": object(self.paths()),
             "latency_ms": object(self.latencies()),
         })
     }
 
+    pub(super) fn fault(&self) -> Option<&String> {
+        self.decode.fault.as_ref().or(self.prefill.fault.as_ref())
+    }
+
     pub(super) fn verdict(&self) -> Result<(), Failure> {
         let failure = |fault| Failure::Transfer(format!("verification failed for {fault}"));
-        self.decode.fault.as_ref().map(failure).map_or(Ok(()), Err)
+        self.fault().map(failure).map_or(Ok(()), Err)
     }
 }
 
 impl PrefillReport {
-    pub(super) fn new(served: Served, store: &StoreStats) -> Self {
-        let paths = [
-            ("deposit", store.deposit),
-            ("delivery", store.delivery),
-            ("promotion", store.promotion),
-            ("demotion", store.demotion),
-        ];
+    pub(super) fn new(job: &Job<'_>, served: PrefillTotals, store: StoreTotals) -> Self {
+        let pieces: u64 = store.tiers.iter().map(|(_, tier)| tier.checkpoint_blocks).sum();
+        let checkpoints = CheckpointReport {
+            stored: served.counts.checkpoints_stored,
+            dropped: served.counts.checkpoints_dropped,
+            bytes_written: store.checkpoint_bytes_written,
+            bytes_read: store.checkpoint_bytes_read,
+            bytes_held: pieces * job.block_bytes,
+        };
+        let paths = StoreTotals::PATHS.into_iter().zip(store.paths);
         Self {
-            hit_blocks: served.hit_blocks,
-            fully_cached_requests: served.fully_cached_requests,
-            tiers: store.tiers().map(|(tier, stats)| (tier.to_string(), stats.into())).collect(),
-            paths: paths.map(|(name, traffic)| (name.into(), traffic.into())).into(),
+            counts: served.counts,
+            tiers: store.tiers.into_iter().map(|(name, tier)| (name, tier.into())).collect(),
+            paths: paths.map(|(name, moved)| (name.into(), moved.into())).collect(),
+            checkpoints,
+            fault: served.fault,
             lookup: Percentiles::of(served.lookups),
             deposit: Percentiles::of(served.deposits),
         }
     }
 
+    pub(super) fn usable_tokens(&self) -> u64 {
+        self.counts.usable_blocks * u64::from(BLOCK_TOKENS)
+    }
+
     pub(super) fn hit_rate(&self, job: &Job<'_>) -> f64 {
-        self.hit_blocks as f64 / job.blocks.max(1) as f64
+        self.counts.hit_blocks as f64 / job.blocks.max(1) as f64
     }
 }
 
 impl DecodeReport {
-    pub(super) fn new(received: Received) -> Self {
+    pub(super) fn new(received: Received, elapsed: Duration) -> Self {
         let Received { blocks, bytes, moving_time, transmission, .. } = received;
         Self {
-            seconds: thousandths(received.elapsed.as_secs_f64()),
+            seconds: thousandths(elapsed.as_secs_f64()),
             transport: transmission.as_ref().map(|sent| sent.transport.to_string()),
             lane: transmission.as_ref().map(|sent| sent.lane.to_string()),
             route: transmission.map(|sent| sent.route),
@@ -154,9 +182,9 @@ impl DecodeReport {
     }
 }
 
-impl From<TierStats> for TierReport {
-    fn from(tier: TierStats) -> Self {
-        let TierStats { capacity_blocks, blocks, hits, evictions, lost, read, written, .. } = tier;
+impl From<TierTotals> for TierReport {
+    fn from(tier: TierTotals) -> Self {
+        let TierTotals { capacity_blocks, blocks, hits, evictions, lost, read, written, .. } = tier;
         Self {
             capacity_blocks,
             blocks,
@@ -171,8 +199,8 @@ impl From<TierStats> for TierReport {
     }
 }
 
-impl From<Traffic> for Flow {
-    fn from(Traffic { blocks, bytes, time, .. }: Traffic) -> Self {
+impl From<Moved> for Flow {
+    fn from(Moved { blocks, bytes, time }: Moved) -> Self {
         Self { blocks, bytes, gb_per_s: gb_per_s(bytes, time) }
     }
 }

@@ -40,6 +40,8 @@ pub(super) enum TraceError {
     Binary,
     #[error("it holds no requests; write one JSON object a line, each with `hash_ids`")]
     Empty,
+    #[error("--skip leaves none of its requests; skip fewer")]
+    AllSkipped,
     #[error("line {0}: {1}")]
     Line(u64, LineError),
     #[error("line {0}: it is over the limit of {MAX_LINE_MIB} MiB; write one request a line")]
@@ -53,13 +55,13 @@ pub(super) enum TraceError {
     TooLate(u64),
 }
 
-/// The first `limit` requests: in the file's order, or with a `speed` in that of their timestamps.
+/// The `limit` requests after the first `skipped`: in the file's order, or with a `speed` in that of their timestamps.
 pub(super) fn read(
     path: &Path,
-    limit: Option<u64>,
+    (mut skipped, limit): (u64, Option<u64>),
     speed: Option<f64>,
 ) -> Result<Vec<TracedRequest>, TraceError> {
-    let mut reader = open(path)?;
+    let (mut reader, skips) = (open(path)?, skipped > 0);
     let (mut requests, mut timestamps) = (Vec::new(), Vec::new());
     let (mut bytes, mut line, mut items) = (Vec::new(), 0, 0);
     while limit != Some(requests.len() as u64) {
@@ -73,6 +75,10 @@ pub(super) fn read(
         // Concatenated files have a byte order mark at the start of each part.
         let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii();
         if text.is_empty() {
+            continue;
+        }
+        if let Some(left) = skipped.checked_sub(1) {
+            skipped = left;
             continue;
         }
         let on_this_line = |error| TraceError::Line(line, error);
@@ -89,7 +95,11 @@ pub(super) fn read(
     if let Some(speed) = speed {
         time(&mut requests, &timestamps, speed)?;
     }
-    if requests.is_empty() { Err(TraceError::Empty) } else { Ok(requests) }
+    match requests.is_empty() {
+        true if skips => Err(TraceError::AllSkipped),
+        true => Err(TraceError::Empty),
+        false => Ok(requests),
+    }
 }
 
 fn open(path: &Path) -> Result<impl BufRead, TraceError> {

@@ -2,10 +2,15 @@
 
 use indicatif::{HumanBytes, HumanCount};
 
-use super::report::{Percentiles, Report};
+use super::report::{CheckpointReport, Percentiles, Report};
+use crate::{Failure, failure};
 
-pub(super) fn render(report: &Report<'_>) -> String {
-    let verdict = match report.decode.fault {
+pub(super) fn print(report: &Report<'_>) -> Result<(), Failure> {
+    failure::print(if report.job.args.json { report.json().to_string() } else { render(report) })
+}
+
+fn render(report: &Report<'_>) -> String {
+    let verdict = match report.fault() {
         None => "verified every byte that decode was delivered",
         Some(_) => "verified NO: the bytes are not those that prefill should have made",
     };
@@ -14,13 +19,13 @@ pub(super) fn render(report: &Report<'_>) -> String {
     sections.map(|lines| lines.join("\n") + "\n\n").collect::<String>() + verdict
 }
 
-fn summary(Report { job, prefill, decode, .. }: &Report<'_>) -> Vec<String> {
+fn summary(Report { job, prefill, decode, restarts, .. }: &Report<'_>) -> Vec<String> {
     let [requests, cached, blocks, distinct, hits] = [
         job.requests.len() as u64,
-        prefill.fully_cached_requests,
+        prefill.counts.fully_cached_requests,
         job.blocks,
         job.distinct_blocks,
-        prefill.hit_blocks,
+        prefill.counts.hit_blocks,
     ]
     .map(HumanCount);
     let pace = job.args.speed.map(|speed| format!("at {speed} times the trace's pace"));
@@ -31,6 +36,21 @@ fn summary(Report { job, prefill, decode, .. }: &Report<'_>) -> Vec<String> {
         format!("requests {requests} in {:.2} s, {pace}; {cached} fully cached", decode.seconds),
         format!("hits     {hits} of {blocks} blocks ({percent:.1}%); {distinct} distinct"),
     ];
+    if job.has_state() {
+        let CheckpointReport { stored, dropped, bytes_written, bytes_held, .. } =
+            prefill.checkpoints;
+        let [tokens, stored, dropped] = [prefill.usable_tokens(), stored, dropped].map(HumanCount);
+        let [written, held] = [bytes_written, bytes_held].map(HumanBytes);
+        let percent = 100.0 * prefill.counts.usable_blocks as f64 / job.blocks.max(1) as f64;
+        lines.push(format!("usable   {tokens} tokens ({percent:.1}%), which end at a checkpoint"));
+        lines.push(format!("state    {stored} checkpoints, {written} written and {held} held; {dropped} did not fit"));
+    }
+    if job.args.prefills > 1 || *restarts > 0 {
+        let (prefills, from_peers) = (job.args.prefills, HumanCount(prefill.counts.peer_blocks));
+        lines.push(format!(
+            "prefills {prefills}, with {restarts} restarts; {from_peers} blocks came from peers"
+        ));
+    }
     let way = decode.transport.as_ref().zip(decode.lane.as_ref());
     lines.extend(way.map(|(transport, lane)| format!("over     {transport}, {lane} lane")));
     let lost = prefill.tiers.iter().filter(|(_, tier)| tier.lost > 0);
@@ -78,7 +98,7 @@ fn grid<'a, const N: usize>(
     rows: impl Iterator<Item = (&'a str, [String; N])>,
 ) -> Vec<String> {
     let line = |(name, cells): (&str, [String; N])| {
-        format!("{name:<10}{}", cells.map(|cell| format!(" {cell:>11}")).concat())
+        format!("{name:<12}{}", cells.map(|cell| format!(" {cell:>11}")).concat())
     };
     let mut rows = rows.peekable();
     let heading = rows.peek().map(|_| (title, columns.map(String::from)));
