@@ -6,18 +6,18 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use kvferry::{
-    Config, Error, Lane, Parallelism, PoolSpec, Progress, Stats, StoreConfig, Transport,
-};
+use kvferry::{Config, Error, Lane, Parallelism, PoolSpec, Progress, Stats, Transport};
 use pyo3::prelude::*;
 use pyo3::types::{PyRange, PyTuple};
 
 use crate::arguments::{BytesOrText, address, choice, range, seconds};
 use crate::blocks::{Blocks, IdOrRequest};
+use crate::directory::DirectoryConfig;
 use crate::errors::{ConfigError, exception};
 use crate::model::Model;
 use crate::pool::{Pool, SharedBuffer};
 use crate::process::{self, Local, lock};
+use crate::store::{Store, StoreEvents};
 use crate::stream::OfferStream;
 use crate::tensors::{self, PlaneName};
 use crate::transfer::{Claim, Transfer};
@@ -30,27 +30,6 @@ type Running = Mutex<Option<Arc<kvferry::Engine>>>;
 static ENGINES: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
 /// The threads of shutdowns, which go on after Ctrl-C has ended the wait for them.
 static DRAINS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
-
-#[pyclass(frozen, module = "kvferry")]
-pub(crate) struct Store(StoreConfig);
-
-#[pymethods]
-impl Store {
-    #[new]
-    #[pyo3(signature = (block_tokens, *, host_bytes = 0, disk = None, device = None, layout = "nhd"))]
-    fn new(
-        block_tokens: u32,
-        host_bytes: u64,
-        disk: Option<(PathBuf, u64)>,
-        device: Option<(u32, u64)>,
-        layout: &str,
-    ) -> PyResult<Self> {
-        let mut store = StoreConfig::new(block_tokens).host(host_bytes);
-        store = disk.into_iter().fold(store, |it, (folder, bytes)| it.disk(folder, bytes));
-        store = device.into_iter().fold(store, |it, (device, bytes)| it.device(device, bytes));
-        Ok(Self(store.layout(layout.parse().map_err(exception)?)))
-    }
-}
 
 #[pyclass(frozen, module = "kvferry")]
 pub(crate) struct Engine(Local<Arc<Running>>);
@@ -69,7 +48,7 @@ impl Engine {
         secret = None, insecure = false, transport = None, lane = None, checksums = false,
         timeout = None, max_sessions = None, copy_threads = None, tcp_streams = None,
         progress = "thread", device = None, gpu_sms = None, copy_engines = false, net_devices = None,
-        cpus = Vec::new(), store = None, time_output = None, capture = None
+        cpus = Vec::new(), store = None, directory = None, time_output = None, capture = None
     ))]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
@@ -97,6 +76,7 @@ impl Engine {
         net_devices: Option<String>,
         cpus: Vec<usize>,
         store: Option<&Store>,
+        directory: Option<&DirectoryConfig>,
         time_output: Option<PathBuf>,
         capture: Option<PathBuf>,
     ) -> PyResult<Self> {
@@ -127,6 +107,7 @@ impl Engine {
         config = gpu_sms.into_iter().fold(config.copy_engines(copy_engines), Config::gpu_sms);
         config = net_devices.into_iter().fold(config, Config::net_devices);
         config = store.map(|it| it.0.clone()).into_iter().fold(config, Config::store);
+        config = directory.map(|it| it.0.clone()).into_iter().fold(config, Config::directory);
         config = time_output.into_iter().fold(config, Config::time_output);
         config = capture.into_iter().fold(config, Config::capture);
 
@@ -250,6 +231,30 @@ impl Engine {
     fn query(&self, keys: Vec<BytesOrText>) -> PyResult<Vec<Option<String>>> {
         let tiers = self.running()?.query(keys).map_err(exception)?;
         Ok(tiers.into_iter().map(|tier| tier.map(|it| it.to_string())).collect())
+    }
+
+    fn lookup<'py>(
+        &self,
+        keys: Vec<BytesOrText>,
+        tokens: &Bound<'py, PyRange>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let found = self.running()?.lookup(keys, range(tokens)?).map_err(exception)?;
+        results::lookup(tokens.py(), &found)
+    }
+
+    fn clear_store(&self, py: Python<'_>) -> PyResult<()> {
+        let engine = self.running()?;
+        py.detach(move || engine.clear_store()).map_err(exception)
+    }
+
+    fn remove(&self, py: Python<'_>, keys: Vec<BytesOrText>) -> PyResult<usize> {
+        let (engine, keys) = (self.running()?, &keys);
+        py.detach(move || engine.remove(keys)).map_err(exception)
+    }
+
+    fn store_events(&self) -> PyResult<StoreEvents> {
+        let events = self.running()?.store_events().map_err(exception)?;
+        Ok(StoreEvents(Local::new(Mutex::new(events))))
     }
 
     fn fetch(

@@ -7,6 +7,7 @@ import_exception!(kvferry.errors, KvferryError);
 import_exception!(kvferry.errors, BlocksError);
 import_exception!(kvferry.errors, ConfigError);
 import_exception!(kvferry.errors, CudaError);
+import_exception!(kvferry.errors, DirectoryError);
 import_exception!(kvferry.errors, ForkError);
 import_exception!(kvferry.errors, LimitError);
 import_exception!(kvferry.errors, ModelError);
@@ -38,6 +39,7 @@ pub(crate) fn exception(error: impl Into<Error>) -> PyErr {
         | Error::Output { .. }
         | Error::Disk { .. }
         | Error::System(_) => ResourceError::new_err,
+        Error::Directory(_) => DirectoryError::new_err,
         Error::Shutdown => ShutdownError::new_err,
         _ => KvferryError::new_err,
     };

@@ -4,6 +4,7 @@
 
 mod arguments;
 mod blocks;
+mod directory;
 mod dlpack;
 mod engine;
 mod errors;
@@ -12,6 +13,7 @@ mod model;
 mod pool;
 mod process;
 mod results;
+mod store;
 mod stream;
 mod tensors;
 mod transfer;
@@ -24,9 +26,11 @@ mod _native {
     #[pymodule_export]
     use crate::{
         blocks::{Blocks, Request},
-        engine::{Engine, Store, shut_down_all},
+        directory::{Directory, DirectoryConfig},
+        engine::{Engine, shut_down_all},
         model::{Component, Model, Part},
         pool::{PlaneTensor, Pool, SharedBuffer},
+        store::{Store, StoreEvents},
         stream::OfferStream,
         transfer::{Claim, SlotRelease, Transfer},
         waiting::Notifier,

@@ -1,6 +1,9 @@
 //! Fills the dataclasses of `kvferry.results`.
 
-use kvferry::{Outcome, Phases, Stats, StoreStats, Tally, Traffic};
+use kvferry::{
+    EventBatch, Holder, Lookup, Outcome, Phases, Stats, StoreChange, StoreEvent, StoreStats, Tally,
+    Traffic,
+};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 
@@ -65,6 +68,47 @@ pub(crate) fn stats<'py>(py: Python<'py>, it: &Stats) -> Object<'py> {
         quarantined_slots: it.quarantined_slots,
         dropped_telemetry: it.dropped_telemetry,
         stalls: it.stalls,
+        directory_entries: it.directory_entries,
+        directory_failures: it.directory_failures,
+    })
+}
+
+pub(crate) fn lookup<'py>(py: Python<'py>, it: &Lookup) -> Object<'py> {
+    record!(py, "Lookup", {
+        blocks: it.blocks,
+        usable_tokens: it.usable_tokens,
+        checkpoints: PyTuple::new(py, &it.checkpoints)?,
+    })
+}
+
+pub(crate) fn event_batch<'py>(py: Python<'py>, it: &EventBatch) -> Object<'py> {
+    let event = |StoreEvent { sequence, change, .. }: &StoreEvent| -> Object<'py> {
+        let (change, entry) = match change {
+            StoreChange::Stored(entry) => ("stored", Some(entry)),
+            StoreChange::Removed(entry) => ("removed", Some(entry)),
+            _ => ("cleared", None),
+        };
+        record!(py, "StoreEvent", {
+            sequence: sequence,
+            change: change,
+            tier: entry.map(|it| it.tier().to_string()),
+            key: entry.and_then(|it| it.key()),
+            digest: entry.map(|it| it.digest()),
+            parent: entry.and_then(|it| it.parent()),
+            tokens: entry.map(|it| it.tokens()),
+            checkpoint: entry.and_then(|it| it.checkpoint()),
+        })
+    };
+    let events = it.events.iter().map(event).collect::<PyResult<Vec<_>>>()?;
+    record!(py, "EventBatch", { events: events, is_snapshot: it.is_snapshot })
+}
+
+pub(crate) fn holder<'py>(py: Python<'py>, it: &Holder) -> Object<'py> {
+    record!(py, "Holder", {
+        group: &it.group,
+        sources: Vec::from_iter(it.sources.iter().map(ToString::to_string)),
+        blocks: it.blocks,
+        usable_blocks: it.usable_blocks,
     })
 }
 
@@ -77,6 +121,7 @@ fn store<'py>(py: Python<'py>, it: &StoreStats) -> Object<'py> {
         let tier = record!(py, "TierStats", {
             capacity_blocks: it.capacity_blocks,
             blocks: it.blocks,
+            checkpoint_blocks: it.checkpoint_blocks,
             hits: it.hits,
             evictions: it.evictions,
             lost: it.lost,
@@ -91,6 +136,9 @@ fn store<'py>(py: Python<'py>, it: &StoreStats) -> Object<'py> {
         delivery: traffic(it.delivery)?,
         promotion: traffic(it.promotion)?,
         demotion: traffic(it.demotion)?,
+        write_behind: traffic(it.write_behind)?,
+        checkpoint_deposit: traffic(it.checkpoint_deposit)?,
+        checkpoint_delivery: traffic(it.checkpoint_delivery)?,
         tiers: tiers,
     })
 }

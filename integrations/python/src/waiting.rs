@@ -14,7 +14,7 @@ use crate::errors::exception;
 use crate::process::{lock, refuse_a_child};
 
 /// How often a wait lets Python run its signal handlers.
-const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+pub(crate) const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Unparker(Thread);
 

@@ -12,6 +12,8 @@ from ._native import (
     Blocks,
     Claim,
     Component,
+    Directory,
+    DirectoryConfig,
     Engine,
     Model,
     OfferStream,
@@ -22,12 +24,14 @@ from ._native import (
     SharedBuffer,
     SlotRelease,
     Store,
+    StoreEvents,
     Transfer,
 )
 from .errors import (
     BlocksError,
     ConfigError,
     CudaError,
+    DirectoryError,
     ForkError,
     KvferryError,
     LimitError,
@@ -38,7 +42,18 @@ from .errors import (
     ShutdownError,
     SlotBusyError,
 )
-from .results import Outcome, Stats, StoreStats, TierStats, Traffic, Transmission
+from .results import (
+    EventBatch,
+    Holder,
+    Lookup,
+    Outcome,
+    Stats,
+    StoreEvent,
+    StoreStats,
+    TierStats,
+    Traffic,
+    Transmission,
+)
 from .transfer_set import TransferSet
 
 __all__ = [
@@ -48,10 +63,16 @@ __all__ = [
     "Component",
     "ConfigError",
     "CudaError",
+    "Directory",
+    "DirectoryConfig",
+    "DirectoryError",
     "Engine",
+    "EventBatch",
     "ForkError",
+    "Holder",
     "KvferryError",
     "LimitError",
+    "Lookup",
     "Model",
     "ModelError",
     "NoHintError",
@@ -69,6 +90,8 @@ __all__ = [
     "SlotRelease",
     "Stats",
     "Store",
+    "StoreEvent",
+    "StoreEvents",
     "StoreStats",
     "TierStats",
     "Traffic",

@@ -2,7 +2,7 @@ from collections.abc import Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, final, type_check_only
 
-from .results import Outcome, Stats
+from .results import EventBatch, Holder, Lookup, Outcome, Stats
 
 VERSION: str
 
@@ -73,7 +73,41 @@ class Store:
         disk: tuple[str | PathLike[str], int] | None = None,
         device: tuple[int, int] | None = None,
         layout: str = "nhd",
+        write_behind: int | None = None,
+    ) -> Self:
+        """`write_behind` is the most bytes a second that are copied to an idle disk."""
+
+@final
+class StoreEvents:
+    """Reads what enters and leaves a store. The first read, and a late one, get a snapshot."""
+
+    def wait(self, timeout: float | None = None) -> EventBatch:
+        """Waits for events. It raises `ShutdownError` once a stopped engine's last are read."""
+    def rewind(self) -> None:
+        """Makes the next read a snapshot."""
+
+@final
+class DirectoryConfig:
+    """A Valkey or Redis server. The ranks of one TP and PP group give the same `group`."""
+
+    def __new__(
+        cls,
+        url: str,
+        *,
+        tenant: str = "",
+        group: str | None = None,
+        lease: float | None = None,
+        timeout: float | None = None,
+        holder_timeout: float | None = None,
     ) -> Self: ...
+
+@final
+class Directory:
+    """A router's way to ask which groups hold a prompt's prefix. Threads may share it."""
+
+    def __new__(cls, config: DirectoryConfig, model: Model, block_tokens: int) -> Self: ...
+    def lookup(self, keys: Sequence[bytes | str]) -> list[Holder]:
+        """The longest usable prefix comes first. It blocks for one round trip."""
 
 @final
 class Request:
@@ -232,6 +266,7 @@ class Engine:
         net_devices: str | None = None,
         cpus: Sequence[int] = ...,
         store: Store | None = None,
+        directory: DirectoryConfig | None = None,
         time_output: str | PathLike[str] | None = None,
         capture: str | PathLike[str] | None = None,
     ) -> Self:
@@ -285,15 +320,22 @@ class Engine:
         """Names the source group's ranks, in rank order, for the next delivery of that id."""
     def drop_hint(self, request_id: str) -> None: ...
     def deliver(self, request: Request | str, blocks: Blocks) -> Transfer:
-        """Fills the slots of `blocks`, from the store or else from the hinted sources."""
+        """Fills the slots of `blocks`, from the store and from the hinted or listed sources."""
     def abort(self, request_id: str) -> None:
         """Ends a request for good, at both ends."""
     def renew(self, request_id: str) -> None:
         """Restarts the timeout of a request's offers, from either end."""
     def deposit(self, request: Request | str, blocks: Blocks) -> Transfer:
-        """Copies `blocks` into the store."""
+        """Copies `blocks` into the store. Windows and state become the last token's checkpoint."""
     def query(self, keys: Sequence[bytes | str]) -> list[str | None]:
         """The fastest tier that holds each key."""
+    def lookup(self, keys: Sequence[bytes | str], tokens: range) -> Lookup:
+        """How much of `tokens` the store could deliver now."""
+    def clear_store(self) -> None:
+        """Forgets every block, those on their way in included, even after a crash."""
+    def remove(self, keys: Sequence[bytes | str]) -> int:
+        """Forgets these blocks and their checkpoints, and returns how many were stored."""
+    def store_events(self) -> StoreEvents: ...
     def fetch(
         self, request: Request | str, keys: Sequence[bytes | str], tokens: range
     ) -> tuple[Transfer, Claim]:
@@ -303,7 +345,10 @@ class Engine:
     def confirm_dead(self, incarnation: int) -> None:
         """Lifts a source's quarantines. Its process must have ended, or it can still write."""
     def shutdown(self, drain: float = 0.0) -> Stats | None:
-        """Lets transfers run for up to `drain` seconds. The first call returns the totals."""
+        """Lets transfers run, and then the store write its memory to its disk, for `drain` seconds.
+
+        The first call returns the totals.
+        """
     def __enter__(self) -> Self: ...
     def __exit__(self, *_details: object) -> None: ...
 

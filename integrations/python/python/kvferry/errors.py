@@ -41,6 +41,10 @@ class ResourceError(KvferryError):
     """The system refused memory, a port, a folder, a thread or UCX."""
 
 
+class DirectoryError(KvferryError):
+    """The directory's server cannot be reached, or has refused."""
+
+
 class ShutdownError(KvferryError):
     """The engine has shut down."""
 

@@ -60,6 +60,7 @@ class TierStats:
 
     capacity_blocks: int
     blocks: int
+    checkpoint_blocks: int
     hits: int
     evictions: int
     lost: int
@@ -76,6 +77,9 @@ class StoreStats:
     delivery: Traffic
     promotion: Traffic
     demotion: Traffic
+    write_behind: Traffic
+    checkpoint_deposit: Traffic
+    checkpoint_delivery: Traffic
     tiers: Mapping[str, TierStats]
 
 
@@ -96,3 +100,49 @@ class Stats:
     quarantined_slots: int
     dropped_telemetry: int
     stalls: int
+    directory_entries: int
+    directory_failures: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup:
+    """How much of a prompt a store can deliver."""
+
+    blocks: int
+    usable_tokens: int
+    """With windows or recurrent state, these end with the last of the `checkpoints`."""
+    checkpoints: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StoreEvent:
+    """A block, or the checkpoint at its end, has entered or left a tier, or all are gone."""
+
+    sequence: int
+    change: Literal["stored", "removed", "cleared"]
+    tier: str | None
+    key: builtins.bytes | None
+    """A block from a disk tier of format 1 has none until a request names it."""
+    digest: builtins.bytes | None
+    parent: builtins.bytes | None
+    tokens: int | None
+    checkpoint: int | None
+    """For a checkpoint, the length of its prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventBatch:
+    """What one read found. A snapshot is a `cleared`, and then all that the store holds."""
+
+    events: list[StoreEvent]
+    is_snapshot: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holder:
+    """A group of ranks that has said that it holds a prefix. `sources` is a hint for it."""
+
+    group: str
+    sources: list[str]
+    blocks: int
+    usable_blocks: int

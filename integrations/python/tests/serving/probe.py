@@ -35,6 +35,12 @@ class Probe:
         stats = get_kv_transfer_group()._worker._engine.stats()
         return stats.sessions + stats.pinned_slots + stats.quarantined_slots + stats.unused_hints
 
+    def stored_blocks(self):
+        from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+        tiers = get_kv_transfer_group()._worker._engine.stats().store.tiers
+        return sum(tier.blocks for tier in tiers.values())
+
     def _before_each_layer(self, hook):
         """Replaces the hook of any earlier call."""
         for layer in self.vllm_config.compilation_config.static_forward_context.values():

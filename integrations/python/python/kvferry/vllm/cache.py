@@ -36,14 +36,14 @@ class Cache:
         row_tokens = self._description.row_tokens
         key_rows = key_rows or self._description.block_rows
         rows = range(extent.tokens.start // row_tokens, cdiv(extent.tokens.stop, row_tokens))
-        keys = range(rows.start // key_rows, cdiv(rows.stop, key_rows))
+        keys, numbers = extent.keys, range(rows.start // key_rows, cdiv(rows.stop, key_rows))
         groups = {it for it in self._description.groups.values() if it.is_paged or not paged_only}
         slots = {group: self._slots(group, extent) for group in groups}
         # In whole pages, a window's length is only a bound, so its start is stated.
         starts = [it.first_token(extent.tokens) // row_tokens for it in groups if it.window]
         return Blocks(
             self._pool,
-            [extent.digest + key.to_bytes(4) for key in keys],
+            [keys + it.to_bytes(4) for it in numbers] if isinstance(keys, bytes) else keys,
             tokens=rows,
             key_tokens=key_rows,
             components=self._absent

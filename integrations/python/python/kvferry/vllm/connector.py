@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -20,6 +21,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..errors import ConfigError
+from .groups import transferred_groups
 from .orders import BlockTables, Orders, Report, WorkerAddress
 from .scheduler import Scheduler
 from .settings import Settings
@@ -28,7 +30,6 @@ from .worker import Worker
 
 
 class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.P2P
     _scheduler: Scheduler
     _worker: Worker
 
@@ -41,6 +42,21 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         parallel = vllm_config.parallel_config
         if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
             raise ConfigError("kvferry does not support context parallelism; use TP or PP")
+        if self._settings.store is not None:
+            self._check_store(vllm_config, kv_cache_config)
+
+    def _check_store(self, vllm_config: VllmConfig, cache: KVCacheConfig) -> None:
+        if self._kv_transfer_config.kv_load_failure_policy != "recompute":
+            raise ConfigError(
+                "a block may leave the store just before it is loaded, which would fail its "
+                'request; set "kv_load_failure_policy": "recompute"'
+            )
+        has_state = any(group.is_state for group in transferred_groups(cache))
+        if has_state and not vllm_config.cache_config.enable_prefix_caching:
+            raise ConfigError(
+                "vLLM keeps recurrent state at block boundaries only for its prefix cache, so a "
+                "store needs --enable-prefix-caching"
+            )
 
     @property
     def supports_transfer_polling(self) -> bool:
@@ -86,7 +102,7 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.decode.tokens_to_load(request, num_computed_tokens)
+        tokens = self._scheduler.tokens_to_load(request, num_computed_tokens)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
@@ -95,7 +111,16 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.decode.allocated(request, blocks, num_external_tokens)
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        return self._scheduler.sources(request, num_external_tokens)
+
+    def may_load_async(self, request: Request) -> bool:
+        store = self._scheduler.store
+        return bool(super().may_load_async(request) or (store and store.may_load(request)))
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         return self._scheduler.take_orders(scheduler_output)
@@ -110,10 +135,18 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         return params is not None, params
 
     def has_pending_block_frees(self) -> bool:
-        return self._scheduler.prefill.will_free_blocks()
+        return self._scheduler.will_free_blocks()
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_a_step()
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return [] if self._scheduler.store is None else self._scheduler.store.take_events()
+
+    def reset_cache(self) -> bool:
+        if self._scheduler.store is not None:
+            self._scheduler.store.reset()
+        return True
 
     # Workers call these.
 

@@ -12,15 +12,15 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
-from .._native import Component, Model, Part
 from ..errors import ModelError
 from .groups import Group, transferred_groups
+from .model_spec import ComponentSpec, ModelSpec
 from .pages import PartShape, Planes, attention_planes, state_planes, whole_pages
 
 
 @dataclass(frozen=True)
 class Description:
-    model: Model
+    model: ModelSpec
     stage_layers: list[int]
     tensors: dict[tuple[str, int, str], torch.Tensor]
     groups: dict[str, Group]
@@ -30,6 +30,11 @@ class Description:
     block_rows: int
     row_tokens: int
     """A row is one token, or a whole page where the order within pages is unknown."""
+
+    def store_layout(self) -> str:
+        """The order of heads and tokens that the pages have, in which copies are fastest."""
+        pages = (view for view in self.tensors.values() if view.shape[1] > 1 and view.shape[2] > 1)
+        return "hnd" if any(view.stride(1) > view.stride(2) for view in pages) else "nhd"
 
 
 def describe(
@@ -47,15 +52,8 @@ def describe(
     components, tensors, held = [], {}, {}
     for index, ((group, parts), numbers) in enumerate(kinds.items()):
         component = f"cache {index} of group {group.index}"
-        components.append(
-            Component(
-                component,
-                numbers,
-                [Part(it.name, it.heads, it.head_dim, it.dtype) for it in parts],
-                window=_window_rows(group, row_tokens),
-                state_rows=1 if group.is_state else None,
-            )
-        )
+        window, state_rows = _window_rows(group, row_tokens), 1 if group.is_state else None
+        components.append(ComponentSpec(component, numbers, parts, window, state_rows))
         for number in numbers:
             for part, view in planes.get(everything[number][0], {}).items():
                 tensors[component, number, part.name] = view
@@ -64,9 +62,8 @@ def describe(
     names = [name for name, _, _ in everything]
     served = str(vllm_config.model_config.served_model_name)
     revision = _revision(vllm_config, names, pages)
-    model = Model(
-        served.encode()[-200:].decode(errors="ignore"), len(names), components, revision=revision
-    )
+    name = served.encode()[-200:].decode(errors="ignore")
+    model = ModelSpec(name, len(names), components, revision)
     layers = {name: number for number, name in enumerate(names) if name in groups}
     counts = [len(stage) for stage in stages]
     return Description(model, counts, tensors, held, layers, block_rows, row_tokens)

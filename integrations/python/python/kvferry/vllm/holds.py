@@ -9,7 +9,7 @@ from vllm.v1.core.block_pool import BlockPool
 @dataclass
 class _Hold:
     workers: int = 0
-    block_ids: set[int] = field(default_factory=set)
+    block_ids: dict[int, None] = field(default_factory=dict)
 
 
 class Holds:
@@ -30,7 +30,8 @@ class Holds:
 
     def add(self, request_id: str, block_ids: Iterable[int], workers: int) -> None:
         hold = self._holds.setdefault(request_id, _Hold())
-        added = set(block_ids) - hold.block_ids - {self._pool.null_block.block_id}
+        null = self._pool.null_block.block_id
+        added = dict.fromkeys(it for it in block_ids if it != null and it not in hold.block_ids)
         self._pool.touch([self._pool.blocks[block] for block in added])
         hold.block_ids |= added
         hold.workers += workers
@@ -40,4 +41,5 @@ class Holds:
         hold.workers -= workers
         if hold.workers == 0:
             del self._holds[request_id]
-            self._pool.free_blocks([self._pool.blocks[block] for block in hold.block_ids])
+            # vLLM evicts in this order, and a prompt's last blocks should go first.
+            self._pool.free_blocks([self._pool.blocks[it] for it in reversed(hold.block_ids)])

@@ -1,4 +1,4 @@
-"""Decode's part in a worker: renewing offers, loading them, and saying what has failed."""
+"""A worker's loads: renewing offers, loading them or stored prefixes, and reporting failures."""
 
 import contextlib
 import time
@@ -74,9 +74,12 @@ class Loader:
         remote, timeout = order.remote, self._settings.load_timeout
         try:
             self._cache.zero_partial_blocks(order.extent)
-            blocks = self._cache.blocks(order.extent, key_rows=remote.block_tokens)
-            self._engine.hint(remote.transfer_id, remote.sources)
-            request = Request(remote.transfer_id, timeout=timeout, traceparent=order.traceparent)
+            blocks = self._cache.blocks(
+                order.extent, key_rows=remote.block_tokens if remote else None
+            )
+            if remote is not None:
+                self._engine.hint(remote.transfer_id, remote.sources)
+            request = Request(order.transfer_id, timeout=timeout, traceparent=order.traceparent)
             transfer = self._engine.deliver(request, blocks)
             self._loads.add((order, transfer.release()), transfer)
         except KvferryError as error:
@@ -99,8 +102,8 @@ class Loader:
         return loaded
 
     def _end(self, order: Load, outcome: Outcome | None, loaded: Loaded, report: Report) -> None:
-        self._stats.record("load", outcome)
-        self.forget(order.remote.transfer_id)
+        self._stats.record("load" if order.remote else "restore", outcome)
+        self.forget(order.transfer_id)
         loaded.ended.add(order.request_id)
         if outcome is not None and outcome.cause is None:
             return

@@ -2,18 +2,54 @@
 
 import ipaddress
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from .._native import DirectoryConfig
 from ..errors import ConfigError
 
 Seconds = Annotated[float, pydantic.Field(gt=0, le=86_400)]
 
 
-class Settings(pydantic.BaseModel):
+Size = Annotated[pydantic.ByteSize, pydantic.Field(lt=1 << 62)]
+
+
+class _Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
+
+class DirectorySettings(_Strict):
+    url: str
+    tenant: str = ""
+    lease: Seconds = 10
+    timeout: Seconds = 0.25
+    holder_timeout: Seconds = 2
+
+    def config(self, group: str | None = None) -> DirectoryConfig:
+        return DirectoryConfig(group=group, **self.model_dump())
+
+
+class StoreSettings(_Strict):
+    """Sizes are each worker's."""
+
+    host_bytes: Size = pydantic.ByteSize(0)
+    disk_path: Path | None = None
+    disk_bytes: Size = pydantic.ByteSize(0)
+    write_behind: Size | None = None
+    shutdown_seconds: Annotated[float, pydantic.Field(ge=0, le=86_400)] = 3
+    weights: str | None = None
+    directory: DirectorySettings | None = None
+
+    def model_post_init(self, _context: object) -> None:
+        if (self.disk_path is None) != (self.disk_bytes == 0):
+            raise ValueError("give `disk_path` and `disk_bytes` together")
+        if self.host_bytes + self.disk_bytes == 0:
+            raise ValueError("give `host_bytes`, or `disk_path` and `disk_bytes`")
+
+
+class Settings(_Strict):
     host: pydantic.IPvAnyAddress = ipaddress.ip_address("127.0.0.1")
     port: Annotated[int, pydantic.Field(ge=0, le=65_535)] = 0
     allowed_hosts: tuple[pydantic.IPvAnyNetwork, ...] | None = None
@@ -26,16 +62,19 @@ class Settings(pydantic.BaseModel):
     tcp_streams: Annotated[int, pydantic.Field(ge=0, le=16)] | None = None
     net_devices: str | None = None
     checksums: bool = False
+    store: StoreSettings | None = None
 
     @classmethod
     def read(cls, extra_config: Mapping[str, Any]) -> Self:
         try:
             settings: Self = cls.model_validate(extra_config)
         except pydantic.ValidationError as error:
-            problems = "; ".join(f"`{it['loc'][0]}`: {it['msg']}" for it in error.errors())
+            places = [(".".join(map(str, it["loc"])), it["msg"]) for it in error.errors()]
+            problems = "; ".join(f"`{place}`: {problem}" for place, problem in places)
             raise ConfigError(
                 f"kv_connector_extra_config is not valid: {problems}. "
-                f"kvferry's settings are {', '.join(cls.model_fields)}"
+                f"kvferry's settings are {', '.join(cls.model_fields)}, "
+                f"and those of `store` are {', '.join(StoreSettings.model_fields)}"
             ) from None
         if settings.host.is_unspecified:
             raise ConfigError("`host` is given to decode, so name an address that it can reach")

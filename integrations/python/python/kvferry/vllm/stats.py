@@ -18,7 +18,7 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 @dataclass
 class TransferStats(KVConnectorStats):
-    """`data` has each rank's loads and sends, as their result, bytes, seconds and time moving."""
+    """`data` has each rank's transfers by direction: result, bytes, seconds and time moving."""
 
     def record(self, direction: str, outcome: Outcome | None) -> None:
         """`None` is a transfer that the engine refused to start."""
@@ -64,12 +64,12 @@ class TransferMetrics(KVConnectorPromMetrics):
         super().__init__(vllm_config, metric_types, labels, values_by_engine)
         self._transfers = metric_types[Counter](
             name="vllm:kvferry_transfers",
-            documentation="Each rank's loads and sends, by how they ended.",
+            documentation="Each rank's loads, sends, saves and restores, by how they ended.",
             labelnames=[*labels, "direction", "result"],
         )
         self._bytes = metric_types[Counter](
             name="vllm:kvferry_bytes",
-            documentation="Bytes that were loaded or sent.",
+            documentation="Bytes that were loaded, sent, saved or restored.",
             labelnames=[*labels, "direction"],
         )
         self._seconds = metric_types[Histogram](

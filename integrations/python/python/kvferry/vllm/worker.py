@@ -10,13 +10,28 @@ from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from .._native import Engine
+from .._native import DirectoryConfig, Engine, Store
+from ..errors import ModelError
 from .cache import Cache
-from .description import describe
+from .description import Description, describe
 from .loader import Loader
-from .orders import Abort, CancelStream, Expect, Grow, Load, Offer, Orders, Report, WorkerAddress
+from .orders import (
+    Abort,
+    CancelStream,
+    ClearStore,
+    Expect,
+    Grow,
+    Load,
+    Offer,
+    Orders,
+    Report,
+    Save,
+    WorkerAddress,
+    WorkerStore,
+)
+from .saver import Saver
 from .sender import Sender
-from .settings import Settings
+from .settings import Settings, StoreSettings
 from .stats import TransferStats
 from .tracing import start_traced
 
@@ -39,14 +54,15 @@ class Worker:
         description, parallel = describe(vllm_config, config, caches), vllm_config.parallel_config
         tp = parallel.tensor_parallel_size
         rank = get_pp_group().rank_in_group * tp + get_tp_group().rank_in_group
+        number = parallel.data_parallel_index * parallel.world_size + rank
         start = functools.partial(
             Engine,
-            description.model,
+            description.model.build(),
             tp=tp,
             pp=parallel.pipeline_parallel_size,
             stage_layers=description.stage_layers,
             rank=rank,
-            listen=settings.listen(parallel.data_parallel_index * parallel.world_size + rank),
+            listen=settings.listen(number),
             timeout=settings.kv_lease_duration,
             transport=settings.transport,
             lane=settings.lane,
@@ -55,6 +71,8 @@ class Worker:
             tcp_streams=settings.tcp_streams,
             net_devices=settings.net_devices,
             checksums=settings.checksums,
+            store=settings.store and _store(settings.store, description, number),
+            directory=_directory(settings.store, vllm_config),
         )
         self._engine = start_traced(start, vllm_config.observability_config.otlp_traces_endpoint)
         cache = Cache(self._engine, description, config, caches)
@@ -67,6 +85,20 @@ class Worker:
         self._report = Report()
         self._invalid_blocks: set[int] = set()
         self._is_idle = False
+        self._saver: Saver | None = None
+        self._shutdown_seconds = 0.0
+        if settings.store is not None:
+            stage = get_pp_group().rank_in_group if get_tp_group().rank_in_group == 0 else None
+            self._saver = Saver(self._engine, cache, self._stats, stage, settings.load_timeout)
+            self._shutdown_seconds = settings.store.shutdown_seconds * bool(
+                settings.store.disk_bytes
+            )
+            self.address.store = WorkerStore(
+                description.model,
+                description.block_rows * description.row_tokens,
+                not all(group.is_paged for group in description.groups.values()),
+                self._saver.take_changes(),
+            )
 
         ucx = self._engine.ucx_version
         transport = f"UCX {ucx}" if ucx else "its built-in TCP"
@@ -95,6 +127,10 @@ class Worker:
                 case Abort():
                     self._loader.forget(order.transfer_id)
                     self._engine.abort(order.transfer_id)
+                case Save() if self._saver:
+                    self._saver.save(order)
+                case ClearStore() if self._saver:
+                    self._saver.clear()
         self._loader.renew_if_due()
 
     def layer_written(self, name: str) -> None:
@@ -104,10 +140,14 @@ class Worker:
 
     def end_step(self) -> None:
         self._sender.end_step()
+        if self._saver is not None:
+            self._saver.end_step()
 
     def take_results(self) -> KVConnectorTransferResults:
         timeout, self._is_idle = _IDLE_WAIT_SECONDS * self._is_idle, False
         sent = self._sender.take_sent(0 if self._loader.is_loading() else timeout)
+        if self._saver is not None:
+            self._saver.add_to(self._report, 0 if self._loader.is_loading() else timeout)
         loaded = self._loader.take_results(timeout, self._report)
         self._invalid_blocks |= loaded.invalid_blocks
         return KVConnectorTransferResults(sent, loaded.ended, loaded.failed)
@@ -131,4 +171,27 @@ class Worker:
         return stats
 
     def shutdown(self) -> None:
-        self._engine.shutdown()
+        self._engine.shutdown(self._shutdown_seconds)
+
+
+def _store(settings: StoreSettings, description: Description, worker: int) -> Store:
+    if description.row_tokens > 1 and any(it.window for it in description.model.components):
+        raise ModelError(
+            "with this attention back end, kvferry cannot store a sliding window; choose another "
+            "with --attention-backend"
+        )
+    folder = settings.disk_path and settings.disk_path.expanduser() / f"worker-{worker}"
+    return Store(
+        description.block_rows,
+        host_bytes=settings.host_bytes,
+        disk=(folder, settings.disk_bytes) if folder else None,
+        layout=description.store_layout(),
+        write_behind=settings.write_behind,
+    )
+
+
+def _directory(settings: StoreSettings | None, vllm_config: VllmConfig) -> DirectoryConfig | None:
+    """The directory names a server by its engine id, which differs for each of its DP ranks."""
+    if settings is None or settings.directory is None:
+        return None
+    return settings.directory.config(vllm_config.kv_transfer_config.engine_id)
