@@ -367,6 +367,8 @@ impl Engine {
     fn stop(&mut self, drain: Duration) {
         let Some(thread) = self.thread.take() else { return };
         let began = Instant::now();
+        #[cfg(feature = "directory")]
+        self.directory.iter().for_each(Membership::begin_leaving);
         self.handle.shutdown(drain);
         // A waker or a pool's owner may hold the engine, and be dropped on one of its threads.
         let is_own = thread.thread().id() == std::thread::current().id() || serves_a_queue();
@@ -375,7 +377,7 @@ impl Engine {
         }
         self.handle.close_store(drain.saturating_sub(began.elapsed()));
         #[cfg(feature = "directory")]
-        self.directory.iter().for_each(Membership::leave);
+        self.directory.iter().for_each(Membership::finish_leaving);
         self.provider.get().inspect(|provider| provider.flush());
         self.telemetry.iter().for_each(|telemetry| telemetry.stop());
     }

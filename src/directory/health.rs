@@ -10,6 +10,8 @@ pub(super) struct Health {
     pub(super) entries: AtomicU64,
     pub(super) failures: AtomicU64,
     is_failing: AtomicBool,
+    /// The engine has begun to shut down, and serves no more peers.
+    pub(super) is_leaving: AtomicBool,
 }
 
 impl Health {

@@ -100,8 +100,11 @@ impl Membership {
         stats.directory_failures = self.health.failures.load(Relaxed);
     }
 
-    /// Call it once the store has closed.
-    pub(crate) fn leave(&self) {
+    pub(crate) fn begin_leaving(&self) {
+        self.health.is_leaving.store(true, Relaxed);
+    }
+
+    pub(crate) fn finish_leaving(&self) {
         let publishing = self.publishing.lock().unwrap_or_else(PoisonError::into_inner).take();
         publishing.iter().for_each(|ended| _ = ended.recv_timeout(LEAVE_TIMEOUT));
     }

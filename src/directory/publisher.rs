@@ -14,6 +14,8 @@ use crate::StoreEvents;
 /// The server answers no lookup while it makes a batch's changes, which takes under a millisecond.
 const BATCH_FIELDS: usize = 512;
 const RENEWALS_A_LEASE: u32 = 3;
+/// How soon an idle rank notices that its engine is shutting down.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
 /// The pause between two steps of a sweep.
 const SWEEP_PAUSE: Duration = Duration::from_millis(10);
 /// The pause after a failure doubles between these.
@@ -59,10 +61,13 @@ impl Publisher {
         }
     }
 
-    /// Runs until the store closes.
+    /// Runs until the engine begins to shut down.
     pub(super) fn run(mut self, mut events: StoreEvents) {
         let mut pause = None;
-        while let Ok(batch) = events.wait(self.renew_at.saturating_duration_since(Instant::now())) {
+        while !self.health.is_leaving.load(Relaxed)
+            && let Ok(batch) = events
+                .wait(LONGEST_WAIT.min(self.renew_at.saturating_duration_since(Instant::now())))
+        {
             if self.holdings.apply(batch) {
                 self.calls = None;
             }

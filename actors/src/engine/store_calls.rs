@@ -140,10 +140,11 @@ impl Handle {
         let (hold, usable) =
             (store.claim(&table, with).hold, (table.extent(store.block_tokens), usable));
         responder.requested_blocks = table.keys.len() as u32;
+        let clearing = hold.watch_clearing();
         let operation = Operation::Deposit(Leased { pool: Arc::clone(pool), table });
         let (job, pending) = start_job(hold, operation, &responder);
         let (submitted, dropped) = (self.submitted(&responder), takes_checkpoint.err());
-        let deposit = Deposit { job, pins, responder, dropped, usable };
+        let deposit = Deposit { job, pins, responder, dropped, clearing, usable };
         self.shared.send(Command::Deposit(Box::new(deposit), pending));
         Ok(submitted)
     }

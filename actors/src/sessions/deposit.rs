@@ -11,7 +11,7 @@ use crate::formatter::Extent;
 use crate::ledger::Point;
 use crate::peers::Inbox;
 use crate::pool::Lease;
-use crate::store::{Pending, Report, Running};
+use crate::store::{Clearing, Pending, Report, Running};
 use crate::trace::Event;
 
 /// The job comes first, so that it has left the pool before its pins go (S4).
@@ -21,6 +21,7 @@ pub(crate) struct Deposit {
     pub(crate) responder: Responder,
     /// Why the windows and state that the caller named are not stored, if they are not.
     pub(crate) dropped: Option<Cause>,
+    pub(crate) clearing: Clearing,
     /// The deposit's tokens.
     pub(crate) usable: (Extent, Usable),
 }
@@ -77,7 +78,7 @@ impl DepositSession {
 }
 
 fn conclude(deposit: Deposit, report: Report) {
-    let Deposit { job, pins, mut responder, dropped, usable: (extent, usable) } = deposit;
+    let Deposit { job, pins, mut responder, dropped, clearing, usable: (extent, usable) } = deposit;
     drop((job, pins));
     let Report { done, cause, stats, during, .. } = report;
     responder.record.stamp_at(Point::Ready, during.start);
@@ -87,7 +88,10 @@ fn conclude(deposit: Deposit, report: Report) {
     }
     responder.trace(|record| record.local_bytes = stats.deposit.bytes);
     responder.store = Some(Box::new(stats));
-    let (blocks, cause) = (done.len() as u32, cause.or(dropped));
+    let (blocks, cause) = match clearing.has_happened() {
+        true => (0, Some(Cause::Refused("the store was cleared during the deposit".into()))),
+        false => (done.len() as u32, cause.or(dropped)),
+    };
     let is_usable = usable == Usable::AnyPrefix || (usable == Usable::AllOrNone && cause.is_none());
     responder.answer(blocks, cause, |outcome| {
         outcome.bytes = stats.deposit.bytes;

@@ -20,7 +20,7 @@ use crate::formatter::BlockTable;
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::peers::Inbox;
 use crate::pool::{Lease, PoolCore};
-use crate::store::{Claimed, Done, Hold, Operation, Report, Running, Store, WithCheckpoint};
+use crate::store::{Claimed, Done, Hold, Operation, Report, Running, Store};
 use crate::{Cause, Tier};
 
 const WINDOW_BYTES: u64 = 8 << 20;
@@ -218,8 +218,7 @@ async fn look_up(
 ) -> (usize, Option<Hold>, bool, StoreStats) {
     let (store, wanted) = (Arc::clone(store), Arc::clone(wanted));
     let look_up = move || {
-        let with = WithCheckpoint::if_stored(store.is_state_wanted(&wanted));
-        let Claimed { mut hold, held, .. } = store.claim(&wanted, with);
+        let Claimed { mut hold, held, .. } = store.claim_for_peer(&wanted);
         let keys = held.iter().take_while(|&&held| held).count();
         if keys < held.len() {
             hold.keep_first(keys);

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use sha2::{Digest as _, Sha256};
-
 use super::Store;
 use super::checkpoint::Checkpoints;
 use super::hold::{Block, Hold, Part};
-use super::index::{Digest, Index, Kind, Link};
+use super::index::{Index, Kind, Link, digest};
 use crate::Tier;
 use crate::formatter::BlockTable;
 
@@ -52,10 +50,6 @@ pub(crate) struct Claimed {
 struct Chain<'a> {
     table: &'a BlockTable,
     links: Vec<Link<'a>>,
-}
-
-pub(super) fn digest(key: &[u8]) -> Digest {
-    Sha256::digest(key).into()
 }
 
 impl<'a> Chain<'a> {
@@ -117,6 +111,20 @@ impl Store {
 
     /// Claims and uses a request's keys.
     pub(crate) fn claim(self: &Arc<Self>, table: &BlockTable, with: WithCheckpoint) -> Claimed {
+        self.claim_keys(table, with, true)
+    }
+
+    /// A peer leaves out the keys that it has, so its request says nothing about chains.
+    pub(crate) fn claim_for_peer(self: &Arc<Self>, table: &BlockTable) -> Claimed {
+        self.claim_keys(table, WithCheckpoint::if_stored(self.is_state_wanted(table)), false)
+    }
+
+    fn claim_keys(
+        self: &Arc<Self>,
+        table: &BlockTable,
+        with: WithCheckpoint,
+        is_chain: bool,
+    ) -> Claimed {
         let (mut chain, keys) = (Chain::new(table), table.keys.len());
         let checkpoint = self.checkpoints.as_ref().zip(keys.checked_sub(1));
         let checkpoint = checkpoint.filter(|_| with != WithCheckpoint::No);
@@ -130,11 +138,14 @@ impl Store {
         {
             let (link, tokens) = (chain.links[last], chain.tokens_of(last));
             for (piece, link) in checkpoints.pieces(&link, table.tokens.end) {
+                if !has_state {
+                    state.index.drop_piece(&link.digest);
+                }
                 parts.push((Part::Piece(piece), tokens));
                 chain.links.push(link);
             }
         }
-        let ids = state.index.claim(&chain.links);
+        let ids = state.index.claim(&chain.links, is_chain);
         let block = |(id, (part, tokens))| Block { part, id, tokens, is_loading: false };
         let blocks: Vec<_> = ids.into_iter().zip(parts).map(block).collect();
         let is_held = |block: &Block| state.index.entry(block.id).home_of(block.tokens).is_some();

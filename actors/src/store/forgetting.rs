@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use foldhash::HashSet;
 
 use super::Store;
-use super::chain::digest;
+use super::index::digest;
 use super::state::State;
 use crate::Error;
 

@@ -62,7 +62,13 @@ impl Media {
     }
 
     pub(super) fn carry_out(&self, it: &Move, scratch: &mut Scratch) -> Result<(), Cause> {
-        self.move_block(&it.tag, [it.from, it.to].map(|end| self.spot(end)), scratch)
+        let ends = [it.from, it.to].map(|end| self.spot(end));
+        self.move_block(&it.tag, ends, scratch).inspect_err(|_| self.abandon(it.to))
+    }
+
+    /// See [`Disk::abandon`]. A slot in memory needs nothing.
+    pub(super) fn abandon(&self, Location { tier, slot }: Location) {
+        self.disk.iter().filter(|_| tier == Tier::Disk).for_each(|disk| disk.abandon(slot));
     }
 
     /// Copies a whole block from one place to another.

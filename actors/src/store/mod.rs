@@ -50,7 +50,7 @@ pub use events::{EventBatch, StoreEvents};
 pub use hold::Claim;
 use hold::Update;
 pub(crate) use hold::{Clearing, Entered, Hold};
-use index::Index;
+use index::{Index, RecordChange};
 pub use index::{StoreChange, StoreEvent, TierEntry};
 use job::Buffers;
 pub(crate) use job::{Leased, Operation, Report};
@@ -77,9 +77,10 @@ pub(crate) struct Store {
     capacity: u64,
     checkpoints: Option<Checkpoints>,
     clearings: AtomicU64,
-    /// Each of these two is taken before the state's lock.
+    /// This lock and the next are taken before the state's.
     clearing: Mutex<()>,
-    changing_records: Mutex<()>,
+    /// Erasures of records that the disk has refused, for the next attempt.
+    failed_erasures: Mutex<Vec<RecordChange>>,
     host: Weak<PoolCore>,
     workers: usize,
     state: Mutex<State>,
@@ -171,7 +172,7 @@ impl Store {
             idle_workers: 0,
             waiting_readers: 0,
         });
-        let (clearings, clearing, changing_records, work, left, changed) = Default::default();
+        let (clearings, clearing, failed_erasures, work, left, changed) = Default::default();
         let host = Arc::downgrade(&media.host);
         let store = Arc::new(Self {
             block_tokens,
@@ -180,7 +181,7 @@ impl Store {
             checkpoints,
             clearings,
             clearing,
-            changing_records,
+            failed_erasures,
             host,
             workers,
             state,

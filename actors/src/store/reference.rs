@@ -145,7 +145,7 @@ impl Harness {
             }
             _ => {
                 let link = |&key| Link { digest: named(key), key: b"key", kind: Kind::Block };
-                let mut ids = self.index.claim(&chain.iter().map(link).collect::<Vec<_>>());
+                let mut ids = self.index.claim(&chain.iter().map(link).collect::<Vec<_>>(), true);
                 let done = ids.iter().take_while(|&&id| self.apply_to_block(verb, id)).count();
                 self.release(&ids.split_off(if let Verb::Fetch { .. } = verb { done } else { 0 }));
                 return (done, ids);

@@ -128,8 +128,8 @@ impl Upkeep {
     }
 
     /// A batch of records has been written. If it was not the last, the next is due at once.
-    pub(super) fn records_written(&mut self, was_full: bool) {
-        self.records_due.take_if(|_| !was_full);
+    pub(super) fn records_written(&mut self, has_more: bool) {
+        self.records_due.take_if(|_| !has_more);
     }
 
     fn take_writes(&self, index: &mut Index) -> Option<Chore> {

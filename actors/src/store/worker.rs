@@ -8,7 +8,7 @@ use kvferry_transports::memory::Stores;
 
 use super::Store;
 use super::hold::Part;
-use super::job::{Direction, Leased};
+use super::job::{Direction, Leased, Operation};
 use super::media::{Media, Scratch, Spot};
 use super::planner::Task;
 use super::state::{Batch, State};
@@ -128,6 +128,13 @@ impl Worker {
                 }
             }
         }
+        for task in tasks.iter().filter(|task| task.result.is_err()) {
+            let unwritten = task.copy.filter(|_| matches!(**operation, Operation::Deposit(_)));
+            let unread =
+                task.promotion.as_ref().filter(|(_, took)| took.is_none() && !task.is_swap);
+            let freed = unwritten.map(|(to, _)| to).or(unread.map(|(it, _)| it.from));
+            freed.into_iter().for_each(|location| self.media.abandon(location));
+        }
     }
 
     fn make_moves(&mut self, task: &mut Task) -> Result<(), Cause> {
@@ -214,6 +221,10 @@ fn sleep<'a>(store: &Store, mut state: Locked<'a>, until: Option<Instant>) -> Lo
     let until = until.filter(|&until| state.upkeep.timer.is_none_or(|set| until < set));
     state.upkeep.timer = until.or(state.upkeep.timer);
     state.idle_workers += 1;
+    // A shutdown waits for the backlog to empty, which it can do without a chore.
+    if state.upkeep.closing_until.is_some() {
+        store.left.notify_all();
+    }
     let mut state = match until {
         Some(until) => {
             let waited =

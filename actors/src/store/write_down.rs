@@ -38,13 +38,19 @@ impl Store {
         most: usize,
     ) -> io::Result<()> {
         // Whoever returns from here knows that no erasure is left in another thread's hands.
-        let _only_one = self.changing_records.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failed = self.failed_erasures.lock().unwrap_or_else(PoisonError::into_inner);
         let mut state = self.lock();
-        changes.append(&mut state.index.take_record_changes(most));
+        changes.extend(failed.drain(..).chain(state.index.take_record_changes(most)));
         if most > 0 {
-            state.upkeep.records_written(changes.len() >= most);
+            let has_more = state.index.has_record_changes();
+            state.upkeep.records_written(has_more);
         }
         drop(state);
-        changes.iter().try_for_each(|change| disk.change_record(change))
+        let mut changes = changes.into_iter();
+        let failure = changes.find_map(|change| Some((disk.change_record(&change).err()?, change)));
+        let Some((error, change)) = failure else { return Ok(()) };
+        let erasures = changes.chain([change]).filter(|it| matches!(it, RecordChange::Erase(..)));
+        failed.extend(erasures.take(self.capacity as usize));
+        Err(error)
     }
 }

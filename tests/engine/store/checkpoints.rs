@@ -48,13 +48,20 @@ pub(super) struct Prompt {
     pool: Pool,
     end: u32,
     windows_from: u32,
+    /// The same prompt has another state under other weights.
+    weights: u64,
 }
 
 impl Prompt {
     pub(super) fn poisoned(local: &Local, (block, layout): (u32, Layout), end: u32) -> Self {
         let spec = PoolSpec::new(end.div_ceil(block), block).layout(layout);
         let spec = spec.component_slots("window", end.div_ceil(block)).component_slots("state", 1);
-        let prompt = Self { pool: local.engine().allocate(&spec).unwrap(), end, windows_from: 0 };
+        let prompt = Self {
+            pool: local.engine().allocate(&spec).unwrap(),
+            end,
+            windows_from: 0,
+            weights: 0,
+        };
         prompt.each_slot(|name, slot, _| {
             cache::fill(&prompt.pool, name, slot, cache::POISONED).unwrap()
         });
@@ -62,7 +69,11 @@ impl Prompt {
     }
 
     pub(super) fn filled(local: &Local, end: u32) -> Self {
-        let prompt = Self::poisoned(local, (16, Layout::Nhd), end);
+        Self::filled_by(local, end, 0)
+    }
+
+    fn filled_by(local: &Local, end: u32, weights: u64) -> Self {
+        let prompt = Self { weights, ..Self::poisoned(local, (16, Layout::Nhd), end) };
         prompt.each_slot(|name, slot, rows| cache::fill(&prompt.pool, name, slot, rows).unwrap());
         prompt
     }
@@ -84,7 +95,7 @@ impl Prompt {
                 visit(name, slot, &|row| token(row).map(|it| cache::hash([it.into()])));
             }
         }
-        visit("state", 0, &|row| Some(cache::hash([self.end.into(), row.into()])));
+        visit("state", 0, &|row| Some(cache::hash([self.end.into(), row.into(), self.weights])));
     }
 
     fn paged(&self) -> Blocks {
@@ -198,6 +209,66 @@ fn a_checkpoint_that_is_evicted_in_part_or_removed_is_gone() {
         deposit(local, Prompt::filled(local, 80).paged());
         assert_eq!(look_up(local, 80), (5, 0, Vec::new()));
     });
+}
+
+/// The model is the state that each checkpoint must have if it is there at all. Until the first kill,
+/// nothing is lost, since the store has room for everything.
+#[test]
+fn seeded_deposits_removals_and_restarts_never_mix_or_revive_a_state() {
+    let setup = hybrid(Way::BuiltInTcp);
+    for seed in 0..4 {
+        let ((tiers, _folder), mut random) = (Tiers::new(5, 64), fastrand::Rng::with_seed(seed));
+        let (mut rank, mut states, mut was_killed) = (start(&setup, &tiers), [None; 6], false);
+        for step in 1..80 {
+            let (at, verb) = (random.usize(0..states.len()), random.u8(0..20));
+            let end = 16 * (at as u32 + 1);
+            match verb {
+                0..9 => {
+                    let is_new = rank.with((end, step), |local, (end, weights)| {
+                        let before = local.engine().stats().store.checkpoint_deposit.blocks;
+                        assert_eq!(
+                            deposit(local, Prompt::filled_by(local, end, weights).blocks()).2,
+                            None
+                        );
+                        local.engine().stats().store.checkpoint_deposit.blocks > before
+                    });
+                    assert!(
+                        is_new == states[at].is_none() || (is_new && was_killed),
+                        "{seed} {step}"
+                    );
+                    states[at] = states[at].filter(|_| !is_new).or(Some(step));
+                }
+                9..14 => {
+                    rank.with(at as u32, |local, at| local.engine().remove([key(at)]).unwrap());
+                    states[at] = None;
+                }
+                14 => {
+                    rank.run(|local| local.engine().clear_store().unwrap());
+                    states = [None; 6];
+                }
+                15..17 => {
+                    rank.shut_down();
+                    rank = start(&setup, &tiers);
+                }
+                _ if step > 20 => {
+                    rank.kill();
+                    (rank, was_killed) = (start(&setup, &tiers), true);
+                }
+                _ => {}
+            }
+            rank.with((states, was_killed), |local, (states, was_killed)| {
+                let (blocks, _, found) = look_up(local, 96);
+                for (end, weights) in (1..=blocks).map(|it| 16 * it).zip(states) {
+                    assert!(found.contains(&end) == weights.is_some() || was_killed);
+                    if found.contains(&end) {
+                        let prompt = Prompt::poisoned(local, (16, Layout::Nhd), end);
+                        Prompt { weights: weights.unwrap(), ..prompt }
+                            .assert_is_delivered(local, &[]);
+                    }
+                }
+            });
+        }
+    }
 }
 
 #[test]

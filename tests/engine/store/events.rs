@@ -134,3 +134,20 @@ fn a_reader_that_has_fallen_behind_gets_a_snapshot_and_one_that_keeps_up_does_no
         assert_eq!(announced.homes(0..40 * PROMPT), homes(&engine, 0..40 * PROMPT));
     }
 }
+
+#[test]
+fn a_peers_request_with_gaps_changes_no_chain_and_still_uses_all_of_it() {
+    let ((theirs, _a), (ours, _b), setup) =
+        (Tiers::new(6, 0), Tiers::new(4, 0), Setup::new(Way::BuiltInTcp));
+    let (mut source, mut target) = (theirs.start(&setup), ours.start(&setup));
+    source.deposit(0..4);
+    source.deposit(8..10);
+    target.deposit(1..3);
+    target.deliver_stored(&[source.address], 0..4).assert("success", 4, None);
+    source.assert_settles();
+    source.deposit(10..12);
+    let held =
+        source.run(|local| told(&local.engine().store_events().unwrap().wait(PATIENCE).unwrap()));
+    assert!(held.contains(&"+3 host after Some(2)".into()), "{held:?}");
+    assert_eq!(source.homes(0..12), "hhhh------hh");
+}

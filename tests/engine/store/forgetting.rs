@@ -134,3 +134,22 @@ fn a_source_stops_sending_what_has_been_cleared() {
     target.with(ended.blocks, |local, blocks| local.assert_holds(0..blocks));
     source.assert_nothing_is_claimed();
 }
+
+/// The deposit takes the slots of the old blocks, and is cancelled before it has written them all.
+#[test]
+fn a_key_whose_slot_was_taken_and_never_written_can_still_be_removed() {
+    let ((tiers, _folder), setup) = (Tiers::new(0, 64), Setup::new(Way::BuiltInTcp).slots(130));
+    for _ in 0..4 {
+        let mut rank = tiers.start(&setup);
+        assert_eq!(rank.homes(0..64), "-".repeat(64));
+        rank.run(|local| {
+            local.deposit(0..64);
+            let deposit = local.engine().deposit("d", local.filled(64..128)).unwrap();
+            local.until(|now| now.store.deposit.blocks > 64);
+            deposit.cancel();
+            deposit.wait();
+            local.engine().remove((0..128).map(key)).unwrap();
+        });
+        rank.kill();
+    }
+}

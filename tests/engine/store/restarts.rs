@@ -145,3 +145,15 @@ fn tails_whose_heads_a_kill_has_taken_are_the_first_to_go() {
     assert_eq!(rank.homes(0..15), "ddd-------hhddd");
     rank.deliver_stored(&[], 0..4).assert("partial", 3, Some(Cause::NotFound));
 }
+
+/// A shutdown that waited out its time would be taken for a hang.
+#[test]
+fn a_shutdown_ends_when_nothing_more_fits() {
+    let (tiers, _folder) = Tiers::writing_behind(32, 4);
+    tiers.start(&setup()).run(|local| {
+        local.deposit(0..16);
+        local.until(|now| now.store.write_behind.blocks == 4);
+        local.engine.take().unwrap().shutdown(Duration::MAX);
+    });
+    assert_eq!(tiers.start(&setup()).homes(0..6), "dddd--");
+}

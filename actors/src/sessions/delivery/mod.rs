@@ -72,8 +72,8 @@ impl Delivery {
 
 pub(crate) enum TargetInput {
     Located(Vec<Candidate>),
-    /// The directory, or a holder that had come this far, has had its time.
-    Stalled(Option<(usize, u64)>),
+    /// The directory, or a holder that had sent this many bytes, has had its time.
+    Stalled(Option<u64>),
     /// The attempts so far have brought this many blocks.
     NextAttempt(u32),
     RequestInfo(Result<Routes, Cause>),

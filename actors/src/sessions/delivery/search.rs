@@ -16,9 +16,6 @@ use crate::peers::{Hint, Source};
 use crate::protocol::{Candidate, Candidates, TargetMachine, Verdict};
 use crate::{Cause, Transmission};
 
-/// How far an attempt has come: its legs, and the bytes that they have reported.
-type Progress = (usize, u64);
-
 pub(crate) struct Search {
     locator: Arc<dyn Locator>,
     /// All that is asked of peers.
@@ -87,7 +84,7 @@ impl TargetSession {
     }
 
     /// Gives up on the directory, or on a holder that has got no further `since`.
-    pub(super) fn check_progress(&mut self, since: Option<Progress>, context: &Context<Self>) {
+    pub(super) fn check_progress(&mut self, since: Option<u64>, context: &Context<Self>) {
         let (Some(search), now) = (&self.search, self.progress()) else { return };
         match since {
             None if search.holder.is_some() => {}
@@ -98,8 +95,9 @@ impl TargetSession {
         }
     }
 
-    fn progress(&self) -> Progress {
-        (self.legs.len(), self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum)))
+    /// The bytes that the attempt's sources have reported.
+    fn progress(&self) -> u64 {
+        self.legs.iter().fold(0, |sum, leg| leg.reported.1.saturating_add(sum))
     }
 
     /// Turns an attempt's verdict into that of all attempts so far, and chooses whether to go on.

@@ -137,14 +137,17 @@ impl Disk {
     /// Fails unless the slot holds the tag's block, undamaged.
     pub(super) fn read(&self, slot: u32, tag: &Tag, (region, bytes): Memory<'_>) -> io::Result<()> {
         let (file, at) = self.locate(slot);
-        let checksum = read_file(file, at, region, bytes)?;
-        let changing = self.lock();
-        if self.record_of(slot, tag, &changing)?.is_some_and(|it| it.checksum == checksum) {
-            return Ok(());
-        }
-        // The record is erased, or the next engine would index the damaged block again.
-        let _ = self.erase(slot, &changing);
-        Err(io::Error::new(io::ErrorKind::InvalidData, "it does not match its checksum"))
+        let check = |checksum| match self.record_of(slot, tag, &self.lock())? {
+            Some(record) if record.checksum == checksum => Ok(()),
+            _ => Err(io::Error::new(io::ErrorKind::InvalidData, "it does not match its checksum")),
+        };
+        read_file(file, at, region, bytes).and_then(check).inspect_err(|_| self.abandon(slot))
+    }
+
+    /// Erases the record of a slot that the index is about to free. Otherwise the next engine would
+    /// find a block there that this one knows nothing of, and so cannot remove.
+    pub(super) fn abandon(&self, slot: u32) {
+        let _ = self.erase(slot, &self.lock());
     }
 
     /// Does nothing if the slot has passed to another block.

@@ -20,21 +20,25 @@ pub(in crate::store) struct Link<'a> {
 }
 
 impl Index {
-    /// Claims a chain's blocks, present or to come, and uses them. Their stamps fall, so that the
-    /// chain's tail is evicted before its head.
-    pub(in crate::store) fn claim(&mut self, chain: &[Link<'_>]) -> Vec<Id> {
-        self.clock += chain.len() as u64;
-        let (newest, mut parent) = (self.clock, None);
+    /// Claims blocks, present or to come, and uses them. Their stamps fall, so that a chain's tail is
+    /// evicted before its head. If they are a chain, each becomes the parent of the next.
+    pub(in crate::store) fn claim(&mut self, links: &[Link<'_>], is_chain: bool) -> Vec<Id> {
+        self.clock += links.len() as u64;
+        let (newest, first_reserved) =
+            (self.clock, (self.clock + 1).next_multiple_of(RESERVED_STAMPS));
+        let mut previous = None;
         let claim = |(age, link): (u64, &Link<'_>)| {
-            self.claim_one(link, parent.replace(link.digest), newest - age)
+            let before = previous.replace(link.digest);
+            let id = self.claim_one(link, before.filter(|_| is_chain), newest - age);
+            if self.entries[id].tag.label.parent != before
+                && let Some(left_out) = self.parent_of(id)
+            {
+                self.entries[left_out].owed = first_reserved;
+                self.clock = first_reserved + RESERVED_STAMPS - 1;
+            }
+            id
         };
-        let ids: Vec<_> = (0..).zip(chain).map(claim).collect();
-        if let Some(before) = ids.first().and_then(|&first| self.parent_of(first)) {
-            let first_reserved = (self.clock + 1).next_multiple_of(RESERVED_STAMPS);
-            self.entries[before].owed = first_reserved;
-            self.clock = first_reserved + RESERVED_STAMPS - 1;
-        }
-        ids
+        (0..).zip(links).map(claim).collect()
     }
 
     fn claim_one(&mut self, link: &Link<'_>, parent: Option<Digest>, stamp: u64) -> Id {

@@ -1,5 +1,6 @@
 //! What the index knows of one block.
 
+use sha2::{Digest as _, Sha256};
 use smallvec::SmallVec;
 
 use crate::Tier;
@@ -10,6 +11,10 @@ pub(crate) type Digest = [u8; 32];
 pub(in crate::store) type Id = usize;
 /// A hash of the usual length needs no allocation.
 pub(in crate::store) type Key = SmallVec<[u8; 32]>;
+
+pub(in crate::store) fn digest(key: &[u8]) -> Digest {
+    Sha256::digest(key).into()
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::store) struct Location {

@@ -2,9 +2,7 @@
 
 use std::collections::VecDeque;
 
-use sha2::{Digest as _, Sha256};
-
-use super::{Digest, Key, Kind, Tag};
+use super::{Digest, Key, Kind, Tag, digest};
 use crate::{Tier, limits};
 
 /// One change to what a store holds.
@@ -61,7 +59,7 @@ impl TierEntry {
 
     /// The SHA-256 of the block's key.
     pub fn digest(&self) -> [u8; 32] {
-        if self.kind == Kind::Block { self.digest } else { Sha256::digest(&self.key).into() }
+        if self.kind == Kind::Block { self.digest } else { digest(&self.key) }
     }
 
     /// The key of the block before this one, if the store has that. A checkpoint has none.

@@ -13,7 +13,6 @@ mod eviction;
 mod write_behind;
 
 use std::collections::BTreeMap;
-use std::iter::successors;
 
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
@@ -21,7 +20,7 @@ use slab::Slab;
 use crate::Tier;
 pub(super) use chains::Link;
 pub(crate) use entry::Digest;
-pub(super) use entry::{Entry, Id, Key, Kind, Label, Location, Move, Tag};
+pub(super) use entry::{Entry, Id, Key, Kind, Label, Location, Move, Tag, digest};
 use event_log::EventLog;
 pub use event_log::{StoreChange, StoreEvent, TierEntry};
 pub(super) use eviction::{NoRoom, Purpose, Room};
@@ -73,8 +72,9 @@ impl Index {
             let (slots, location) =
                 (&mut index.tier_slots[Tier::Disk as usize], Location { tier: Tier::Disk, slot });
             slots.free.extend(std::mem::replace(&mut slots.fresh, slot + 1)..slot);
-            // A block that was stored again, with more tokens, may have left its old record behind.
-            if index.home_of(&tag.digest, tag.tokens).is_some() {
+            // A block that was stored again may have left its old record behind.
+            let known = index.ids.get(&tag.digest).map(|&id| &index.entries[id].tag);
+            if known.is_some_and(|it| (it.tokens, it.stamp) >= (tag.tokens, tag.stamp)) {
                 index.backlog.erase(slot, tag);
                 index.free(location);
                 continue;
@@ -175,13 +175,29 @@ impl Index {
     }
 
     /// The pieces of the checkpoints at the ends of these blocks. It looks at every entry.
+    ///
+    /// Those of one checkpoint share all but four bytes of their digests. Any that have lost both the
+    /// first and the last are left, until the next deposit [replaces](Self::drop_piece) them.
     pub(super) fn pieces_after(&self, blocks: &HashSet<Digest>) -> Vec<Digest> {
         let pieces = self.ids.values().map(|&id| &self.entries[id].tag);
         let pieces = pieces.filter(|tag| tag.label.kind != Kind::Block);
-        let next: HashMap<_, _> = pieces.clone().map(|it| (it.label.parent, it.digest)).collect();
-        let first = pieces.filter(|tag| tag.label.parent.is_some_and(|it| blocks.contains(&it)));
-        let rest = |tag: &Tag| successors(Some(tag.digest), |it| next.get(&Some(*it)).copied());
-        first.flat_map(|tag| rest(tag).take(self.ids.len())).collect()
+        let names_a_block = |Tag { label, .. }: &&Tag| {
+            label.parent.is_some_and(|it| blocks.contains(&it))
+                || (!label.key.is_empty() && blocks.contains(&digest(&label.key)))
+        };
+        let names: HashSet<_> =
+            pieces.clone().filter(names_a_block).map(|it| &it.digest[4..]).collect();
+        pieces.map(|tag| tag.digest).filter(|digest| names.contains(&digest[4..])).collect()
+    }
+
+    /// Drops what is left of an incomplete checkpoint, so that a new one has none of its bytes. A piece
+    /// that is claimed belongs to a deposit that has done this already.
+    pub(super) fn drop_piece(&mut self, digest: &Digest) {
+        if self.ids.get(digest).is_some_and(|&id| self.entries[id].claims == 0)
+            && let (Some(RecordChange::Erase(slot, tag)), _) = self.hide(digest)
+        {
+            self.backlog.erase(slot, tag);
+        }
     }
 
     /// Hides every block, and begins an epoch in which their records on disk do not count.

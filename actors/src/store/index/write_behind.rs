@@ -125,6 +125,7 @@ impl Index {
         self.settle_order();
         let mut ids: Vec<_> = self.ids.values().copied().collect();
         ids.retain(|&id| self.lacks_disk_copy(id));
+        ids.iter().for_each(|&id| self.entries[id].queued_as_hot = true);
         ids.sort_unstable_by_key(|&id| self.entries[id].tag.stamp);
         let backlog = &mut self.backlog;
         (backlog.hot, backlog.others, backlog.chain) =
@@ -145,6 +146,10 @@ impl Index {
             }
             let Some(to) = self.room_on_disk(self.entries[id].tag.stamp) else {
                 self.backlog.chain.0.clear();
+                // The blocks of a store that is closing are in order, so the others are older still.
+                if self.backlog.is_closing {
+                    self.backlog.hot.clear();
+                }
                 continue;
             };
             let entry = &mut self.entries[id];
@@ -177,8 +182,10 @@ impl Index {
         let is_hot = !self.backlog.hot.is_empty();
         let queue = if is_hot { &mut self.backlog.hot } else { &mut self.backlog.others };
         let mut next = queue.pop_back();
-        if let Some(entry) = next.and_then(|id| self.entries.get_mut(id)) {
-            entry.queued_as_hot = false;
+        // A hot block that has been in an earlier chain has had its turn.
+        let entry = next.and_then(|id| self.entries.get_mut(id));
+        if is_hot && !entry.is_some_and(|it| std::mem::take(&mut it.queued_as_hot)) {
+            next = None;
         }
         let mut chain = Vec::new();
         // Keys may form a circle.
@@ -186,6 +193,7 @@ impl Index {
             next.filter(|&id| self.lacks_disk_copy(id) && chain.len() < self.ids.len())
         {
             chain.push(id);
+            self.entries[id].queued_as_hot &= !is_hot;
             next = self.parent_of(id);
         }
         self.backlog.chain = (chain, is_hot);

@@ -70,13 +70,15 @@ impl Prefill<'_> {
         }
         let usable_blocks = outcome.usable_tokens / BLOCK_TOKENS;
         let fault = state.filter(|_| usable_blocks > 0).map(|it| it.find_fault()).transpose()?;
-        let local_blocks =
-            outcome.store().map_or(0, |it| it.delivery.blocks - it.checkpoint_delivery.blocks);
+        let from_peers: u32 = outcome.transmissions.iter().map(|it| it.blocks).sum();
+        // A holder that has failed to deliver may not have had what the directory said.
+        let hit_blocks =
+            outcome.committed_blocks.max(if outcome.cause.is_none() { found } else { 0 });
         Ok(Served {
-            hit_blocks: outcome.committed_blocks.max(found),
+            hit_blocks,
             usable_blocks,
-            peer_blocks: usable_blocks.saturating_sub(local_blocks as u32),
-            is_fully_cached: usable_blocks > 0 && usable_blocks == request.len(),
+            peer_blocks: from_peers.min(usable_blocks),
+            is_fully_cached: hit_blocks > 0 && hit_blocks == request.len(),
             lookup: Some(outcome.duration),
             fault: request.describe(fault.flatten()),
             ..Served::default()
