@@ -6,22 +6,25 @@ import re
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 import zmq
+from huggingface_hub import ResolvedRevision
+from kvferry.vllm.store_keys import StoreKeys
 from pair import TOKENS, answer, forget, probe, prompt, serve, server
 from servers import until
-from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
+from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved, BlockStored, KVEventBatch
 
 SHORT_STEPS = "--max-num-batched-tokens 64 --max-num-seqs 32"
 TRANSFERS = "vllm:kvferry_transfers_total"
 
 
 def stocked(model, flags="", **store):
-    return server(
-        model, "kv_both", flags, policy="recompute", store={"host_bytes": "256MiB", **store}
-    )
+    variables = {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "60"}
+    store = {"host_bytes": "256MiB", **store}
+    return server(model, "kv_both", flags, variables=variables, policy="recompute", store=store)
 
 
 def check(it, tokens, expected, loaded, **fields):
@@ -61,29 +64,65 @@ class Subscriber:
         self.socket.subscribe(b"")
         self.socket.connect(self.endpoint)
         self.held = {}
+        self.replay_endpoint = f"ipc://{folder}/replay"
 
     def flags(self):
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": self.endpoint}
+        config["replay_endpoint"] = self.replay_endpoint
         return "--kv-events-config " + json.dumps(config, separators=(",", ":"))
 
     def of(self, medium):
         while self.socket.poll(0):
-            for event in msgspec.msgpack.decode(
-                self.socket.recv_multipart()[-1], type=KVEventBatch
-            ).events:
-                if isinstance(event, BlockStored):
-                    self.held |= {(event.medium, it): event for it in event.block_hashes}
-                elif isinstance(event, BlockRemoved):
-                    for it in event.block_hashes:
-                        self.held.pop((event.medium, it), None)
+            self.apply(self.socket.recv_multipart()[-1])
         return {block_hash: it for (tier, block_hash), it in self.held.items() if tier == medium}
+
+    def replayed(self, medium):
+        """A server's first events go out before its subscribers have connected again."""
+        self.of(medium)
+        with zmq.Context.instance().socket(zmq.DEALER) as socket:
+            socket.connect(self.replay_endpoint)
+            socket.send_multipart([b"", bytes(8)])
+            while payload := socket.recv_multipart()[-1]:
+                self.apply(payload)
+        return self.of(medium)
+
+    def apply(self, payload):
+        for event in msgspec.msgpack.decode(payload, type=KVEventBatch).events:
+            if isinstance(event, BlockStored):
+                self.held |= {(event.medium, it): event for it in event.block_hashes}
+            elif isinstance(event, BlockRemoved):
+                for it in event.block_hashes:
+                    self.held.pop((event.medium, it), None)
+            elif isinstance(event, AllBlocksCleared):
+                self.held.clear()
+
+
+def test_keys_differ_with_whatever_changes_the_values():
+    def key(commit="a", rope=1, load_format="auto", draft=None, weights=None, path="org/model"):
+        text = SimpleNamespace(to_dict=lambda: {"rope_theta": rope, "_name_or_path": path})
+        revision = ResolvedRevision(commit, "main")
+        config = SimpleNamespace(
+            model_config=SimpleNamespace(
+                model=path, revision=revision, hf_text_config=text, dtype=0
+            ),
+            load_config=SimpleNamespace(load_format=load_format),
+            speculative_config=draft and SimpleNamespace(model=draft),
+            num_reprefillable_tokens=0,
+            num_hash_lookahead_tokens=0,
+        )
+        keys = StoreKeys(config, SimpleNamespace(hash_block_size=4, kv_cache_groups=[]), weights, 4)
+        return keys.of(SimpleNamespace(block_hashes=[b"hash"]), range(4))[0]
+
+    others = [key(commit="b"), key(rope=2), key(load_format="dummy"), key(draft="d"), key(path="p")]
+    assert len({key(), *others}) == 6
+    assert key(weights="w") == key(weights="w", path="elsewhere") != key(weights="w", rope=2)
 
 
 def test_a_prefix_comes_from_the_host_from_a_peer_and_after_a_restart(
     tiny, tmp_path, directory_url
 ):
     directory, events = (
-        {"url": directory_url, "timeout": 30, "holder_timeout": 30},
+        {"url": directory_url, "timeout": 30, "holder_timeout": 30, "lease": 600},
         Subscriber(tmp_path),
     )
     disk = {"disk_path": str(tmp_path / "disk"), "disk_bytes": "64MiB", "write_behind": 0}
@@ -99,6 +138,7 @@ def test_a_prefix_comes_from_the_host_from_a_peer_and_after_a_restart(
         assert [token for it in stored for token in it.token_ids] == tokens[:992]
         assert [it.parent_block_hash for it in stored[1:]] == list(events.of("CPU"))[:-1]
         wipe(first)
+        until(lambda: not events.of("GPU") and len(events.of("CPU")) == 31, "the events again")
         check(first, tokens, expected, 992)
         check(first, tokens, expected, 0, cache_salt=uuid.uuid4().hex)
 
@@ -115,12 +155,17 @@ def test_a_prefix_comes_from_the_host_from_a_peer_and_after_a_restart(
         until(lambda: second.metric(TRANSFERS, direction="save") >= 5, "the saves")
         second.kill()
         assert answer(first, other) == its_answer
+        until(lambda: first.metric(TRANSFERS, direction="restore", result="not_found"), "the miss")
 
+        until(lambda: len(events.of("CPU")) == 31 + 31 + 6, "the last save")
+        saved = events.of("CPU").keys()
         first.process.send_signal(signal.SIGTERM)
         first.process.wait()
-        events.held.clear()
         first.start()
-        check(first.wait(), tokens, expected, 992)
+        first.wait()
+        until(lambda: events.replayed("STORAGE").keys() == saved, "the disk to be announced")
+        assert not events.of("CPU")
+        check(first, tokens, expected, 992)
 
         wipe(first)
         assert first.post("/reset_prefix_cache?reset_external=true", None) == {"success": True}

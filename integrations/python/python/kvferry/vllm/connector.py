@@ -21,7 +21,6 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ..errors import ConfigError
-from .groups import transferred_groups
 from .orders import BlockTables, Orders, Report, WorkerAddress
 from .scheduler import Scheduler
 from .settings import Settings
@@ -43,19 +42,18 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
             raise ConfigError("kvferry does not support context parallelism; use TP or PP")
         if self._settings.store is not None:
-            self._check_store(vllm_config, kv_cache_config)
+            self._check_store(vllm_config)
 
-    def _check_store(self, vllm_config: VllmConfig, cache: KVCacheConfig) -> None:
+    def _check_store(self, vllm_config: VllmConfig) -> None:
         if self._kv_transfer_config.kv_load_failure_policy != "recompute":
             raise ConfigError(
                 "a block may leave the store just before it is loaded, which would fail its "
                 'request; set "kv_load_failure_policy": "recompute"'
             )
-        has_state = any(group.is_state for group in transferred_groups(cache))
-        if has_state and not vllm_config.cache_config.enable_prefix_caching:
+        if not vllm_config.cache_config.enable_prefix_caching:
             raise ConfigError(
-                "vLLM keeps recurrent state at block boundaries only for its prefix cache, so a "
-                "store needs --enable-prefix-caching"
+                "without its own prefix cache, vLLM does not promise that equal hashes mean equal "
+                "blocks; give a server with a store --enable-prefix-caching"
             )
 
     @property

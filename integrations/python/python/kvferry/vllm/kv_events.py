@@ -7,6 +7,7 @@ import msgspec
 from vllm.distributed.kv_events import (
     MEDIUM_CPU,
     MEDIUM_STORAGE,
+    AllBlocksCleared,
     BlockRemoved,
     BlockStored,
     KVCacheEvent,
@@ -31,7 +32,20 @@ class KvEvents:
         self._block_size = math.lcm(keys.block_tokens, keys.hash_tokens)
         # The store keeps no tokens, so those of the blocks saved by this process are kept here.
         self._described: dict[bytes, BlockStored] = {}
-        self.pending: list[KVCacheEvent] = []
+        # Every stored key has an entry, in the order in which they came.
+        self._parents: dict[bytes, bytes | None] = {}
+        # A router may still list what this server's predecessor had in its memory.
+        self.pending: list[KVCacheEvent] = [AllBlocksCleared()]
+        self._last_clearing: KVCacheEvent | None = None
+
+    def follow(self, unpublished: list[KVCacheEvent]) -> None:
+        """When vLLM resets its own cache, routers forget every tier, so the store is told again."""
+        clearing = next((it for it in unpublished if isinstance(it, AllBlocksCleared)), None)
+        if clearing is not None and clearing is not self._last_clearing:
+            self._last_clearing = clearing
+            for tier, keys in self._mirror.blocks():
+                for key in filter(keys.__contains__, self._parents):
+                    self._add_stored(tier, key)
 
     def describe(self, request: Request, keys: list[bytes]) -> None:
         """Notes the tokens of a prefix that is about to be saved."""
@@ -45,6 +59,9 @@ class KvEvents:
                 event = self._described[key] = self._stored(key, parent)
                 event.token_ids = list(request.all_token_ids[start : start + size])
                 event.extra_keys = to_event_extra_keys([extra])
+                if self._keys.lookahead_tokens:
+                    stop = start + size + self._keys.lookahead_tokens
+                    event.lookahead_token_ids = [request.all_token_ids[start + size : stop]]
                 if request.lora_request is not None:
                     event.lora_id = request.lora_request.adapter_id
                     event.lora_name = request.lora_request.name
@@ -54,6 +71,7 @@ class KvEvents:
         for key in keys:
             if self._mirror.tier_of(key) is None:
                 self._described.pop(key, None)
+                self._parents.pop(key, None)
 
     def add(self, change: Change) -> None:
         """Call it before the mirror takes a clearing, and after it has taken any other change."""
@@ -61,14 +79,24 @@ class KvEvents:
             for tier, keys in self._mirror.blocks():
                 self._add_removed(tier, keys)
             self._described.clear()
-        elif change.is_checkpoint or self._keys.block_hash(change.key) is None:
+            self._parents.clear()
+        elif change.is_checkpoint:
             pass
         elif change.kind == "stored":
-            event = self._described.get(change.key) or self._stored(change.key, change.parent)
-            self.pending.append(msgspec.structs.replace(event, medium=_MEDIUMS[change.tier]))
+            self._parents[change.key] = self._last_hashed(change.parent)
+            self._add_stored(change.tier, change.key)
         else:
             self._add_removed(change.tier, [change.key])
             self.forget_unstored([change.key])
+
+    def _last_hashed(self, key: bytes | None) -> bytes | None:
+        """Several of the store's blocks may make one of vLLM's, which the last of them names."""
+        return key if key is None or self._keys.block_hash(key) else self._parents.get(key)
+
+    def _add_stored(self, tier: str, key: bytes) -> None:
+        if self._keys.block_hash(key) is not None:
+            event = self._described.get(key) or self._stored(key, self._parents[key])
+            self.pending.append(msgspec.structs.replace(event, medium=_MEDIUMS[tier]))
 
     def _add_removed(self, tier: str, keys: Iterable[bytes]) -> None:
         hashes = [it for it in map(self._hash, keys) if it is not None]

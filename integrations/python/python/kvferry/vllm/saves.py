@@ -75,11 +75,20 @@ class Saves:
 
     def take_report(self, report: Report) -> None:
         for name, workers in report.ended_saves.items():
-            self._holds.release(name, workers)
-            if name not in self._holds:
-                keys = self._running.pop(name)
-                if self._events is not None:
-                    self._events.forget_unstored(keys)
+            self._release(name, workers)
+
+    def drop_unsent(self) -> None:
+        """vLLM can reset its own cache only when no block is held."""
+        for order in [it for it in self._orders if isinstance(it, Save)]:
+            self._orders.remove(order)
+            self._release(order.name, self._workers)
+
+    def _release(self, name: str, workers: int) -> None:
+        self._holds.release(name, workers)
+        if name not in self._holds:
+            keys = self._running.pop(name)
+            if self._events is not None:
+                self._events.forget_unstored(keys)
 
     def _save(self, request: Request, end: int, tables: BlockTables) -> None:
         if end == 0 or len(self._running) >= _MOST_AT_ONCE:

@@ -38,7 +38,6 @@ class StoreSettings(_Strict):
     disk_path: Path | None = None
     disk_bytes: Size = pydantic.ByteSize(0)
     write_behind: Size | None = None
-    shutdown_seconds: Annotated[float, pydantic.Field(ge=0, le=86_400)] = 3
     weights: str | None = None
     directory: DirectorySettings | None = None
 

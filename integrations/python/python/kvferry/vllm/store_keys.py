@@ -1,6 +1,7 @@
 """The keys under which a prompt's blocks are stored."""
 
 import hashlib
+import json
 import math
 
 from vllm.config import VllmConfig
@@ -9,10 +10,23 @@ from vllm.v1.request import Request
 
 _TAG_BYTES = 8
 _WHOLE = bytes(4)
+_INCIDENTAL_FIELDS = ("_name_or_path", "transformers_version")
+
+
+def _tag(config: VllmConfig, weights: str | None) -> bytes:
+    """Covers what changes a cache's values and not its shape, such as the weights and RoPE."""
+    model, draft = config.model_config, config.speculative_config
+    # A branch may keep its name while its commit changes.
+    default = (model.model, getattr(model.revision, "resolved", model.revision))
+    fields = model.hf_text_config.to_dict().items()
+    settings = {name: it for name, it in fields if name not in _INCIDENTAL_FIELDS}
+    is_made_up = config.load_config.load_format == "dummy"
+    parts = (weights or default, settings, model.dtype, is_made_up, draft and draft.model)
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).digest()[:_TAG_BYTES]
 
 
 class StoreKeys:
-    """A key is a tag of the weights, a position within one of vLLM's block hashes, and that hash.
+    """A key is a tag of the model, a position within one of vLLM's block hashes, and that hash.
 
     Those hashes cover the whole prefix, with its LoRA, its multimodal inputs and its cache salt.
     """
@@ -20,12 +34,9 @@ class StoreKeys:
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, weights: str | None, block_tokens: int
     ) -> None:
-        model = config.model_config
-        # A served name and a branch may stay while the weights behind them change.
-        default = (model.model, getattr(model.hf_config, "_commit_hash", None))
-        name = ascii((weights or default, str(model.dtype)))
-        self._tag = hashlib.sha256(name.encode()).digest()[:_TAG_BYTES]
+        self._tag = _tag(config, weights)
         self._left_out: int = config.num_reprefillable_tokens
+        self.lookahead_tokens: int = config.num_hash_lookahead_tokens
         self.block_tokens = block_tokens
         self.hash_tokens: int = cache.hash_block_size
         self.unit = math.lcm(self.hash_tokens, *(it.block_size for it in cache.kv_cache_groups))

@@ -54,7 +54,7 @@ class StoreScheduler:
         self.saves = Saves(groups, pool, self._keys, self._local.events, len(workers), orders)
         self._loads, self._orders = loads, orders
         self._has_state = not all(group.is_paged for group in groups)
-        self._shares_blocks: bool = config.cache_config.enable_prefix_caching
+        self._pool = pool
         self._requests: dict[str, _Tracked] = {}
         self._loading: dict[str, tuple[Request, set[bytes]]] = {}
 
@@ -97,8 +97,7 @@ class StoreScheduler:
         wanted = range(start, start + tokens)
         keys = self._keys.of(request, wanted)
         self._loads.start(request, None, Extent(keys, wanted, blocks.get_block_ids()))
-        if self._shares_blocks:
-            self._loading[request.request_id] = request, set(keys)
+        self._loading[request.request_id] = request, set(keys)
 
     def sources(self, request: Request, tokens: int) -> dict[CacheHitSource, int]:
         start = self._requests[request.request_id].local_tokens
@@ -107,6 +106,8 @@ class StoreScheduler:
     def step(self, output: SchedulerOutput) -> None:
         waits = RequestStatus.WAITING_FOR_REMOTE_KVS
         self._loading = {name: it for name, it in self._loading.items() if it[0].status == waits}
+        if self._local.events is not None:
+            self._local.events.follow(self._pool.kv_event_queue)
         for request_id in output.kv_connector_block_state.req_ids:
             tracked = self._requests.get(request_id)
             if tracked is not None:
@@ -124,12 +125,14 @@ class StoreScheduler:
 
     def reset(self) -> None:
         self._local.reset()
+        self.saves.drop_unsent()
         self._orders.append(ClearStore())
         for tracked in self._requests.values():
             tracked.lookup = None
 
     def has_events(self) -> bool:
-        return self._local.events is not None and bool(self._local.events.pending)
+        events = self._local.events
+        return events is not None and bool(events.pending or self._pool.kv_event_queue)
 
     def take_events(self) -> list[KVCacheEvent]:
         if self._local.events is None:

@@ -4,6 +4,7 @@ import functools
 import logging
 
 import torch
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
@@ -40,6 +41,8 @@ logger = init_logger("vllm.kvferry")
 # While only transfers are pending, vLLM runs an empty step each millisecond, which takes a core
 # from the copy. Such a step waits up to this long for a transfer, and a new request waits with it.
 _IDLE_WAIT_SECONDS = 0.005
+# Of the time that vLLM gives a worker to exit, the store leaves this much for everything else.
+_TEARDOWN_SECONDS = 2
 
 
 class Worker:
@@ -90,9 +93,9 @@ class Worker:
         if settings.store is not None:
             stage = get_pp_group().rank_in_group if get_tp_group().rank_in_group == 0 else None
             self._saver = Saver(self._engine, cache, self._stats, stage, settings.load_timeout)
-            self._shutdown_seconds = settings.store.shutdown_seconds * bool(
-                settings.store.disk_bytes
-            )
+            if settings.store.disk_bytes:
+                allowed = envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
+                self._shutdown_seconds = max(0, allowed - _TEARDOWN_SECONDS)
             self.address.store = WorkerStore(
                 description.model,
                 description.block_rows * description.row_tokens,
