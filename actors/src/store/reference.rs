@@ -93,6 +93,19 @@ fn a_read_deletes_nothing_and_a_closed_store_has_its_newest_blocks_on_disk() {
 }
 
 #[test]
+fn a_block_that_finds_room_does_not_walk_its_chain() {
+    let mut harness = Harness::new([0, 8, 64], false);
+    let mut append = |keys: &[u32]| {
+        let (_, ids) = harness.apply(Verb::Deposit, keys);
+        harness.release(&ids);
+        (harness.index.entry(0).tag.digest, harness.index.entry(0).tag.stamp)
+    };
+    let head = append(&[0, 1, 2]);
+    assert_eq!(head.0, named(0));
+    assert!((2..7).all(|last| append(&[last, last + 1]) == head));
+}
+
+#[test]
 fn keys_that_are_linked_in_a_circle_hold_up_nothing() {
     let mut harness = Harness::new([0, 3, 3], true);
     for chain in [&[0, 1, 2][..], &[2, 0], &[1], &[1000, 1001, 1002, 1103, 1104, 1105]] {

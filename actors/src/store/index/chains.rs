@@ -70,13 +70,14 @@ impl Index {
         id
     }
 
-    /// Gives the tiers' oldest blocks the stamps that they are owed, until the oldest are owed none.
-    pub(super) fn raise_oldest(&mut self) {
+    /// Gives the oldest blocks of `tiers` the stamps that they are owed, until the oldest are owed
+    /// none. That may walk a whole chain, so it is left until one of them has to be evicted.
+    pub(super) fn raise_oldest(&mut self, tiers: &[Tier]) {
         let is_owed = |index: &Self, tier: Tier| {
             let (_, &id) = index.tier_slots[tier as usize].homes.first_key_value()?;
             index.stamp_owed(id).map(|stamp| (id, stamp))
         };
-        while let Some((id, stamp)) = Tier::ALL.into_iter().find_map(|tier| is_owed(self, tier)) {
+        while let Some((id, stamp)) = tiers.iter().find_map(|&tier| is_owed(self, tier)) {
             self.restamp(id, stamp);
             if let Some(parent) = self.parent_of(id) {
                 self.entries[parent].owed = self.entries[parent].owed.max(stamp + 1);

@@ -41,8 +41,13 @@ impl Index {
         tier: Tier,
         purpose: Purpose,
     ) -> Result<Room, NoRoom> {
-        self.raise_oldest();
-        let (mut leaving, free) = self.cascade(tier, purpose)?;
+        let (mut leaving, mut free) = self.cascade(tier, purpose)?;
+        let mut raised = 0;
+        while let Some(&(last, ..)) = leaving.last().filter(|it| it.0 as usize >= raised) {
+            raised = last as usize + 1;
+            self.raise_oldest(&Tier::ALL[..raised]);
+            (leaving, free) = self.cascade(tier, purpose)?;
+        }
         let (mut dropped_from, mut deletes) = (Vec::new(), false);
         let mut location = match free {
             Some(tier) => self.take_free(tier),
@@ -179,7 +184,7 @@ impl Index {
 
     /// Does nothing unless the oldest block of the whole store is on disk.
     fn delete_oldest_on_disk(&mut self) -> Option<Tier> {
-        self.raise_oldest();
+        self.raise_oldest(&Tier::ALL);
         let oldest =
             |tier: Tier| Some((self.tier_slots[tier as usize].homes.first_key_value()?, tier));
         let ((_, &id), tier) = self.tiers().filter_map(oldest).min()?;
