@@ -37,8 +37,8 @@ struct Lookups {
     /// One for each block size that has been asked for.
     directories: HashMap<u32, Directory>,
     paused_until: Option<Instant>,
-    /// The groups that have lately failed, by their incarnations: when, and whether by stalling.
-    failed: HashMap<Vec<u64>, (Instant, bool)>,
+    /// The groups that have lately failed, by their incarnations, and when.
+    failed: HashMap<Vec<u64>, Instant>,
     /// It rotates the choice among equal holders.
     count: usize,
 }
@@ -76,7 +76,7 @@ impl Locator for LocatorQueue {
 impl Lookups {
     fn run(mut self, calls: Receiver<Call>) {
         for call in calls {
-            self.failed.retain(|_, (when, _)| when.elapsed() < self.config.lease);
+            self.failed.retain(|_, when| when.elapsed() < self.config.lease);
             let is_paused = self.paused_until.is_some_and(|until| Instant::now() < until);
             match call {
                 Call::Locate(_, reply) if is_paused || reply.is_closed() => {}
@@ -84,8 +84,13 @@ impl Lookups {
                     _ = reply.send(self.locate(&table).unwrap_or_default())
                 }
                 Call::NoteFailure(Candidate { sources, incarnations, .. }, cause) => {
-                    let failure = (Instant::now(), cause == Cause::Deadline);
-                    if self.failed.insert(incarnations, failure).is_none() {
+                    let is_new = self.failed.insert(incarnations, Instant::now()).is_none();
+                    if is_new && cause != Cause::Shutdown {
+                        let cause = if cause == Cause::Deadline {
+                            "it has stalled".into()
+                        } else {
+                            cause.to_string()
+                        };
                         tracing::warn!(?sources, %cause, "a holder that the directory named has failed");
                     }
                 }
@@ -102,9 +107,8 @@ impl Lookups {
         self.health.note(&holders);
         self.paused_until = holders.is_err().then(|| Instant::now() + PAUSE);
         let mut holders = holders.ok()?;
-        // One that has stalled would cost each delivery its timeout. Other failures are quick.
-        holders
-            .retain(|it| !self.failed.get(&it.incarnations).is_some_and(|&(_, stalled)| stalled));
+        // Each would cost a delivery its timeout, or the pause between two attempts to connect.
+        holders.retain(|it| !self.failed.contains_key(&it.incarnations));
         self.count = self.count.wrapping_add(1);
         let first = holders.first().map(|it| it.blocks);
         let equals = holders.iter().take_while(|it| Some(it.blocks) == first).count();

@@ -22,7 +22,8 @@ use crate::{Failure, cache};
 pub(super) const SCRATCH_VARIABLE: &str = "KVFERRY_REPLAY_SCRATCH";
 /// Requests under way at once in an open loop. Later ones queue, and their latency shows it.
 const MAX_IN_FLIGHT: u64 = 256;
-/// Keeps a replay's made-up blocks apart from those of real servers.
+/// Keeps a replay's made-up blocks apart from those of real servers, and with its process id from
+/// those of other replays.
 const TENANT: &str = "kvferry replay";
 /// The size of each pool in an open loop, unless the longest request needs more.
 const OPEN_LOOP_POOL_BYTES: u64 = 256 << 20;
@@ -103,8 +104,10 @@ impl<'a> Job<'a> {
         end + 1 >= blocks || self.args.checkpoint_every.is_some_and(|it| end.is_multiple_of(it))
     }
 
+    /// For a prefill process, which is decode's child.
     pub(super) fn directory(&self) -> Option<DirectoryConfig> {
-        self.args.directory.as_ref().map(|url| DirectoryConfig::new(url).tenant(TENANT))
+        let tenant = format!("{TENANT} {}", std::os::unix::process::parent_id());
+        self.args.directory.as_ref().map(|url| DirectoryConfig::new(url).tenant(tenant))
     }
 
     /// The folder for the disk tiers, unless another launcher has started this process.
