@@ -68,6 +68,18 @@ from_conda_forge() {
   "$(conda_client)" create --yes --quiet --prefix "$1" --override-channels -c conda-forge "${@:2}"
 }
 
+# Unpacks packages without installing them, which would also start their services.
+from_debian() {
+  local archive
+  mkdir -p "$1"
+  (cd "$1" && apt-get download -qq "${@:2}" 2>/dev/null) ||
+    { as_root apt-get update -qq && (cd "$1" && apt-get download -qq "${@:2}"); }
+  for archive in "$1"/*.deb; do
+    dpkg-deb --extract "$archive" "$1"
+    rm "$archive"
+  done
+}
+
 from_pypi() {
   python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
   python3 -m venv "$1"

@@ -108,7 +108,8 @@ impl Blocks {
     }
 
     /// What the engine needs to know besides the table.
-    pub(crate) fn options(&mut self, Request(options): Request) -> RequestOptions {
+    pub(crate) fn options(&mut self, request: Request) -> RequestOptions {
+        let options = request.into_options();
         RequestOptions { after: self.after.take(), ..options }
     }
 

@@ -1,26 +1,30 @@
 //! An engine's settings.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_actors::engine::Settings;
 use kvferry_actors::errors::check_limit;
-use kvferry_actors::{Authentication, limits};
+use kvferry_actors::{Address, Authentication, limits};
 use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
 use kvferry_transports::memory::cuda::{self, CopyOptions};
 use kvferry_transports::topology::Placement;
-use kvferry_transports::ucx::NetDevices;
+use kvferry_transports::ucx::NetOptions;
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry::trace::{Tracer, TracerProvider};
 
+use crate::credentials::{Secret, Sources, Watcher};
+use crate::environment::{self, variable};
 use crate::telemetry::{self, Membership, Options, Telemetry};
 use crate::{
-    Error, Group, Lane, Model, Parallelism, Progress, Shard, StoreConfig, TraceLevel, Transport,
+    Error, Group, Lane, Model, Parallelism, Progress, Shard, StoreConfig, TlsConfig, TraceLevel,
+    Transport,
 };
 
 /// More threads than this gain little, since a copy is bound by memory.
@@ -33,7 +37,14 @@ pub struct Config {
     model: Model,
     shard: Option<Shard>,
     listen: SocketAddr,
-    authentication: Option<Authentication>,
+    advertise: Option<String>,
+    ports: Option<RangeInclusive<u16>>,
+    secret: Option<Secret>,
+    tls: Option<TlsConfig>,
+    /// Whether the rank's group talks between hosts without TLS.
+    has_plain_group: bool,
+    #[cfg(feature = "http")]
+    pub(crate) http: Option<SocketAddr>,
     transport: Option<Transport>,
     lane: Option<Lane>,
     checksums: bool,
@@ -59,7 +70,13 @@ impl Config {
             model,
             shard: None,
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
-            authentication: None,
+            advertise: None,
+            ports: None,
+            secret: None,
+            tls: None,
+            has_plain_group: false,
+            #[cfg(feature = "http")]
+            http: None,
             transport: None,
             lane: None,
             checksums: false,
@@ -88,23 +105,62 @@ impl Config {
     /// says otherwise, UCX uses this address's interface and, beyond loopback, the RDMA ports
     /// nearest to the [`device`](Self::device), or else all.
     ///
-    /// Any other address needs a [`secret`](Self::secret), or [`insecure`](Self::insecure).
+    /// Any other address needs a [`secret`](Self::secret), [`tls`](Self::tls) or
+    /// [`insecure`](Self::insecure).
     pub fn listen(self, address: SocketAddr) -> Self {
         Self { listen: address, ..self }
+    }
+
+    /// What peers should hint at, as a host name or an IP address, with a port if that differs from
+    /// the one listened on. Defaults to `KVFERRY_ADVERTISE`, or else to the address listened on, or
+    /// for a wildcard to this host's address on its default route.
+    pub fn advertise(self, host: impl Into<String>) -> Self {
+        Self { advertise: Some(host.into()), ..self }
+    }
+
+    /// The range of every port that the engine picks: its own and that for HTTP, where those are
+    /// given as 0, and one for each peer that UCX serves. Defaults to `KVFERRY_PORTS`, as in
+    /// `7000-7031`, or else to any.
+    pub fn ports(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// Serves Prometheus metrics at `/metrics`, and the [health](crate::Engine::health) at `/livez`
+    /// and `/readyz`, to whoever asks. Defaults to `KVFERRY_HTTP`, or else to nowhere.
+    #[cfg(feature = "http")]
+    pub fn http(self, address: SocketAddr) -> Self {
+        Self { http: Some(address), ..self }
     }
 
     /// Deals only with peers that prove the same secret, of at least 16 bytes. Defaults to
     /// `KVFERRY_SECRET`.
     ///
-    /// This guards the handshake alone. UCX's own ports trust the network, and nothing is encrypted.
+    /// This guards the handshake alone. Without [`tls`](Self::tls), UCX's own ports trust the
+    /// network, and nothing is encrypted.
     pub fn secret(self, secret: impl Into<Vec<u8>>) -> Self {
-        Self { authentication: Some(Authentication::Secret(secret.into())), ..self }
+        Self { secret: Some(Secret::Given(Authentication::Secrets(vec![secret.into()]))), ..self }
+    }
+
+    /// As [`secret`](Self::secret), from a text file that may change while the engine runs. Defaults
+    /// to `KVFERRY_SECRET_FILE`. Each line is a secret that is accepted, and the engine dials with
+    /// the first.
+    pub fn secret_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { secret: Some(Secret::File(path.into())), ..self }
+    }
+
+    /// Puts mutual TLS on every connection, and refuses peers that have none. UCX then keeps to
+    /// shared memory, so peers on other hosts get the built-in TCP and no RDMA.
+    ///
+    /// Defaults to `KVFERRY_TLS_CERTIFICATE`, `_KEY`, `_AUTHORITY` and `_PEER_NAME`. Without the
+    /// Cargo feature `tls`, an engine that is asked for it does not start.
+    pub fn tls(self, tls: TlsConfig) -> Self {
+        Self { tls: Some(tls), ..self }
     }
 
     /// Admits whoever can reach the address, to read and write the cache. `KVFERRY_INSECURE=1`
     /// does the same.
     pub fn insecure(self) -> Self {
-        Self { authentication: Some(Authentication::Anyone), ..self }
+        Self { secret: Some(Secret::Given(Authentication::Anyone)), ..self }
     }
 
     /// Insists on one transport. By default a peer gets UCX if that has shared memory or RDMA to it,
@@ -246,22 +302,34 @@ impl Config {
     }
 
     /// Makes this a rank of `group`: it listens on a free port of [`Group::host`], stamps times by
-    /// the group's clock, and names its files by its rank there, not by the shard's.
+    /// the group's clock, and names its files by its rank there, not by the shard's. It takes
+    /// the group's TLS, unless it is given its own.
     pub fn group(mut self, group: &Group) -> Self {
         let (job, rank, size, clock) = (group.job, group.rank(), group.size(), group.clock());
         self.telemetry.membership = Some(Membership { job, rank, size, clock });
+        self.has_plain_group = group.tls().is_none() && !group.host().is_loopback();
+        self.tls = self.tls.or(group.tls().cloned());
         self.listen((group.host(), 0).into())
     }
 
-    pub(crate) fn resolve(self) -> Result<(Settings, Option<Arc<Telemetry>>), Error> {
+    pub(crate) fn resolve(self) -> Result<Resolved, Error> {
         let Self { model, listen, transport, lane, checksums, timeout, max_sessions, .. } = self;
         if transport == Some(Transport::Tcp) && lane.is_some_and(|lane| lane != Lane::Packed) {
             return Err(Error::Config(
                 "the built-in TCP transport has only the packed lane".into(),
             ));
         }
-        let authentication = self.authentication.unwrap_or_else(Authentication::from_environment);
-        authentication.check(listen.ip())?;
+        let sources = Sources::new(self.secret, self.tls)?;
+        let tls = sources.tls.clone();
+        if tls.is_some() && self.has_plain_group {
+            let reason = "the engine has TLS and its group has none; use `Group::join_with_tls`";
+            return Err(Error::Config(reason.into()));
+        }
+        let watcher = Watcher::new(sources)?;
+        watcher.current.get().authentication.check(listen.ip())?;
+        let advertise = self.advertise.or_else(|| variable("KVFERRY_ADVERTISE"));
+        let advertise = advertise.as_deref().map(advertised).transpose()?;
+        let ports = environment::ports(self.ports)?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
         if self.copy_options.sms == Some(0) {
             return Err(Error::Config(
@@ -295,7 +363,9 @@ impl Config {
             model,
             shard,
             listen,
-            authentication,
+            advertise,
+            ports: ports.clone(),
+            credentials: Arc::clone(&watcher.current),
             transport,
             lane,
             checksums,
@@ -306,7 +376,12 @@ impl Config {
             tcp_streams,
             serves_a_gpu: gpu.is_some(),
             copy_options: self.copy_options,
-            net_devices: NetDevices { named: self.net_devices, nearest: placement.ports },
+            net_options: NetOptions {
+                named: self.net_devices,
+                nearest: placement.ports,
+                ports,
+                memory_only: tls.is_some(),
+            },
             cpus,
             trace_level,
             observer,
@@ -314,6 +389,28 @@ impl Config {
             permit,
             confine_permit,
         };
-        Ok((settings, telemetry))
+        Ok(Resolved { settings, telemetry, watcher })
     }
+}
+
+/// What an engine is made from.
+pub(crate) struct Resolved {
+    pub(crate) settings: Settings,
+    pub(crate) telemetry: Option<Arc<Telemetry>>,
+    pub(crate) watcher: Watcher,
+}
+
+/// A host with no port gets 0.
+fn advertised(host: &str) -> Result<Address, Error> {
+    let bare_ip = host.parse().map(|ip: IpAddr| Address::Ip((ip, 0).into()));
+    match bare_ip.or_else(|_| host.parse()).or_else(|_| format!("{host}:0").parse()) {
+        Ok(Address::Ip(address)) if address.ip().is_unspecified() => None,
+        parsed => parsed.ok(),
+    }
+    .ok_or_else(|| {
+        Error::Config(format!(
+            "`{host}` cannot be advertised; give `Config::advertise` or KVFERRY_ADVERTISE a name or \
+             an IP address at which peers reach this engine, with a port if need be"
+        ))
+    })
 }

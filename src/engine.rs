@@ -3,23 +3,24 @@
 use std::any::Any;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use kvferry_actors::engine::Handle;
-use kvferry_actors::limits;
-use kvferry_transports::background::serves_a_queue;
+use kvferry_actors::{Address, limits};
 
+use crate::config::Resolved;
 #[cfg(feature = "directory")]
 use crate::directory::Membership;
+use crate::drain::Services;
+#[cfg(feature = "http")]
+use crate::http;
 use crate::provider::Provider;
 use crate::shared_buffer::SharedBuffers;
-use crate::telemetry::Telemetry;
 use crate::{
-    Blocks, Claim, Config, Error, Lookup, Model, OfferStream, PinRequest, Plane, Pool, PoolSpec,
-    Request, RequestSpan, Shard, SharedBuffer, SilentSource, Stats, StoreEvents, Strides, Tier,
-    Transfer,
+    Blocks, Claim, Config, Drain, EngineHealth, Error, Lookup, Model, OfferStream, PinRequest,
+    Plane, Pool, PoolSpec, Request, RequestSpan, Shard, SharedBuffer, SilentSource, Stats,
+    StoreEvents, Strides, Tier, Transfer,
 };
 
 /// One rank's end of every transfer, as source, target or both.
@@ -29,13 +30,13 @@ use crate::{
 /// [`shutdown`](Self::shutdown) that waits for no session.
 #[derive(Debug)]
 pub struct Engine {
-    handle: Handle,
-    thread: Option<JoinHandle<()>>,
-    provider: OnceLock<Provider>,
+    pub(crate) handle: Handle,
+    services: Arc<Services>,
     buffers: SharedBuffers,
-    telemetry: Option<Arc<Telemetry>>,
-    #[cfg(feature = "directory")]
-    directory: Option<Membership>,
+    #[cfg(feature = "http")]
+    http: Option<http::Server>,
+    /// The files of the credentials are watched until this is dropped.
+    watching: Option<mpsc::Sender<()>>,
 }
 
 impl Engine {
@@ -44,31 +45,62 @@ impl Engine {
         let store = config.store.take();
         #[cfg(feature = "directory")]
         let directory = config.directory.take();
+        #[cfg(feature = "http")]
+        let http = (!config.telemetry.disabled).then(|| http::Planned::new(config.http)).flatten();
+        #[cfg(feature = "http")]
+        http.iter().for_each(|http| config.telemetry.scraped = Some(http.meter()));
         #[allow(unused_mut, reason = "only a directory changes them")]
-        let (mut settings, telemetry) = config.resolve()?;
+        let Resolved { mut settings, telemetry, watcher } = config.resolve()?;
         #[cfg(feature = "directory")]
-        let directory = directory.map(|it| Membership::new(it, &mut settings)).transpose()?;
+        let directory = directory
+            .map(|it| Membership::new(it, watcher.sources.tls.clone(), &mut settings))
+            .transpose()?;
         let (handle, thread) = Handle::start(settings)?;
-        let (provider, buffers) = Default::default();
-        let engine = Self {
-            handle,
-            thread: Some(thread),
-            provider,
-            buffers,
-            telemetry,
-            #[cfg(feature = "directory")]
-            directory,
-        };
-        store.iter().try_for_each(|store| engine.handle.open_store(store))?;
+        let services = Services::new(handle.clone(), thread, telemetry);
         #[cfg(feature = "directory")]
-        engine.directory.iter().try_for_each(|directory| directory.publish(&engine.handle))?;
-        engine.telemetry.iter().try_for_each(|telemetry| telemetry.attach(&engine.handle))?;
+        let services = services.with_directory(directory);
+        let mut engine = Self {
+            handle,
+            services: Arc::new(services),
+            buffers: SharedBuffers::default(),
+            #[cfg(feature = "http")]
+            http: None,
+            watching: None,
+        };
+        let (handle, services) = (&engine.handle, &engine.services);
+        store.iter().try_for_each(|store| handle.open_store(store))?;
+        #[cfg(feature = "directory")]
+        services.directory.iter().try_for_each(|directory| directory.publish(handle))?;
+        services.telemetry.iter().try_for_each(|it| it.attach(handle, services.stats_reader()))?;
+        #[cfg(feature = "http")]
+        if let Some(http) = http {
+            engine.http = http.serve(handle.settings().ports.as_ref(), handle.health_reader())?;
+        }
+        engine.watching = Some(watcher.start(handle.credentials_recorder())?);
         Ok(engine)
     }
 
-    /// Where it listens. Targets name this in their hints.
+    /// An IP address at which peers reach it, for targets to name in their hints. It is never a
+    /// wildcard: see [`Config::advertise`].
     pub fn address(&self) -> SocketAddr {
         self.handle.address()
+    }
+
+    /// The host and port for [`hint_hosts`](Self::hint_hosts). It is the [`address`](Self::address),
+    /// unless a name is advertised.
+    pub fn advertised(&self) -> String {
+        self.handle.advertised().to_string()
+    }
+
+    /// Where it serves its metrics and health checks, if it does.
+    #[cfg(feature = "http")]
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http.as_ref().map(|server| server.address)
+    }
+
+    /// Whether it is live, and ready for new work. It answers at once even if the engine has stalled.
+    pub fn health(&self) -> EngineHealth {
+        self.handle.health_reader()()
     }
 
     /// A random id of this run of the engine. One that restarts at the same address has another.
@@ -98,11 +130,7 @@ impl Engine {
 
     /// Blocks and bytes so far, and what the engine holds now.
     pub fn stats(&self) -> Stats {
-        let mut stats = self.handle.stats();
-        stats.dropped_telemetry = self.telemetry.as_deref().map_or(0, Telemetry::dropped);
-        #[cfg(feature = "directory")]
-        self.directory.iter().for_each(|directory| directory.add_to(&mut stats));
-        stats
+        self.services.stats()
     }
 
     /// Does the engine's work that is due now, on this thread, and returns whether there was any.
@@ -117,10 +145,10 @@ impl Engine {
     /// Starts the root span of a request's trace, for a stack with no tracer of its own. Call it on
     /// one rank, and give its `traceparent` to all the target ranks. `None` if tracing is off.
     pub fn trace_request(&self, request: impl Into<Request>) -> Option<RequestSpan> {
-        let Request(options) = request.into();
+        let options = request.into().into_options();
         let id =
             &options.request_id[..options.request_id.floor_char_boundary(limits::REQUEST_ID_BYTES)];
-        self.telemetry.as_ref()?.begin_request(id, options.trace)
+        self.services.telemetry.as_ref()?.begin_request(id, options.trace)
     }
 
     /// Allocates a zeroed pool, on the host or the spec's device. Sources on the same host copy
@@ -198,8 +226,8 @@ impl Engine {
         provider: impl FnMut(PinRequest) + Send + 'static,
     ) -> Result<(), Error> {
         let taken = |_| Error::Config("the engine already has a pin provider".into());
-        self.provider.set(Provider::start(provider)?).map_err(taken)?;
-        self.provider.get().inspect(|provider| provider.install(&self.handle));
+        self.services.provider.set(Provider::start(provider)?).map_err(taken)?;
+        self.services.provider.get().inspect(|provider| provider.install(&self.handle));
         Ok(())
     }
 
@@ -212,7 +240,16 @@ impl Engine {
     /// An unused hint expires after ten times [`Config::timeout`], or after one if a new hint needs
     /// its room. [`renew`](Self::renew) restarts that time.
     pub fn hint(&self, request_id: &str, sources: &[SocketAddr]) -> Result<(), Error> {
-        self.handle.hint(request_id, sources)
+        self.handle.hint(request_id, sources.iter().map(|&source| source.into()).collect())
+    }
+
+    /// As [`hint`](Self::hint), with sources such as `prefill-0.example:7000` or `10.0.0.5:7000`.
+    ///
+    /// A name is looked up on another thread for each attempt to connect, so once its connection has
+    /// ended it may lead elsewhere. It must name one engine.
+    pub fn hint_hosts(&self, request_id: &str, sources: &[impl AsRef<str>]) -> Result<(), Error> {
+        let sources = sources.iter().map(|source| source.as_ref().parse());
+        self.handle.hint(request_id, sources.collect::<Result<_, _>>()?)
     }
 
     /// Forgets the hint of a request that will not be delivered after all. Its sources are not
@@ -331,8 +368,9 @@ impl Engine {
         keys: impl IntoIterator<Item = impl AsRef<[u8]>>,
         tokens: Range<u32>,
     ) -> Result<(Transfer, Claim), Error> {
-        let (submitted, claim) =
-            self.handle.fetch(request.into().0, (keys.into_iter().collect(), tokens))?;
+        let (submitted, claim) = self
+            .handle
+            .fetch(request.into().into_options(), (keys.into_iter().collect(), tokens))?;
         Ok((Transfer::new(submitted), claim))
     }
 
@@ -359,32 +397,31 @@ impl Engine {
     /// A store spends what is left of `drain` on copying its memory to its disk tier.
     ///
     /// If [`Stats::quarantined_slots`] is not 0, their pools' memory stays alive for good.
-    pub fn shutdown(mut self, drain: Duration) -> Stats {
-        self.stop(drain);
+    pub fn shutdown(self, drain: Duration) -> Stats {
+        self.services.stop(drain);
         self.stats()
     }
 
-    fn stop(&mut self, drain: Duration) {
-        let Some(thread) = self.thread.take() else { return };
-        let began = Instant::now();
-        #[cfg(feature = "directory")]
-        self.directory.iter().for_each(Membership::begin_leaving);
-        self.handle.shutdown(drain);
-        // A waker or a pool's owner may hold the engine, and be dropped on one of its threads.
-        let is_own = thread.thread().id() == std::thread::current().id() || serves_a_queue();
-        if !is_own && thread.join().is_err() {
-            tracing::error!("the engine's thread panicked");
-        }
-        self.handle.close_store(drain.saturating_sub(began.elapsed()));
-        #[cfg(feature = "directory")]
-        self.directory.iter().for_each(Membership::finish_leaving);
-        self.provider.get().inspect(|provider| provider.flush());
-        self.telemetry.iter().for_each(|telemetry| telemetry.stop());
+    /// Begins a [`shutdown`](Self::shutdown) that goes on in the background, and leaves
+    /// [`stats`](Self::stats), [`health`](Self::health) and the HTTP server working.
+    ///
+    /// The engine is no longer ready, leaves the directory, and tells its peers. Offers that it has
+    /// are still served, and any other request ends at once with
+    /// [`Cause::Shutdown`](crate::Cause::Shutdown), so that its target can choose another source.
+    /// A later call, or dropping the engine, can only bring the end forward.
+    pub fn drain(&self, timeout: Duration) -> Drain {
+        self.services.drain(timeout)
+    }
+
+    /// The sources that have said that they are [draining](Self::drain) and have yet to stop, as
+    /// they were written in hints. Send new requests to others.
+    pub fn draining_sources(&self) -> Vec<String> {
+        self.handle.draining_sources().iter().map(Address::to_string).collect()
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.stop(Duration::ZERO);
+        self.services.stop(Duration::ZERO);
     }
 }

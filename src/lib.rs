@@ -17,13 +17,18 @@
 mod blocks;
 mod clock;
 mod config;
+mod credentials;
 mod cuda_event;
 #[cfg(feature = "directory")]
 mod directory;
 mod doctor;
+mod drain;
 mod engine;
+mod environment;
 mod group;
 mod guard;
+#[cfg(feature = "http")]
+mod http;
 #[cfg(doctest)]
 mod manual;
 mod mirror;
@@ -41,13 +46,16 @@ mod transfer_set;
 pub use blocks::Blocks;
 pub use clock::Clock;
 pub use config::Config;
+pub use credentials::TlsConfig;
 pub use cuda_event::CudaEvent;
 #[cfg(feature = "directory")]
 pub use directory::{Directory, DirectoryConfig, Holder};
-pub use doctor::{Finding, Health, available_memory, diagnose};
+pub use doctor::{Finding, Health, available_memory, diagnose, diagnose_peer};
+pub use drain::Drain;
 pub use engine::Engine;
 pub use group::{Group, GroupError};
 pub use guard::{SlotMut, SlotRef};
+pub use kvferry_actors::engine::EngineHealth;
 pub use kvferry_actors::pool::SlotUse;
 pub use kvferry_actors::trace::TraceLevel;
 pub use kvferry_actors::{
@@ -72,7 +80,7 @@ const _: () = {
     const fn shareable<T: Send + Sync + 'static>() {}
     shareable::<(Engine, Pool, Blocks, Transfer, TransferSet<u64>, OfferStream, PinRequest)>();
     shareable::<(SlotRef, SlotMut<'static>, Outcome, Claim, CudaEvent, SlotRelease, Error)>();
-    shareable::<(SharedBuffer, StoreEvents)>();
+    shareable::<(SharedBuffer, StoreEvents, Drain)>();
     #[cfg(feature = "directory")]
     shareable::<Directory>();
 };

@@ -6,7 +6,9 @@
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod actor;
+mod address;
 mod blocking;
+pub mod credentials;
 pub mod engine;
 mod error;
 pub mod formatter;
@@ -32,6 +34,7 @@ mod wire;
 // `tests/loom` compiles the files that import `crate::sync` against loom's types instead.
 use std::sync;
 
+pub use address::Address;
 pub use error::{DiskError, Error, ModelError, SlotUse, errors};
 pub use formatter::layout::{Layout, Plane, PoolSpec, Strides};
 pub use formatter::{

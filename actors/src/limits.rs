@@ -32,6 +32,12 @@ pub(crate) const WAITING_BYTES: usize = 256 << 20;
 pub(crate) const HANDSHAKES: usize = 256;
 /// Attempts to connect that go on although their hints and deliveries are gone.
 pub(crate) const UNWANTED_DIALS: usize = 64;
+/// Names that are being looked up at once. Later ones wait.
+pub(crate) const NAME_LOOKUPS: usize = 32;
+/// Shared secrets that are accepted at once.
+pub const SECRETS: usize = 8;
+/// Bytes in a `tracestate`. The standard lets a longer one be cut.
+pub const TRACE_STATE_BYTES: usize = 512;
 /// Hints that the engine's thread has yet to see, beyond `max_sessions`. Later ones do not connect
 /// early.
 pub(crate) const QUEUED_HINTS: usize = 4096;

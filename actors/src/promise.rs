@@ -100,7 +100,8 @@ impl<T> Wake for Promise<T> {
 }
 
 impl<T: Send + 'static> Promise<T> {
-    pub(crate) fn set(self: &Arc<Self>, value: T) {
+    /// Sets the value, and wakes those who wait for it.
+    pub fn set(self: &Arc<Self>, value: T) {
         let mut state = self.lock();
         state.value = Some(value);
         let blocked = state.waited_for.then(|| (Waker::from(Arc::clone(self)), true));

@@ -1,18 +1,20 @@
 //! An engine's settings, after defaults and the environment have been applied.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry_transports::ConfinePermit;
 use kvferry_transports::memory::RegionPermit;
 use kvferry_transports::memory::cuda::CopyOptions;
-use kvferry_transports::ucx::NetDevices;
+use kvferry_transports::ucx::NetOptions;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+use crate::credentials::CurrentCredentials;
 use crate::locator::Locator;
 use crate::trace::{Observer, TraceLevel};
-use crate::{Authentication, Error, Lane, Model, Progress, Shard, Transport};
+use crate::{Address, Error, Lane, Model, Progress, Shard, Transport};
 
 /// An engine's settings. `kvferry::Config` documents them.
 #[allow(missing_docs)]
@@ -20,7 +22,10 @@ pub struct Settings {
     pub model: Arc<Model>,
     pub shard: Shard,
     pub listen: SocketAddr,
-    pub authentication: Authentication,
+    /// A port of 0 stands for the one that is listened on.
+    pub advertise: Option<Address>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub credentials: Arc<CurrentCredentials>,
     pub transport: Option<Transport>,
     pub lane: Option<Lane>,
     pub checksums: bool,
@@ -31,7 +36,7 @@ pub struct Settings {
     pub tcp_streams: usize,
     pub serves_a_gpu: bool,
     pub copy_options: CopyOptions,
-    pub net_devices: NetDevices,
+    pub net_options: NetOptions,
     pub cpus: Vec<usize>,
     pub trace_level: TraceLevel,
     pub observer: Option<Arc<dyn Observer>>,

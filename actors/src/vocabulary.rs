@@ -4,6 +4,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -171,13 +172,14 @@ pub enum Progress {
     Caller,
 }
 
-/// The fields of a W3C `traceparent`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The fields of a W3C `traceparent`, and its `tracestate`.
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct TraceContext {
     pub trace_id: [u8; 16],
     pub span_id: [u8; 8],
     pub sampled: bool,
+    pub state: Option<Arc<str>>,
 }
 
 impl fmt::Display for Progress {

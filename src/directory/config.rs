@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use kvferry_actors::errors::check_limit;
 
-use crate::Error;
+use super::server::Server;
+use crate::{Error, TlsConfig};
 
 const NAME_BYTES: usize = 256;
 /// Renewing a shorter lease would keep the server busy.
@@ -17,6 +18,7 @@ const LONGEST_TIME: Duration = Duration::from_secs(3600);
 #[must_use]
 pub struct DirectoryConfig {
     url: String,
+    pub(super) tls: Option<TlsConfig>,
     pub(super) tenant: String,
     pub(super) group: Option<String>,
     pub(super) lease: Duration,
@@ -26,15 +28,24 @@ pub struct DirectoryConfig {
 
 impl DirectoryConfig {
     /// A Valkey or Redis server, as `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]` or `unix:///PATH`.
+    /// With `rediss://` it is reached over TLS.
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
+            tls: None,
             tenant: String::new(),
             group: None,
             lease: Duration::from_secs(10),
             timeout: Duration::from_millis(250),
             holder_timeout: Duration::from_secs(2),
         }
+    }
+
+    /// For `rediss://`, the authorities of the server's certificate, and this end's certificate.
+    /// Defaults to the engine's or the environment's, or else to the system's authorities and none.
+    /// The server's certificate must have the URL's host, whatever the peer name is.
+    pub fn tls(self, tls: TlsConfig) -> Self {
+        Self { tls: Some(tls), ..self }
     }
 
     /// Only those that name the same tenant, model, revision and block size see each other's entries.
@@ -65,7 +76,7 @@ impl DirectoryConfig {
     }
 
     /// Checks the settings. It does not connect.
-    pub(super) fn client(&self) -> Result<redis::Client, Error> {
+    pub(super) fn server(&self) -> Result<Server, Error> {
         let longest = self.tenant.len().max(self.group.as_ref().map_or(0, String::len));
         check_limit("bytes in a directory's tenant or group", longest, NAME_BYTES)?;
         let least = Duration::from_millis(1);
@@ -81,11 +92,8 @@ impl DirectoryConfig {
                 )));
             }
         }
-        redis::Client::open(self.url.trim()).map_err(|error| {
-            Error::Config(format!(
-                "the directory's URL cannot be used ({error}); write it as redis://HOST:6379"
-            ))
-        })
+        let tls = self.tls.clone().map_or_else(TlsConfig::from_environment, |it| Ok(Some(it)))?;
+        Server::new(self.url.trim(), tls)
     }
 }
 

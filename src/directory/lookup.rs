@@ -5,12 +5,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use redis::{Client, Connection, RedisResult};
+use redis::{Connection, RedisResult, from_redis_value};
 use sha2::{Digest, Sha256};
 
 use super::config::DirectoryConfig;
 use super::holders::{Entries, Holder, holders};
-use super::schema::{Field, Namespace, Rank, RankId, connect, failure, field};
+use super::schema::{Field, Namespace, Rank, RankId, field};
+use super::server::Server;
 use crate::{Error, Model, Retention};
 
 /// A lookup leaves out the keys after these, so that it cannot hold up the server.
@@ -18,7 +19,7 @@ const MOST_KEYS: usize = 16_384;
 
 /// A router's way to ask which groups hold a prompt's prefix. Threads may share it.
 pub struct Directory {
-    client: Client,
+    server: Server,
     namespace: Namespace,
     has_state: bool,
     timeout: Duration,
@@ -39,10 +40,10 @@ impl Directory {
     /// A directory of the stores of `model` whose blocks have `block_tokens`. It connects when it is
     /// first used.
     pub fn new(config: &DirectoryConfig, model: &Model, block_tokens: u32) -> Result<Self, Error> {
-        let (client, (idle, ranks)) = (config.client()?, Default::default());
+        let (server, (idle, ranks)) = (config.server()?, Default::default());
         let namespace = Namespace::new(&config.tenant, model, block_tokens);
         let has_state = model.components().iter().any(|it| it.retention() != Retention::Paged);
-        Ok(Self { client, namespace, has_state, timeout: config.timeout, idle, ranks })
+        Ok(Self { server, namespace, has_state, timeout: config.timeout, idle, ranks })
     }
 
     /// The groups that hold at least the first of `keys`, with the longest usable prefix first.
@@ -66,7 +67,7 @@ impl Directory {
         }
         let known = Arc::clone(&self.ranks.lock().unwrap_or_else(PoisonError::into_inner));
         let ((version, list, expired), entries) =
-            self.ask(&known.version, &fields).map_err(|error| failure(&self.client, &error))?;
+            self.ask(&known.version, &fields).map_err(|error| self.server.failure(&error))?;
         let known = if version == known.version { known } else { self.learn(version, list) };
         let (blocks, checkpoints) = entries.split_at(digests.len().min(entries.len()));
         let living = |id| known.by_id.get(&id).filter(|_| !expired.contains(&id));
@@ -90,7 +91,12 @@ impl Directory {
         fields.iter().for_each(|field| _ = question.arg(&field[..]));
         let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
         let ask = |mut connection: Connection| {
-            question.query(&mut connection).inspect(|_| idle().push(connection))
+            // The client's own `query` would wait out the timeout for each reply.
+            connection.send_packed_command(&question.get_packed_pipeline())?;
+            let mut reply = || connection.recv_response()?.extract_error();
+            let replies = (from_redis_value(reply()?)?, from_redis_value(reply()?)?);
+            idle().push(connection);
+            RedisResult::Ok(replies)
         };
         let used = idle().pop();
         match used.map(ask) {
@@ -99,7 +105,7 @@ impl Directory {
             Some(answer) => return answer,
             None => {}
         }
-        connect(&self.client, self.timeout).and_then(ask)
+        self.server.connect(self.timeout).and_then(ask)
     }
 
     /// Skips what is not a rank, or is one of a later release that this one cannot read.

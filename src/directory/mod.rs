@@ -10,6 +10,7 @@ mod locator;
 mod lookup;
 mod publisher;
 mod schema;
+mod server;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use kvferry_actors::engine::{Handle, Settings};
 
-use crate::{Error, Stats};
+use crate::{Error, Stats, TlsConfig};
 pub use config::DirectoryConfig;
 use health::Health;
 pub use holders::Holder;
@@ -41,8 +42,13 @@ pub(crate) struct Membership {
 
 impl Membership {
     /// Has the engine with these `settings` look up the keys for which it has no hint.
-    pub(crate) fn new(config: DirectoryConfig, settings: &mut Settings) -> Result<Self, Error> {
-        let (_, health) = (config.client()?, Arc::default());
+    pub(crate) fn new(
+        mut config: DirectoryConfig,
+        tls: Option<TlsConfig>,
+        settings: &mut Settings,
+    ) -> Result<Self, Error> {
+        config.tls = config.tls.or(tls);
+        let (_, health) = (config.server()?, Arc::default());
         let (queue, look_up) = LocatorQueue::new(&config, &settings.model, &health);
         spawn("kvferry-lookup", look_up)?;
         settings.locator = Some(Arc::new(queue));
@@ -53,11 +59,6 @@ impl Membership {
     pub(crate) fn publish(&self, engine: &Handle) -> Result<(), Error> {
         let Some(store) = engine.describe_store() else { return Ok(()) };
         let (config, address) = (&self.config, engine.address());
-        if address.ip().is_unspecified() {
-            return Err(Error::Config(format!(
-                "the directory would tell peers to dial {address}; listen on an address that they can reach"
-            )));
-        }
         let group = match (&config.group, store.dp_group) {
             (Some(name), Some(index)) => format!("{name}/{index}"),
             (Some(name), None) => name.clone(),
@@ -82,7 +83,7 @@ impl Membership {
         let namespace =
             Namespace::new(&config.tenant, &engine.settings().model, store.block_tokens);
         let publisher = Publisher::new(
-            (config.client()?, namespace),
+            (config.server()?, namespace),
             (rank, config.lease),
             Arc::clone(&self.health),
         );

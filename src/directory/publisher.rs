@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use redis::{Client, Connection, RedisResult, Script, ScriptInvocation};
+use redis::{Connection, RedisResult, Script, ScriptInvocation};
 
 use super::health::Health;
 use super::holdings::Holdings;
-use super::schema::{Namespace, Rank, RankId, connect, failure};
+use super::schema::{Namespace, Rank, RankId};
+use super::server::Server;
 use crate::StoreEvents;
 
 /// The server answers no lookup while it makes a batch's changes, which takes under a millisecond.
@@ -24,7 +25,7 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(50), Duration::from_s
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Publisher {
-    client: Client,
+    server: Server,
     script: Script,
     namespace: Namespace,
     rank: Rank,
@@ -40,14 +41,14 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub(super) fn new(
-        (client, namespace): (Client, Namespace),
+        (server, namespace): (Server, Namespace),
         (rank, lease): (Rank, Duration),
         health: Arc<Health>,
     ) -> Self {
         let (script, renew_at) = (Script::new(include_str!("publish.lua")), Instant::now());
         let (holdings, connection, id, calls) = Default::default();
         Self {
-            client,
+            server,
             script,
             namespace,
             rank,
@@ -74,7 +75,7 @@ impl Publisher {
             if pause.is_some() && Instant::now() < self.renew_at {
                 continue;
             }
-            let published = self.publish().map_err(|error| failure(&self.client, &error));
+            let published = self.publish().map_err(|error| self.server.failure(&error));
             self.health.note(&published);
             let entries = if published.is_ok() { self.holdings.len() } else { 0 };
             self.health.entries.store(entries as u64, Relaxed);
@@ -89,7 +90,7 @@ impl Publisher {
 
     fn publish(&mut self) -> RedisResult<()> {
         let mut connection =
-            self.connection.take().map_or_else(|| connect(&self.client, TIMEOUT), Ok)?;
+            self.connection.take().map_or_else(|| self.server.connect(TIMEOUT), Ok)?;
         if !self.send_changes(&mut connection)? {
             let rank = serde_json::json!(self.rank).to_string();
             self.id = self.call("join").arg(rank).invoke(&mut connection)?;

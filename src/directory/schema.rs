@@ -1,13 +1,11 @@
 //! How entries lie in the server. `docs/directory.md` describes it, and releases share it.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use redis::{Client, Connection, RedisError, RedisResult};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Error, Model, Retention};
+use crate::{Model, Retention};
 
 /// Names a block, or the checkpoint at its end.
 pub(super) type Field = [u8; 16];
@@ -59,18 +57,4 @@ impl Namespace {
 /// The fields of a block and of its checkpoint are the two halves of its key's SHA-256.
 pub(super) fn field(digest: &[u8; 32], is_checkpoint: bool) -> Field {
     digest.as_chunks().0[usize::from(is_checkpoint)]
-}
-
-pub(super) fn connect(client: &Client, timeout: Duration) -> RedisResult<Connection> {
-    let connection = client.get_connection_with_timeout(timeout)?;
-    connection.set_read_timeout(Some(timeout))?;
-    connection.set_write_timeout(Some(timeout))?;
-    Ok(connection)
-}
-
-pub(super) fn failure(client: &Client, error: &RedisError) -> Error {
-    let address = client.get_connection_info().addr();
-    let reason =
-        if error.is_timeout() { "it did not answer in time".into() } else { error.to_string() };
-    Error::Directory(format!("{address}: {reason}"))
 }

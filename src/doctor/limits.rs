@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::Finding;
 
 /// The most host memory that this process could still take, in bytes, if the kernel says. It allows
-/// for a container's limit, but not for that of a control group within it.
+/// for the limits of its control group and of those above that.
 ///
 /// An engine refuses a pool or a host tier that is larger. Ranks that start together each see the
 /// same free bytes, so whatever launches them should compare their sum with this.

@@ -7,12 +7,18 @@ mod finding;
 mod gpu;
 mod lanes;
 mod limits;
+mod peer;
 mod self_test;
 mod ucx;
 
 pub use finding::{Finding, Health};
 pub use limits::available_memory;
+pub use peer::diagnose_peer;
 
+use kvferry_actors::Authentication;
+use kvferry_actors::credentials::Credentials;
+
+use crate::credentials::Sources;
 use crate::telemetry::probe_collector;
 
 /// Checks UCX, the lanes, this process's limits, CUDA and the collector, as `kvferry doctor` does.
@@ -38,8 +44,25 @@ pub fn diagnose() -> Vec<Finding> {
     findings.extend(limits::examine(context.as_deref()));
     findings.push(cuda);
     findings.extend(gpu.map(|_| gpu::placements()));
-    findings.extend([collector(), self_test]);
+    findings.extend([credentials(), collector(), self_test]);
     findings
+}
+
+fn credentials() -> Finding {
+    let found = |text: &str| Finding::new("credentials", text);
+    let Credentials { authentication, tls } =
+        match Sources::new(None, None).and_then(|it| it.load()) {
+            Ok(credentials) => credentials,
+            Err(error) => return found("unusable").failed(error),
+        };
+    let finding = found(match (authentication, &tls) {
+        (Authentication::Secrets(_), Some(_)) => "TLS, and a shared secret",
+        (_, Some(_)) => "TLS",
+        (Authentication::Secrets(_), None) => "a shared secret, and no encryption",
+        (Authentication::Anyone, None) => "none, so anyone is admitted",
+        (Authentication::Loopback, None) => "none, so only loopback",
+    });
+    tls.and_then(|identity| identity.own_fault()).into_iter().fold(finding, Finding::failed)
 }
 
 fn collector() -> Finding {
@@ -47,7 +70,7 @@ fn collector() -> Finding {
     match probe_collector() {
         Ok(Ok(endpoints)) if endpoints.is_empty() => found("none is configured".into()),
         Ok(Ok(endpoints)) => found(format!("answers at {}", endpoints.join(" and "))),
-        Ok(Err((problem, detail))) => found(detail.to_string()).failed(problem),
+        Ok(Err((problem, detail))) => found(detail).failed(problem),
         Err(error) => found("not asked".into()).failed(error),
     }
 }

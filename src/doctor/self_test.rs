@@ -62,7 +62,7 @@ fn both_ways() -> Result<([Transmission; 2], Option<String>), Fault> {
     Ok(([into_engines, into_callers], fallback))
 }
 
-fn callers_pool(engine: &Engine, spec: &PoolSpec) -> Result<Pool, Error> {
+pub(super) fn callers_pool(engine: &Engine, spec: &PoolSpec) -> Result<Pool, Error> {
     let mut memory = vec![0_u8; spec.bytes(engine.model(), engine.shard())? as usize];
     let base = memory.as_mut_ptr();
     let locate = |plane: &Plane| (base.wrapping_add(plane.offset as usize), plane.strides);

@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use kvferry_actors::errors;
 use kvferry_transports::TransportError;
-use kvferry_transports::ucx::{Context, Inventory, rdma_ports};
+use kvferry_transports::ucx::{Context, Inventory, NetOptions, rdma_ports};
 
 use super::Finding;
+use crate::TlsConfig;
 
 /// A context for the wildcard address sees every device that the environment allows. It has no
 /// worker, and so listens on none of them.
 pub(super) fn examine() -> (Option<Arc<Context>>, [Finding; 3]) {
-    let context = match Context::new(Ipv4Addr::UNSPECIFIED.into(), Default::default()) {
+    let memory_only = matches!(TlsConfig::from_environment(), Ok(Some(_)));
+    let options = NetOptions { memory_only, ..NetOptions::default() };
+    let context = match Context::new(Ipv4Addr::UNSPECIFIED.into(), options) {
         Ok(context) => context,
         Err(error) => return (None, without_ucx(error)),
     };
@@ -22,7 +25,8 @@ pub(super) fn examine() -> (Option<Arc<Context>>, [Finding; 3]) {
     let devices = Finding::new("network_devices", devices);
     let findings = [
         Finding::new("ucx", context.version()),
-        Finding::new("transports", inventory).warning(unused_rdma(&context)),
+        Finding::new("transports", inventory)
+            .warning(unused_rdma(&context).filter(|_| !memory_only)),
         context.absent_devices().into_iter().fold(devices, Finding::failed),
     ];
     (Some(context), findings)

@@ -1,12 +1,13 @@
 //! A socket between rank 0 and another rank, which carries whole values before a deadline.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use kvferry_transports::tls::{Identity, MaybeTls, TlsError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
@@ -20,7 +21,7 @@ const MAX_FRAME_BYTES: usize = MAX_GATHERED_BYTES + (1 << 20);
 
 #[derive(Debug)]
 pub(super) struct Channel {
-    socket: Socket,
+    socket: MaybeTls<Socket>,
     /// The rank at the other end.
     pub(super) rank: u32,
 }
@@ -34,11 +35,35 @@ impl Channel {
             socket
                 .set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval))?;
         }
-        Ok(Self { socket, rank: 0 })
+        Ok(Self { socket: MaybeTls::plain(socket), rank: 0 })
+    }
+
+    pub(super) fn start_tls(
+        &mut self,
+        identity: &Identity,
+        dialed: bool,
+        by: Instant,
+    ) -> Result<(), GroupError> {
+        let failed = |error| match error {
+            TlsError::Socket(_) => GroupError::Lost(self.rank),
+            refusal => GroupError::Refused(refusal.to_string()),
+        };
+        self.socket.start_tls(identity, dialed).map_err(failed)?;
+        while let Some(interest) = self.socket.try_handshake().map_err(failed)? {
+            let wanted = if interest.is_readable() { PollFlags::IN } else { PollFlags::OUT };
+            self.progress(Err(ErrorKind::WouldBlock.into()), wanted, by)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the other end sends anything before it hangs up, or time is up.
+    pub(super) fn hears_by(&self, by: Instant) -> bool {
+        wait(&mut [PollFd::new(&self.socket, PollFlags::IN)], by)
+            && self.socket.get_ref().peek(&mut [MaybeUninit::uninit()]).is_ok_and(|bytes| bytes > 0)
     }
 
     pub(super) fn local_ip(&self) -> Option<IpAddr> {
-        Some(self.socket.local_addr().ok()?.as_socket()?.ip().to_canonical())
+        Some(self.socket.get_ref().local_addr().ok()?.as_socket()?.ip().to_canonical())
     }
 
     /// Any user can connect to a local socket, so this asks the kernel for the peer's user.
@@ -65,8 +90,8 @@ impl Channel {
 
     pub(super) fn write(&mut self, mut bytes: &[u8], by: Instant) -> Result<(), GroupError> {
         while !bytes.is_empty() {
-            let sent = rustix::net::send(&self.socket, bytes, SendFlags::NOSIGNAL);
-            bytes = &bytes[self.progress(sent.map_err(Into::into), PollFlags::OUT, by)?..];
+            let sent = self.socket.try_write(&[IoSlice::new(bytes)]);
+            bytes = &bytes[self.progress(sent, PollFlags::OUT, by)?..];
         }
         Ok(())
     }
@@ -81,7 +106,7 @@ impl Channel {
 
     fn read(&mut self, mut bytes: &mut [u8], by: Instant) -> Result<(), GroupError> {
         while !bytes.is_empty() {
-            let read = self.socket.read(bytes);
+            let read = self.socket.try_read(bytes);
             bytes = &mut bytes[self.progress(read, PollFlags::IN, by)?..];
         }
         Ok(())
@@ -106,7 +131,7 @@ impl Channel {
 }
 
 /// Receives a value from each channel in order of arrival, so that a rank's exit is seen while
-/// another is still busy.
+/// another is still busy. A rank sends nothing more until it is answered, so TLS holds none unread.
 pub(super) fn receive_from_all(
     channels: &mut [Channel],
     by: Instant,

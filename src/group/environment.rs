@@ -1,15 +1,20 @@
 //! Reads a rank's place in its job from the variables that launchers set.
 
-use std::env;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use kvferry_actors::limits;
 
 use super::GroupError;
 use super::rendezvous::GroupAddress;
+use crate::environment::variable;
 
 /// Slurm names no port, so the job and step pick one of these.
 const SLURM_PORTS: (u64, u64) = (20_000, 10_000);
+
+/// Nothing reserves a port that is only worked out, so rank 0 takes the first free one of this many.
+const CANDIDATE_PORTS: u64 = 4;
+const RESTARTS: &str = "TORCHELASTIC_RESTART_COUNT";
 
 struct Launcher {
     rank: &'static str,
@@ -21,13 +26,13 @@ struct Launcher {
 }
 
 /// Innermost first: `torchrun` and `mpirun` often run under `srun`, and ours under any of them.
-const LAUNCHERS: [Launcher; 4] = [
+const LAUNCHERS: [Launcher; 5] = [
     Launcher { rank: "KVFERRY_RANK", size: "KVFERRY_WORLD_SIZE", local_size: "", job: &[] },
     Launcher {
         rank: "RANK",
         size: "WORLD_SIZE",
         local_size: "LOCAL_WORLD_SIZE",
-        job: &["MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"],
+        job: &["MASTER_PORT", RESTARTS],
     },
     Launcher {
         rank: "OMPI_COMM_WORLD_RANK",
@@ -35,6 +40,7 @@ const LAUNCHERS: [Launcher; 4] = [
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
     },
+    Launcher { rank: "PMI_RANK", size: "PMI_SIZE", local_size: "MPI_LOCALNRANKS", job: &[] },
     Launcher {
         rank: "SLURM_PROCID",
         size: "SLURM_STEP_NUM_TASKS",
@@ -48,8 +54,8 @@ pub(super) struct Membership {
     pub(super) rank: u32,
     pub(super) size: u32,
     pub(super) job: String,
-    /// Where rank 0 listens. A group of one ignores an error here.
-    pub(super) group_address: Result<GroupAddress, GroupError>,
+    /// Where rank 0 may listen. A group of one ignores an error here.
+    pub(super) candidates: Result<Vec<GroupAddress>, GroupError>,
 }
 
 type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -61,24 +67,45 @@ impl Membership {
 
     fn read(variables: Variables<'_>) -> Result<Option<Self>, GroupError> {
         let present = |launcher: &&Launcher| {
-            variables(launcher.rank).is_some() && variables(launcher.size).is_some()
+            // `srun --mpi=pmi2` sets PMI's rank too, but not MPICH's and Intel MPI's own variable.
+            let is_slurms = launcher.rank == "PMI_RANK"
+                && variables("SLURM_STEP_NUM_TASKS").is_some()
+                && variables(launcher.local_size).is_none();
+            variables(launcher.rank).is_some() && variables(launcher.size).is_some() && !is_slurms
         };
         let Some(launcher) = LAUNCHERS.iter().find(present) else { return Ok(None) };
         let size = number(variables, launcher.size, 1, limits::RANKS as u64)? as u32;
         let rank = number(variables, launcher.rank, 0, u64::from(size) - 1)? as u32;
-        let job: Vec<_> = launcher.job.iter().filter_map(|name| variables(name)).collect();
-        let job = job.join("-");
-        let one_host = variables(launcher.local_size) == Some(size.to_string()) && !job.is_empty();
-        let group_address = match variables("KVFERRY_GROUP_ADDR") {
-            Some(given) => Ok(match given.strip_prefix('@') {
+        let one_host = variables(launcher.local_size) == Some(size.to_string());
+        // Each host's `torchrun` counts its own restarts.
+        let part = |&name: &&str| {
+            variables(name).map(|it| if name == RESTARTS && !one_host { "0".into() } else { it })
+        };
+        let proxy =
+            (launcher.rank == "PMI_RANK" && one_host).then(|| pmi_proxy(variables)).flatten();
+        let job = Vec::from_iter(launcher.job.iter().filter_map(part).chain(proxy)).join("-");
+        let candidates = match variables("KVFERRY_GROUP_ADDR") {
+            Some(given) => Ok(vec![match given.strip_prefix('@') {
                 Some(name) => GroupAddress::Local(name.into()),
                 None => GroupAddress::Network(given),
-            }),
-            None if one_host => Ok(GroupAddress::Local(job.chars().rev().take(80).collect())),
+            }]),
+            None if one_host && !job.is_empty() => {
+                Ok(vec![GroupAddress::Local(job.chars().rev().take(80).collect())])
+            }
             None => across_hosts(variables, launcher),
         };
-        Ok(Some(Self { rank, size, job, group_address }))
+        Ok(Some(Self { rank, size, job, candidates }))
     }
+}
+
+/// MPICH's variables name no job, but one process on each host makes all of its ranks' sockets.
+fn pmi_proxy(variables: Variables<'_>) -> Option<String> {
+    let Some(descriptor) = variables("PMI_FD") else { return variables("PMI_PORT") };
+    let descriptor = descriptor.parse().ok().filter(|&number| number >= 0)?;
+    // SAFETY: the launcher left it open for this process, and it is only asked about. If it has been
+    // closed since, the call fails or describes another socket.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    Some(format!("pmi{}", rustix::net::sockopt::socket_peercred(socket).ok()?.pid))
 }
 
 pub(super) fn timeout() -> Result<Option<Duration>, GroupError> {
@@ -87,7 +114,10 @@ pub(super) fn timeout() -> Result<Option<Duration>, GroupError> {
     Ok(seconds.transpose()?.map(Duration::from_secs))
 }
 
-fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<GroupAddress, GroupError> {
+fn across_hosts(
+    variables: Variables<'_>,
+    launcher: &Launcher,
+) -> Result<Vec<GroupAddress>, GroupError> {
     let slurm_hosts = variables("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
     let (host, port) = match (variables("MASTER_ADDR"), slurm_hosts) {
         // PyTorch's own store listens on `MASTER_PORT`, so we take the next port.
@@ -100,17 +130,16 @@ fn across_hosts(variables: Variables<'_>, launcher: &Launcher) -> Result<GroupAd
         (None, None) => {
             return Err(GroupError::Environment(
                 "nothing says where rank 0 is; set KVFERRY_GROUP_ADDR on every rank to its host \
-                 and a free port, as with `mpirun -x KVFERRY_GROUP_ADDR=host:29400`"
+                 and a free port, as with Open MPI's `-x KVFERRY_GROUP_ADDR=host:29400` or \
+                 MPICH's `-genv KVFERRY_GROUP_ADDR host:29400`"
                     .into(),
             ));
         }
     };
     let bare_ipv6 = host.contains(':') && !host.starts_with('[');
-    Ok(GroupAddress::Network(if bare_ipv6 {
-        format!("[{host}]:{port}")
-    } else {
-        format!("{host}:{port}")
-    }))
+    let host = if bare_ipv6 { format!("[{host}]") } else { host };
+    let ports = port..(port + CANDIDATE_PORTS).min(1 << 16);
+    Ok(ports.map(|port| GroupAddress::Network(format!("{host}:{port}"))).collect())
 }
 
 /// The first of a Slurm host list, such as `gpu[03-05,9],login1`.
@@ -124,11 +153,6 @@ fn first_host(hosts: &str) -> String {
         rest = after;
     }
     host + rest.split(',').next().unwrap_or_default()
-}
-
-fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    Some(value).filter(|value| !value.is_empty())
 }
 
 fn number(variables: Variables<'_>, name: &str, least: u64, most: u64) -> Result<u64, GroupError> {
@@ -149,8 +173,8 @@ mod tests {
     fn read(settings: &str) -> Result<(u32, u32, GroupAddress), GroupError> {
         let pairs = || settings.split_whitespace().filter_map(|pair| pair.split_once('='));
         let lookup = |name: &str| pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.into());
-        let Membership { rank, size, group_address, .. } = Membership::read(&lookup)?.unwrap();
-        Ok((rank, size, group_address?))
+        let Membership { rank, size, candidates, .. } = Membership::read(&lookup)?.unwrap();
+        Ok((rank, size, candidates?.remove(0)))
     }
 
     #[test]
@@ -160,6 +184,9 @@ mod tests {
         assert_eq!(read(&format!("{SLURM} {TORCHRUN}")), Ok((3, 8, at("gpu03:29501"))));
         assert_eq!(read(&format!("{TORCHRUN} MASTER_ADDR=::1")), Ok((3, 8, at("[::1]:29501"))));
         assert_eq!(read(&format!("{SLURM} KVFERRY_GROUP_ADDR=a:1")), Ok((5, 16, at("a:1"))));
+        let pmi = format!("{SLURM} PMI_RANK=1 PMI_SIZE=2 KVFERRY_GROUP_ADDR=a:1");
+        assert_eq!(read(&pmi), Ok((5, 16, at("a:1"))));
+        assert_eq!(read(&format!("{pmi} MPI_LOCALNRANKS=1")), Ok((1, 2, at("a:1"))));
     }
 
     #[test]

@@ -5,17 +5,19 @@ mod environment;
 mod error;
 #[cfg(test)]
 mod golden;
+mod handshake;
 mod rendezvous;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use kvferry_actors::Authentication;
+use kvferry_actors::credentials::Credentials;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
-use crate::Clock;
+use crate::credentials::Sources;
+use crate::{Clock, Error, TlsConfig};
 use channel::{Channel, decode, encode};
 use environment::Membership;
 pub use error::GroupError;
@@ -48,6 +50,7 @@ pub struct Group {
     /// `None` when the ranks met on one host, without a network.
     host: Option<IpAddr>,
     timeout: Duration,
+    credentials: Sources,
 }
 
 impl Group {
@@ -57,11 +60,21 @@ impl Group {
         Ok(Membership::from_environment()?.map(|membership| membership.size))
     }
 
-    /// Joins the other ranks that `kvferry launch`, `mpirun`, `srun` or `torchrun` started. A
+    /// Joins the other ranks that `kvferry launch`, Open MPI, MPICH, `srun` or `torchrun` started. A
     /// process with no launcher is a group of one.
     ///
     /// This and every later call wait for up to `KVFERRY_GROUP_TIMEOUT` seconds, 600 by default.
+    /// The secret and TLS are those of the environment.
     pub fn join() -> Result<Self, GroupError> {
+        Self::join_with(None)
+    }
+
+    /// As [`join`](Self::join), with mutual TLS between hosts.
+    pub fn join_with_tls(tls: TlsConfig) -> Result<Self, GroupError> {
+        Self::join_with(Some(tls))
+    }
+
+    fn join_with(tls: Option<TlsConfig>) -> Result<Self, GroupError> {
         let timeout = environment::timeout()?.unwrap_or(DEFAULT_TIMEOUT);
         let (channels, clock) = (Ok(Vec::new()), Clock::local());
         let mut group = Self {
@@ -72,14 +85,17 @@ impl Group {
             job: rendezvous::random_id(),
             host: None,
             timeout,
+            credentials: Sources::new(None, tls).map_err(unusable)?,
         };
         let Some(membership) = Membership::from_environment()?.filter(|all| all.size > 1) else {
             return Ok(group);
         };
         (group.rank, group.size) = (membership.rank, membership.size);
-        let group_address = membership.group_address?;
-        let listener = (group.rank == 0).then(|| Listener::open(&group_address)).transpose()?;
-        group.connect_ranks(listener, &group_address, &membership.job)?;
+        let (candidates, credentials) =
+            (membership.candidates?, group.credentials.load().map_err(unusable)?);
+        let listener =
+            (group.rank == 0).then(|| Listener::open(&candidates, &credentials)).transpose()?;
+        group.connect_ranks((listener, &candidates), &credentials, &membership.job)?;
         group.calibrate()?;
         group.find_host()?;
         group.job = group.all_gather(&rendezvous::random_id())?[0];
@@ -104,6 +120,10 @@ impl Group {
     /// An address of this host that the other ranks can reach, for an engine to listen on.
     pub fn host(&self) -> IpAddr {
         self.host.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    pub(crate) fn tls(&self) -> Option<&TlsConfig> {
+        self.credentials.tls.as_ref()
     }
 
     /// Gives every rank's `value` to every rank, in rank order: 64 MiB at most, in all.
@@ -155,33 +175,44 @@ impl Group {
         let colors = self.all_gather(&color)?;
         let alike = |colors: &[u32]| colors.iter().filter(|&&other| other == color).count() as u32;
         let (rank, size) = (alike(&colors[..self.rank as usize]), alike(&colors));
-        let listener =
-            (rank == 0).then(|| Listener::open(&GroupAddress::fresh(self.host))).transpose();
-        let listener = listener.inspect_err(|error| self.channels = Err(error.clone()))?;
+        let prepare = || {
+            let credentials = self.credentials.load().map_err(unusable)?;
+            let candidates =
+                GroupAddress::fresh(self.host, crate::environment::ports(None).map_err(unusable)?);
+            let listener = (rank == 0).then(|| Listener::open(&candidates, &credentials));
+            Ok::<_, GroupError>((listener.transpose()?, credentials))
+        };
+        let (listener, credentials) =
+            prepare().inspect_err(|error| self.channels = Err(error.clone()))?;
         let group_addresses = self.all_gather(&listener.as_ref().map(Listener::group_address))?;
         let group_address =
             group_addresses.into_iter().zip(colors).find(|&(_, other)| other == color);
         let group_address = group_address
             .and_then(|(group_address, _)| group_address)
             .ok_or(GroupError::OutOfStep)?;
-        let mut group = Self { rank, size, channels: Ok(Vec::new()), ..*self };
-        group.connect_ranks(listener, &group_address, "")?;
+        let mut group = Self {
+            rank,
+            size,
+            channels: Ok(Vec::new()),
+            credentials: self.credentials.clone(),
+            ..*self
+        };
+        group.connect_ranks((listener, &[group_address]), &credentials, "")?;
         group.job = group.all_gather(&rendezvous::random_id())?[0];
         Ok(group)
     }
 
     fn connect_ranks(
         &mut self,
-        listener: Option<Listener>,
-        group_address: &GroupAddress,
+        (listener, candidates): (Option<Listener>, &[GroupAddress]),
+        credentials: &Credentials,
         job: &str,
     ) -> Result<(), GroupError> {
         let member = rendezvous::Member { job: job.into(), rank: self.rank, size: self.size };
-        let (authentication, deadline) =
-            (Authentication::from_environment(), Instant::now() + self.timeout);
+        let deadline = Instant::now() + self.timeout;
         self.channels = Ok(match listener {
-            Some(listener) => listener.admit_all(&member, &authentication, deadline)?,
-            None => vec![rendezvous::join(group_address, &member, &authentication, deadline)?],
+            Some(listener) => listener.admit_all(&member, credentials, deadline)?,
+            None => vec![rendezvous::join(candidates, &member, credentials, deadline)?],
         });
         Ok(())
     }
@@ -217,6 +248,14 @@ impl Group {
         self.host = own.filter(|ip| !ip.is_loopback()).or(roots);
         Ok(())
     }
+}
+
+fn unusable(error: Error) -> GroupError {
+    GroupError::Environment(if let Error::Config(reason) = error {
+        reason
+    } else {
+        error.to_string()
+    })
 }
 
 fn gather_at_root(

@@ -2,25 +2,25 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use kvferry_actors::{Authentication, Prover, Trial, errors};
+use kvferry_actors::credentials::Credentials;
+use kvferry_actors::{Prover, errors};
 use rustix::event::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, Type};
 
 use super::GroupError;
 use super::channel::{Channel, wait};
+use super::handshake::{STRANGER, handshake};
 
-/// The magic, the version and the challenge are sent before the peer's version is known, so no
-/// release may change their form.
-const MAGIC: [u8; 7] = *b"kvgroup";
-/// The newest version that this release speaks. Two ranks use the lower of their versions, so no
-/// version is refused.
-const VERSION: u8 = 1;
 /// The longest that one connection's handshake can delay the others.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a rank waits at a port that may be another program's.
+const SPARE_TIMEOUT: Duration = Duration::from_secs(1);
+const OTHER_JOB: &str = "its address belongs to another job; choose another";
 const BACKOFF: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
 
 /// Where rank 0 listens.
@@ -45,10 +45,12 @@ pub(super) struct Listener {
 }
 
 impl GroupAddress {
-    pub(super) fn fresh(host: Option<IpAddr>) -> Self {
+    /// Where a new group's rank 0 may listen.
+    pub(super) fn fresh(host: Option<IpAddr>, ports: Option<RangeInclusive<u16>>) -> Vec<Self> {
+        let at = |host, port| Self::Network(SocketAddr::new(host, port).to_string());
         match host {
-            Some(host) => Self::Network(SocketAddr::new(host, 0).to_string()),
-            None => Self::Local(format!("{:x}", random_id())),
+            Some(host) => ports.unwrap_or(0..=0).map(|port| at(host, port)).collect(),
+            None => vec![Self::Local(format!("{:x}", random_id()))],
         }
     }
 
@@ -74,7 +76,20 @@ impl fmt::Display for GroupAddress {
 }
 
 impl Listener {
-    pub(super) fn open(group_address: &GroupAddress) -> Result<Self, GroupError> {
+    /// Listens at the first of `candidates` that is free.
+    pub(super) fn open(
+        candidates: &[GroupAddress],
+        credentials: &Credentials,
+    ) -> Result<Self, GroupError> {
+        let mut attempts = candidates.iter().map(|it| Self::open_at(it, credentials));
+        let first = attempts.next().ok_or(GroupError::OutOfStep)?;
+        first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
+    }
+
+    fn open_at(
+        group_address: &GroupAddress,
+        credentials: &Credentials,
+    ) -> Result<Self, GroupError> {
         let address = group_address.resolve()?.into_iter().next();
         let mut address =
             address.ok_or_else(|| failed(format!("{group_address} is no address")))?;
@@ -86,7 +101,7 @@ impl Listener {
                 let (v4, v6) = (Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into());
                 resolved.set_ip(if resolved.is_ipv4() { v4 } else { v6 });
             }
-            let allowed = Authentication::from_environment().check(resolved.ip());
+            let allowed = credentials.authentication.check(resolved.ip());
             allowed.map_err(|error| GroupError::Environment(error.to_string()))?;
             address = resolved.into();
         }
@@ -116,7 +131,7 @@ impl Listener {
     pub(super) fn admit_all(
         self,
         own: &Member,
-        authentication: &Authentication,
+        credentials: &Credentials,
         deadline: Instant,
     ) -> Result<Vec<Channel>, GroupError> {
         let mut admitted: Vec<Option<Channel>> = (1..own.size).map(|_| None).collect();
@@ -129,7 +144,10 @@ impl Listener {
             }
             match self.listener.accept().and_then(|(socket, _)| Channel::new(socket)) {
                 Ok(channel) => {
-                    if let Err(error) = admit(channel, own, authentication, &mut admitted) {
+                    // One that hangs up at once was only probing the port.
+                    if let Err(error) = admit(channel, own, credentials, &mut admitted)
+                        && error != GroupError::Lost(0)
+                    {
                         tracing::warn!(%error, "a process was not admitted to the group");
                     }
                 }
@@ -147,14 +165,14 @@ impl Listener {
 fn admit(
     mut channel: Channel,
     own: &Member,
-    authentication: &Authentication,
+    credentials: &Credentials,
     admitted: &mut [Option<Channel>],
 ) -> Result<(), GroupError> {
     let by = Instant::now() + HANDSHAKE_TIMEOUT;
-    handshake(&mut channel, authentication, Prover::Listener, by)?;
+    handshake(&mut channel, credentials, Prover::Listener, by)?;
     let Member { job, rank, size } = channel.receive(by)?;
     let reason = match admitted.get_mut((rank as usize).wrapping_sub(1)) {
-        _ if job != own.job => "its address belongs to another job; choose another".into(),
+        _ if job != own.job => OTHER_JOB.into(),
         _ if size != own.size => format!(
             "rank 0 expects {} ranks and rank {rank} expects {size}; start all with the same",
             own.size
@@ -170,77 +188,79 @@ fn admit(
     channel.send(&refusal, by).and(refusal)
 }
 
-/// Tries until rank 0 is listening, and returns once every rank has arrived.
+/// Tries until rank 0 is listening at one of `candidates`, and returns once every rank has arrived.
 pub(super) fn join(
-    group_address: &GroupAddress,
+    candidates: &[GroupAddress],
     member: &Member,
-    authentication: &Authentication,
+    credentials: &Credentials,
     deadline: Instant,
 ) -> Result<Channel, GroupError> {
+    let (is_shared, mut pause, mut refusal) = (candidates.len() > 1, BACKOFF.0, None);
+    loop {
+        let mut absence = None;
+        for (index, candidate) in candidates.iter().enumerate() {
+            let patience = if index == 0 { HANDSHAKE_TIMEOUT } else { SPARE_TIMEOUT };
+            let mut channel = match connect(candidate, patience) {
+                Ok(channel) => channel,
+                Err(error) => {
+                    absence.get_or_insert(error);
+                    continue;
+                }
+            };
+            // Rank 0 speaks first, so another program on one of the ports is sent nothing.
+            if is_shared && !channel.hears_by(Instant::now() + SPARE_TIMEOUT) {
+                absence.get_or_insert(io::Error::other(STRANGER));
+                continue;
+            }
+            let by = if is_shared { Instant::now() + HANDSHAKE_TIMEOUT } else { deadline };
+            let greeted = handshake(&mut channel, credentials, Prover::Dialer, by);
+            let is_admitted = greeted.is_ok();
+            let verdict = greeted.and_then(|()| {
+                channel.send(member, deadline)?;
+                channel.receive(deadline + HANDSHAKE_TIMEOUT)?
+            });
+            match verdict {
+                Err(GroupError::Refused(why))
+                    if is_shared && [STRANGER, OTHER_JOB].contains(&&*why) =>
+                {
+                    absence.get_or_insert(io::Error::other(why));
+                }
+                // Another job may have other credentials, so rank 0 is given some time to appear.
+                Err(error @ GroupError::Refused(_)) if is_shared && !is_admitted => {
+                    refusal.get_or_insert((error, Instant::now() + HANDSHAKE_TIMEOUT));
+                }
+                Err(_) if is_shared && !is_admitted => {}
+                verdict => return verdict.map(|()| channel),
+            }
+        }
+        let next = Instant::now() + pause;
+        if let Some((error, _)) = refusal.take_if(|(_, until)| next > deadline.min(*until)) {
+            return Err(error);
+        }
+        if next > deadline {
+            let (first, why) = (&candidates[0], absence.unwrap_or(io::ErrorKind::TimedOut.into()));
+            let remedy = "check that it is running, and the address";
+            return Err(failed(format!("rank 0 is not at {first}: {why}; {remedy}")));
+        }
+        thread::sleep(pause);
+        pause = BACKOFF.1.min(pause + pause / 2);
+    }
+}
+
+fn connect(group_address: &GroupAddress, timeout: Duration) -> io::Result<Channel> {
     let connect = |address: &SockAddr| {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-        socket.connect_timeout(address, HANDSHAKE_TIMEOUT)?;
+        socket.connect_timeout(address, timeout)?;
         // A socket can connect to itself if the port is free and in the ephemeral range.
         let itself = socket.local_addr()? == socket.peer_addr()?;
         if itself { Err(io::ErrorKind::ConnectionRefused.into()) } else { Channel::new(socket) }
     };
     // Rank 0's name may not resolve until it has started.
-    let attempt = || {
-        let mut addresses = group_address
-            .resolve()
-            .map_err(|_| io::Error::other("the name does not resolve"))?
-            .into_iter();
-        let first = connect(&addresses.next().ok_or(io::ErrorKind::NotFound)?);
-        first.or_else(|error| addresses.find_map(|address| connect(&address).ok()).ok_or(error))
-    };
-    let mut pause = BACKOFF.0;
-    let mut channel = loop {
-        match attempt() {
-            Ok(channel) => break channel,
-            Err(error) if Instant::now() + pause > deadline => {
-                let remedy = "check that it is running, and the address";
-                return Err(failed(format!("rank 0 is not at {group_address}: {error}; {remedy}")));
-            }
-            Err(_) => thread::sleep(pause),
-        }
-        pause = BACKOFF.1.min(pause + pause / 2);
-    };
-    handshake(&mut channel, authentication, Prover::Dialer, deadline)?;
-    channel.send(member, deadline)?;
-    channel.receive::<Result<(), GroupError>>(deadline + HANDSHAKE_TIMEOUT)?.map(|()| channel)
-}
-
-fn handshake(
-    channel: &mut Channel,
-    authentication: &Authentication,
-    own: Prover,
-    by: Instant,
-) -> Result<(), GroupError> {
-    let refused = |reason: &str| GroupError::Refused(reason.into());
-    let ours = authentication.challenge().map_err(|error| failed(error.to_string()))?;
-    channel.write(&[&MAGIC[..], &[VERSION], &ours].concat(), by)?;
-    if channel.is_another_users() || channel.read_array(by)? != MAGIC {
-        return Err(refused("the other end is not a rank of this job; check the address"));
-    }
-    let [_their_version] = channel.read_array(by)?;
-    let theirs = channel.read_array(by)?;
-    let trial = match own {
-        Prover::Dialer => authentication.trial(&ours, &theirs),
-        Prover::Listener => authentication.trial(&theirs, &ours),
-    };
-    let Some(trial) = trial.map_err(refused)? else { return Ok(()) };
-    let accepted = match own {
-        Prover::Dialer => {
-            channel.write(&trial.response(own), by)?;
-            trial.accepts(Prover::Listener, &channel.read_array(by)?)
-        }
-        Prover::Listener => {
-            let accepted = trial.accepts(Prover::Dialer, &channel.read_array(by)?);
-            channel.write(&if accepted { trial.response(own) } else { [0; _] }, by)?;
-            accepted
-        }
-    };
-    if accepted { Ok(()) } else { Err(refused(Trial::FAILED)) }
+    let resolved =
+        group_address.resolve().map_err(|_| io::Error::other("the name does not resolve"));
+    let mut addresses = resolved?.into_iter();
+    let first = connect(&addresses.next().ok_or(io::ErrorKind::NotFound)?);
+    first.or_else(|error| addresses.find_map(|address| connect(&address).ok()).ok_or(error))
 }
 
 pub(super) fn random_id() -> u64 {

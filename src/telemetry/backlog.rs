@@ -20,6 +20,7 @@ pub(super) enum Entry {
     Session(Box<Outcome>, Option<Box<TraceRecord>>),
     Sequel(TraceContext, Sequel, Range<Instant>),
     Request(BoxedSpan, SystemTime),
+    LoopDelay(Duration),
 }
 
 #[derive(Default)]
@@ -50,6 +51,14 @@ impl Backlog {
         drop(state);
         if wake {
             self.changed.notify_one();
+        }
+    }
+
+    /// Queues an entry that is only a sample, so that losing it does not count.
+    pub(super) fn offer(&self, entry: Entry) {
+        let has_room = |state: &State| !state.closed && state.entries.len() < FULL_BATCH;
+        if has_room(&self.lock()) {
+            self.push(entry);
         }
     }
 

@@ -8,7 +8,7 @@ use opentelemetry::metrics::{Histogram, Meter};
 use crate::Stats;
 
 /// Reads the engine's statistics. It returns `None` once the engine is gone.
-pub(super) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
+pub(crate) type Ledger = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
 
 /// A name, a unit, a description, and how to read it.
 pub(super) type Instrument<T> = (&'static str, &'static str, &'static str, fn(&T) -> u64);

@@ -12,8 +12,6 @@ mod metrics;
 mod options;
 mod otlp;
 mod pipeline;
-mod probe;
-mod signal;
 mod spans;
 mod tier_metrics;
 mod timing;
@@ -21,7 +19,7 @@ mod timing;
 use std::any::Any;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kvferry_actors::engine::Handle;
 use kvferry_actors::trace::{Observer, Sequel, TraceContext, TraceRecord};
@@ -29,12 +27,12 @@ use kvferry_actors::trace::{Observer, Sequel, TraceContext, TraceRecord};
 use crate::{Error, Outcome};
 use backlog::{Backlog, Entry};
 pub use context::RequestSpan;
-pub(crate) use context::parse_traceparent;
-pub(crate) use instruments::scope;
-use options::Plan;
+pub(crate) use context::{parse_traceparent, parse_tracestate};
+pub(crate) use instruments::{Ledger, scope};
 pub(crate) use options::{Membership, Options};
+use options::{Plan, ignored};
+pub(crate) use otlp::probe_collector;
 use pipeline::Pipeline;
-pub(crate) use probe::probe_collector;
 use timing::TimingWriter;
 
 pub(crate) struct Telemetry {
@@ -52,11 +50,12 @@ impl Telemetry {
         }
         let rank = options.membership.as_ref().map_or(rank, |membership| membership.rank);
         let backlog = Arc::<Backlog>::default();
-        let timing = options
-            .time_folder()
-            .map(|folder| TimingWriter::start(folder, rank, Arc::clone(&backlog)))
-            .transpose()?;
-        let plan = options.plan(rank)?;
+        let start = |folder| TimingWriter::start(folder, rank, Arc::clone(&backlog));
+        let timing = match options.time_output.clone() {
+            Some(folder) => Some(start(folder)?),
+            None => options::time_folder().and_then(|folder| start(folder).map_err(ignored).ok()),
+        };
+        let plan = options.plan(rank, &mut ignored)?;
         let wanted = timing.is_some() || plan.is_some();
         Ok(wanted.then(|| Arc::new(Self { backlog, timing, plan, pipeline: OnceLock::new() })))
     }
@@ -66,9 +65,9 @@ impl Telemetry {
     }
 
     /// Starts exporting, once the engine has an identity.
-    pub(crate) fn attach(&self, engine: &Handle) -> Result<(), Error> {
+    pub(crate) fn attach(&self, engine: &Handle, ledger: Ledger) -> Result<(), Error> {
         let Some(plan) = &self.plan else { return Ok(()) };
-        let pipeline = Pipeline::start(plan, engine, Arc::clone(&self.backlog))?;
+        let pipeline = Pipeline::start(plan, engine, ledger, Arc::clone(&self.backlog))?;
         self.pipeline.get_or_init(|| pipeline);
         Ok(())
     }
@@ -78,7 +77,10 @@ impl Telemetry {
         request_id: &str,
         parent: Option<TraceContext>,
     ) -> Option<RequestSpan> {
-        self.pipeline.get().map(|pipeline| pipeline.begin_request(request_id, parent))
+        self.pipeline
+            .get()
+            .filter(|_| self.level() > crate::TraceLevel::Off)
+            .map(|pipeline| pipeline.begin_request(request_id, parent))
     }
 
     pub(crate) fn dropped(&self) -> u64 {
@@ -107,7 +109,10 @@ impl Observer for Telemetry {
     ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>) {
         self.pipeline
             .get()
-            .map_or((parent, None), |pipeline| pipeline.spans.begin_delivery(role, parent, at))
+            .filter(|pipeline| pipeline.spans.level > crate::TraceLevel::Off)
+            .map_or((parent.clone(), None), |pipeline| {
+                pipeline.spans.begin_delivery(role, parent, at)
+            })
     }
 
     fn session_ended(&self, outcome: &Outcome, trace_record: Option<Box<TraceRecord>>) {
@@ -116,6 +121,11 @@ impl Observer for Telemetry {
         if let Some(pipeline) = self.pipeline.get() {
             pipeline.backlog.push(Entry::Session(Box::new(outcome.clone()), trace_record));
         }
+    }
+
+    fn loop_delayed(&self, delay: Duration) {
+        let measured = self.pipeline.get().filter(|pipeline| pipeline.has_metrics);
+        measured.inspect(|pipeline| pipeline.backlog.offer(Entry::LoopDelay(delay)));
     }
 
     fn sequel(&self, delivery: TraceContext, sequel: Sequel, during: Range<Instant>) {

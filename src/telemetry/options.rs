@@ -1,12 +1,12 @@
 //! What the configuration and the environment ask of telemetry.
 
-use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use opentelemetry::global::BoxedTracer;
 use opentelemetry::metrics::Meter;
 
+use crate::environment::{path_in, variable};
 use crate::{Clock, Error, TraceLevel};
 
 #[derive(Debug, Clone, Default)]
@@ -18,6 +18,8 @@ pub(crate) struct Options {
     pub(crate) capture: Option<PathBuf>,
     pub(crate) tracer: Option<Arc<BoxedTracer>>,
     pub(crate) meter: Option<Meter>,
+    /// The meter whose instruments are served over HTTP, at any trace level.
+    pub(crate) scraped: Option<Meter>,
     pub(crate) membership: Option<Membership>,
 }
 
@@ -35,40 +37,71 @@ pub(super) struct Plan {
     pub(super) rank: u32,
     /// Whether to send traces, and metrics, to the collector that `OTEL_*` names.
     pub(super) otlp: [bool; 2],
+    /// The folder of the capture that a variable asks for.
+    pub(super) default_capture: Option<PathBuf>,
     pub(super) options: Options,
 }
 
 impl Options {
-    pub(super) fn time_folder(&self) -> Option<PathBuf> {
-        let variables = ["KVFERRY_TIME_OUTPUT_PATH", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"];
-        self.time_output.clone().or_else(|| variables.into_iter().find_map(path_in))
-    }
-
-    pub(super) fn plan(mut self, rank: u32) -> Result<Option<Plan>, Error> {
-        let level = self.level.map_or_else(level_in_environment, |level| Ok(Some(level)))?;
+    /// No variable may stop an engine, so `report` hears of those that cannot be followed.
+    pub(super) fn plan(
+        self,
+        rank: u32,
+        report: &mut dyn FnMut(Error),
+    ) -> Result<Option<Plan>, Error> {
         if self.capture.is_some() && self.tracer.is_some() {
             let reason = "a capture needs kvferry's own tracer; drop it, or the tracer provider";
             return Err(Error::Config(reason.into()));
         }
-        self.capture = self
-            .capture
-            .or_else(|| path_in("KVFERRY_CAPTURE_PATH").filter(|_| self.tracer.is_none()));
-        let elsewhere = self.capture.is_some() || self.tracer.is_some() || self.meter.is_some();
+        let level = self.level.or_else(|| level_in_environment().map_err(&mut *report).ok()?);
+        let is_on = level != Some(TraceLevel::Off);
+        if is_on && self.meter.is_none() && self.scraped.is_none() {
+            unserved_metrics().into_iter().for_each(&mut *report);
+        }
+        let default_capture = path_in("KVFERRY_CAPTURE_PATH").filter(|_| self.tracer.is_none());
+        let elsewhere = self.capture.is_some()
+            || default_capture.is_some()
+            || self.tracer.is_some()
+            || self.meter.is_some();
         // If a level is set and no destination is, telemetry goes to the collector's standard port.
         let by_default = level.is_some() && !elsewhere;
         let otlp = [
-            self.tracer.is_none() && wants_otlp("TRACES", by_default),
-            self.meter.is_none() && wants_otlp("METRICS", by_default),
+            is_on && self.tracer.is_none() && wants_otlp("TRACES", by_default, report),
+            is_on && self.meter.is_none() && wants_otlp("METRICS", by_default, report),
         ];
-        let level = level.unwrap_or(TraceLevel::Low);
-        let wanted = level > TraceLevel::Off && (elsewhere || otlp.contains(&true));
-        Ok(wanted.then_some(Plan { level, rank, otlp, options: self }))
+        if is_on && (elsewhere || otlp.contains(&true)) {
+            let level = level.unwrap_or(TraceLevel::Low);
+            return Ok(Some(Plan { level, rank, otlp, default_capture, options: self }));
+        }
+        let options = Self { capture: None, tracer: None, meter: None, ..self };
+        let plan = Plan { level: TraceLevel::Off, rank, otlp, default_capture: None, options };
+        Ok(Some(plan).filter(|plan| plan.options.scraped.is_some()))
     }
 }
 
-pub(super) fn variable(name: &str) -> Option<String> {
-    let value = env::var(name).ok()?.trim().to_owned();
-    Some(value).filter(|value| !value.is_empty())
+pub(super) fn time_folder() -> Option<PathBuf> {
+    ["KVFERRY_TIME_OUTPUT_PATH", "TRTLLM_KVCACHE_TIME_OUTPUT_PATH"].into_iter().find_map(path_in)
+}
+
+/// Warns that what a variable asks for cannot be done.
+pub(super) fn ignored(error: Error) {
+    let reason = if let Error::Config(reason) = error { reason } else { error.to_string() };
+    tracing::warn!(%reason, "a telemetry setting is ignored");
+}
+
+/// The port that the standard names for Prometheus belongs to the program's own SDK, which might
+/// fail to start if an engine had taken it.
+fn unserved_metrics() -> Option<Error> {
+    let reason = match variable("KVFERRY_HTTP") {
+        Some(_) if cfg!(feature = "http") => return None,
+        Some(_) => "KVFERRY_HTTP needs kvferry's `http` feature; turn it on",
+        None if exporters("METRICS")?.iter().any(|name| name == "prometheus") => {
+            "OTEL_METRICS_EXPORTER is `prometheus`, but kvferry has no port for it; set \
+             KVFERRY_HTTP to one of its own, as in 0.0.0.0:9470"
+        }
+        None => return None,
+    };
+    Some(Error::Config(reason.into()))
 }
 
 /// OpenTelemetry ignores a value that is not valid.
@@ -77,10 +110,6 @@ pub(super) fn number(name: &str, default: usize) -> usize {
         .and_then(|value| value.parse().ok())
         .filter(|&value| value > 0)
         .unwrap_or(default)
-}
-
-fn path_in(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 fn level_in_environment() -> Result<Option<TraceLevel>, Error> {
@@ -93,16 +122,26 @@ fn level_in_environment() -> Result<Option<TraceLevel>, Error> {
     variable("KVFERRY_TRACE_LEVEL").map(level).transpose()
 }
 
-fn wants_otlp(signal: &str, by_default: bool) -> bool {
+fn wants_otlp(signal: &str, by_default: bool, report: &mut dyn FnMut(Error)) -> bool {
+    let Some(names) = exporters(signal) else {
+        return by_default || otlp_setting(signal, "ENDPOINT").is_some();
+    };
+    let wanted = names.iter().any(|name| name == "otlp");
+    let is_unknown = |name: &&String| !["none", "prometheus"].contains(&&***name);
+    if let Some(name) = names.iter().find(is_unknown).filter(|_| !wanted) {
+        report(Error::Config(format!(
+            "kvferry has no `{name}` exporter; add `otlp` to OTEL_{signal}_EXPORTER"
+        )));
+    }
+    wanted
+}
+
+fn exporters(signal: &str) -> Option<Vec<String>> {
     if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-        return false;
+        return Some(Vec::new());
     }
-    match variable(&format!("OTEL_{signal}_EXPORTER")) {
-        Some(exporters) => {
-            exporters.split(',').any(|name| name.trim().eq_ignore_ascii_case("otlp"))
-        }
-        None => by_default || otlp_setting(signal, "ENDPOINT").is_some(),
-    }
+    let names = variable(&format!("OTEL_{signal}_EXPORTER"))?;
+    Some(names.split(',').map(|name| name.trim().to_ascii_lowercase()).collect())
 }
 
 /// A signal's own setting, or else the one for all signals.

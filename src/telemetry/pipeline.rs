@@ -20,21 +20,23 @@ use super::backlog::{Backlog, Entry};
 use super::capture::{Capture, FORMAT_VERSION};
 use super::instruments::{Ledger, scope};
 use super::metrics::Metrics;
-use super::options::{Plan, number, variable};
+use super::options::{Plan, ignored, number};
 use super::otlp::Collector;
 use super::spans::{Spans, count};
+use crate::environment::variable;
 use crate::{Clock, Error};
 
 pub(super) struct Pipeline {
     pub(super) backlog: Arc<Backlog>,
     pub(super) spans: Arc<Spans>,
+    pub(super) has_metrics: bool,
     thread: BackgroundThread,
 }
 
 struct Worker {
     backlog: Arc<Backlog>,
     spans: Arc<Spans>,
-    metrics: Option<Metrics>,
+    metrics: Vec<Metrics>,
     ended: Ended,
     capture: Option<Capture>,
     collector: Option<Collector>,
@@ -52,28 +54,31 @@ impl Pipeline {
     pub(super) fn start(
         plan: &Plan,
         engine: &Handle,
+        ledger: Ledger,
         backlog: Arc<Backlog>,
     ) -> Result<Self, Error> {
         let (options, incarnation) = (&plan.options, engine.incarnation());
         let ended = Ended::default();
         let job = options.membership.map_or(incarnation, |membership| membership.job);
         let resource = describe(plan, incarnation, job);
-        let capture = options
-            .capture
-            .as_ref()
-            .map(|folder| Capture::create(folder, (plan.rank, incarnation), &resource));
-        let capture = capture.transpose()?;
+        let create = |folder| Capture::create(folder, (plan.rank, incarnation), &resource);
+        let capture = match &options.capture {
+            Some(folder) => Some(create(folder)?),
+            None => plan.default_capture.as_ref().and_then(|it| create(it).map_err(ignored).ok()),
+        };
         let collector =
             plan.otlp.contains(&true).then(|| Collector::start(plan.otlp, &resource, &backlog));
-        let (collector, own_meter) = collector.transpose()?.unzip();
+        let (collector, own_meter) = collector.and_then(|it| it.map_err(ignored).ok()).unzip();
 
         let tracer = options.tracer.clone().unwrap_or_else(|| {
-            Arc::new(BoxedTracer::new(match capture.is_some() || plan.otlp[0] {
-                true => Box::new(ended.provider(None).tracer_with_scope(scope())),
-                // The no-op tracer passes the caller's context on, so traced sources still join
-                // that trace.
-                false => Box::new(NoopTracer::new()),
-            }))
+            Arc::new(BoxedTracer::new(
+                match capture.is_some() || collector.as_ref().is_some_and(|it| it.takes_spans) {
+                    true => Box::new(ended.provider(None).tracer_with_scope(scope())),
+                    // The no-op tracer passes the caller's context on, so traced sources still join
+                    // that trace.
+                    false => Box::new(NoopTracer::new()),
+                },
+            ))
         });
         let rank = count("kvferry.rank", engine.settings().shard.rank());
         let spans = Arc::new(Spans {
@@ -82,17 +87,14 @@ impl Pipeline {
             level: plan.level,
             engine: [KeyValue::new("kvferry.engine", format!("{incarnation:016x}")), rank.clone()],
         });
-        let (read, counted) = (engine.stats_reader(), Arc::clone(&backlog));
-        let ledger: Ledger = Arc::new(move || {
-            let mut stats = read()?;
-            stats.dropped_telemetry = counted.dropped();
-            Some(stats)
-        });
-        let metrics = options
+        let meters = options
             .meter
             .clone()
             .or(own_meter.flatten())
-            .map(|meter| Metrics::new(&meter, &ledger, rank));
+            .into_iter()
+            .chain(options.scraped.clone());
+        let metrics = |meter| Metrics::new(&meter, (&ledger, engine.health_reader()), rank.clone());
+        let metrics = meters.map(metrics).collect();
         let (shared, made) = (Arc::clone(&backlog), Arc::clone(&spans));
         let worker = Worker {
             backlog: shared,
@@ -107,6 +109,7 @@ impl Pipeline {
         Ok(Self {
             backlog,
             spans,
+            has_metrics: !worker.metrics.is_empty(),
             thread: BackgroundThread::start("kvferry-trace", || worker.run())?,
         })
     }
@@ -177,6 +180,9 @@ impl Worker {
                 }
             }
             Entry::Sequel(delivery, sequel, during) => self.spans.sequel(delivery, &sequel, during),
+            Entry::LoopDelay(delay) => {
+                self.metrics.iter().for_each(|it| it.record_loop_delay(delay))
+            }
             Entry::Request(mut span, at) => span.end_with_timestamp(at),
         }
     }

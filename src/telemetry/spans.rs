@@ -37,7 +37,7 @@ impl Spans {
         request_id: &str,
         parent: Option<TraceContext>,
     ) -> BoxedSpan {
-        let parent = under(parent.map(|parent| from_wire(parent, true)));
+        let parent = under(parent.as_ref().map(|parent| from_wire(parent, true)));
         let mut span = self.start("kvferry.request", SpanKind::Internal, Instant::now(), &parent);
         span.set_attributes(identify(request_id));
         span
@@ -49,7 +49,7 @@ impl Spans {
         parent: Option<TraceContext>,
         at: Instant,
     ) -> (Option<TraceContext>, Option<Box<dyn Any + Send>>) {
-        let context = under(parent.map(|parent| from_wire(parent, true)));
+        let context = under(parent.as_ref().map(|parent| from_wire(parent, true)));
         let (name, kind) = match role {
             Role::Deposit => ("kvferry.deposit", SpanKind::Internal),
             Role::Fetch => ("kvferry.fetch", SpanKind::Client),
@@ -68,21 +68,26 @@ impl Spans {
         // Targets with no common `traceparent` have separate traces, and this session appears in
         // each.
         let mut parents: Vec<_> =
-            trace_record.counterparts.iter().map(|peer| peer.context).collect();
-        let trace_of = |context: &Option<TraceContext>| context.map(|context| context.trace_id);
-        parents.sort_by_key(trace_of);
+            trace_record.counterparts.iter().map(|peer| &peer.context).collect();
+        let trace_of =
+            |context: &Option<TraceContext>| context.as_ref().map(|context| context.trace_id);
+        parents.sort_by_key(|parent| trace_of(parent));
         if parents.is_empty() {
-            parents.push(trace_record.bystander);
+            parents.push(&trace_record.bystander);
         }
         for alike in parents.chunk_by(|a, b| trace_of(a) == trace_of(b)) {
-            let mut related =
-                alike.iter().chain([&trace_record.parent]).flatten().map(|it| from_wire(*it, true));
+            let mut related = alike
+                .iter()
+                .copied()
+                .chain([&trace_record.parent])
+                .flatten()
+                .map(|it| from_wire(it, true));
             let parent = under(related.next());
             let span = self.builder("kvferry.serve", SpanKind::Server, outcome.started);
             let span = span.with_links(related.map(Link::with_context).collect());
             let span = self.tracer.build_with_context(span, &parent);
             let in_trace = |peer: usize| {
-                trace_of(&trace_record.counterparts[peer].context) == trace_of(&alike[0])
+                trace_of(&trace_record.counterparts[peer].context) == trace_of(alike[0])
             };
             if span.is_recording() {
                 self.fill(span, outcome, &trace_record, in_trace);
@@ -96,7 +101,7 @@ impl Spans {
             Sequel::Quiesced(slots) => ("kvferry.quarantine", "quiesced", Some(slots)),
             Sequel::Unresolved(slots) => ("kvferry.quarantine", "shutdown.unresolved", Some(slots)),
         };
-        let parent = under(Some(from_wire(delivery, false)));
+        let parent = under(Some(from_wire(&delivery, false)));
         let mut span = self.start(name, SpanKind::Internal, during.start, &parent);
         span.set_attributes(slots.map(|slots| count("kvferry.slots", slots as u64)));
         let unresolved = matches!(sequel, Sequel::Unresolved(_)).then_some(&Cause::Shutdown);
@@ -185,7 +190,7 @@ impl Spans {
         peer: usize,
         (parent, phase): (&Context, &Range<Instant>),
     ) {
-        let (sent, counterpart) = (&outcome.transmissions[peer], trace_record.counterparts[peer]);
+        let (sent, counterpart) = (&outcome.transmissions[peer], &trace_record.counterparts[peer]);
         let start = phase.start + sent.delay;
         let mut span = self.start("kvferry.peer", SpanKind::Internal, start, parent);
         let mut known = outcome.role == Role::Source;

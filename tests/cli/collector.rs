@@ -14,8 +14,10 @@ use opentelemetry_proto::tonic::metrics::v1::metric::Data;
 use opentelemetry_proto::tonic::metrics::v1::{Metric, number_data_point};
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
+use rustix::process::{Pid, Signal};
 use serde_json::json;
 
+use crate::certificates::Certificates;
 use crate::command::{finish, kvferry};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -145,13 +147,16 @@ fn value(attributes: &[KeyValue], key: &str) -> String {
     }
 }
 
-fn a_transfer_is_one_connected_trace(protocol: &str, port: u16) {
+/// `settings` are the variables after `OTEL_EXPORTER_OTLP_`.
+fn a_transfer_is_one_connected_trace(
+    mut collector: Collector,
+    endpoint: &str,
+    settings: &[(&str, &str)],
+) {
     const BYTES: i64 = 51_380_224;
-    let mut collector = Collector::start();
-    let endpoint = format!("http://{}:{port}", collector.host);
-    let variables =
-        [("OTEL_EXPORTER_OTLP_ENDPOINT", &*endpoint), ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)];
-    let found = finish(kvferry("doctor --json").envs(variables)).assert_json(0, &json!({}));
+    let settings = [settings, &[("ENDPOINT", endpoint)]].concat();
+    let variables = settings.iter().map(|(name, it)| (format!("OTEL_EXPORTER_OTLP_{name}"), it));
+    let found = finish(kvferry("doctor --json").envs(variables.clone())).assert_json(0, &json!({}));
     assert_eq!(found["checks"]["collector"]["found"], format!("answers at {endpoint}"));
 
     let mut run =
@@ -189,18 +194,74 @@ fn a_transfer_is_one_connected_trace(protocol: &str, port: u16) {
                 (BYTES / ranks as i64).to_string()
             );
         }
-        assert_eq!(collector.bytes_in_metrics(scope), BYTES);
+        // This collector loses an integer that JSON gives as text, as OTLP says to give it. The test
+        // of partial successes reads that one.
+        if !settings.contains(&("PROTOCOL", "http/json")) {
+            assert_eq!(collector.bytes_in_metrics(scope), BYTES);
+        }
     }
+}
+
+fn without_tls(scheme: &str, port: u16, settings: &[(&str, &str)]) {
+    let collector = Collector::start();
+    let endpoint = format!("{scheme}{}:{port}", collector.host);
+    a_transfer_is_one_connected_trace(collector, &endpoint, settings);
 }
 
 #[test]
 fn over_http() {
-    a_transfer_is_one_connected_trace("http/protobuf", 14318);
+    without_tls("http://", 14318, &[]);
+    without_tls("http://", 14318, &[("PROTOCOL", "http/json")]);
 }
 
 #[test]
 fn over_grpc() {
-    a_transfer_is_one_connected_trace("grpc", 14317);
+    without_tls("http://", 14317, &[("PROTOCOL", "grpc")]);
+    without_tls("", 14317, &[("INSECURE", "true"), ("COMPRESSION", "gzip")]);
+}
+
+/// OpenSSL ends TLS in front of the collector, and requires a certificate.
+#[test]
+fn over_tls() {
+    let files = Certificates::new();
+    let [certificate, key, authority] = files.paths("old", "old-authority");
+    for (scheme, port) in [("https://", 14318), ("", 14317)] {
+        let collector = Collector::start();
+        let listen = format!(
+            "OPENSSL-LISTEN:0,bind=127.0.0.1,fork,cert={certificate},key={key},cafile={authority}"
+        );
+        let mut socat = Command::new("timeout");
+        socat.args([
+            "200",
+            "socat",
+            "-d",
+            "-d",
+            &listen,
+            &format!("TCP:{}:{port}", collector.host),
+        ]);
+        let mut socat = socat.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(socat.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let listening = log.find(|line| line.contains("listening on")).unwrap();
+        let endpoint = format!("{scheme}{}", listening.rsplit(' ').next().unwrap());
+        std::thread::spawn(|| log.count());
+
+        let settings = [
+            ("CERTIFICATE", &*authority),
+            ("CLIENT_CERTIFICATE", &certificate),
+            ("CLIENT_KEY", &key),
+        ];
+        a_transfer_is_one_connected_trace(collector, &endpoint, &settings);
+        let mut doctor = kvferry("doctor --json");
+        doctor.env("OTEL_EXPORTER_OTLP_ENDPOINT", &endpoint);
+        doctor.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &files.paths("new", "new-authority")[2]);
+        let found = finish(&mut doctor).assert_json(1, &json!({}));
+        assert!(
+            found["checks"]["collector"]["found"].as_str().unwrap().contains("UnknownIssuer"),
+            "{found}"
+        );
+        rustix::process::kill_process(Pid::from_child(&socat), Signal::TERM).unwrap();
+        socat.wait().unwrap();
+    }
 }
 
 /// The exporter's own timeouts are far past the test's, so only kvferry's can end the run.
@@ -224,14 +285,27 @@ fn with_the_collector_down_or_mute_telemetry_is_dropped_and_counted() {
 }
 
 #[test]
-fn settings_that_cannot_work_are_named() {
-    for (variable, value, words) in [
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", "https://127.0.0.1:1", "must start with http://"),
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "carrier-pigeon", "use http/protobuf or grpc"),
-        ("KVFERRY_TRACE_LEVEL", "loud", "use off, low or medium"),
+fn no_variable_stops_a_run_and_each_that_cannot_work_is_named_once() {
+    let (endpoint, protocol) = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_PROTOCOL");
+    let down = (endpoint, "http://127.0.0.1:1");
+    for (variables, words) in [
+        (&[(endpoint, "https://127.0.0.1:1")][..], "the collector at https://127.0.0.1:1"),
+        (&[(endpoint, "127.0.0.1:1")], "the collector at 127.0.0.1:1"),
+        (&[(endpoint, "http://no such host")], "write it as in"),
+        (&[down, (protocol, "carrier-pigeon")], "use http/protobuf, http/json or grpc"),
+        (
+            &[(endpoint, "https://127.0.0.1:1"), ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/")],
+            "regular file",
+        ),
+        (&[("OTEL_METRICS_EXPORTER", "prometheus")], "set KVFERRY_HTTP"),
+        (&[("OTEL_TRACES_EXPORTER", "zipkin")], "no `zipkin` exporter"),
+        (&[("KVFERRY_TRACE_LEVEL", "loud")], "use off, low or medium"),
+        (&[("KVFERRY_CAPTURE_PATH", "/dev/null/folder")], "name a writable folder"),
+        (&[("TRTLLM_KVCACHE_TIME_OUTPUT_PATH", "/dev/null/folder")], "name a writable folder"),
     ] {
-        let mut run = kvferry("run --model tiny");
-        run.env("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1").env(variable, value);
-        finish(&mut run).assert_error(2, words);
+        let finished = finish(kvferry("run --json --model tiny").envs(variables.iter().copied()));
+        finished.assert_json(0, &json!({ "verified": true }));
+        let notes = Vec::from_iter(finished.stderr.lines().filter(|line| line.starts_with("note")));
+        assert!(notes.len() == 1 && notes[0].contains(words), "{variables:?}: {notes:?}");
     }
 }

@@ -202,10 +202,11 @@ fn an_unreachable_collector_is_named_and_run_works_with_the_same_message() {
 }
 
 #[test]
-fn collector_settings_that_cannot_work_fail_both_with_the_same_message() {
-    let machine = Machine::healthy().with("OTEL_EXPORTER_OTLP_ENDPOINT=https://127.0.0.1:1");
-    let message = machine.doctor(1).message("collector", "failed", ["http://", "TLS"]);
-    machine.kvferry("run --model tiny").assert_error(2, &message);
+fn collector_settings_that_cannot_work_fail_the_check_and_are_a_note_of_a_run() {
+    let machine = Machine::healthy().with("OTEL_EXPORTER_OTLP_ENDPOINT=ftp://127.0.0.1:1");
+    let message = machine.doctor(1).message("collector", "failed", ["ftp://", "https://"]);
+    let message = message.trim_start_matches("invalid configuration: ");
+    assert_said_once(&machine.run("--model tiny", &json!({})), message);
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! Groups under other launchers, and across hosts.
 
+use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
+use crate::certificates::Certificates;
 use crate::command::{Finished, finish, wrapped};
 use crate::hosts::{ADDRESSES, Hosts, SECRET};
 
@@ -40,6 +43,65 @@ fn side(hosts: &Hosts, host: usize, flags: &str, secret: &str) -> Command {
 fn a_group_runs_under_open_mpi() {
     assert_verified(&finish(&mut wrapped(&MPIRUN, RUN)));
     finish(&mut wrapped(&MPIRUN, "run")).assert_error(2, "has 2 ranks, but its launcher started 4");
+}
+
+#[test]
+fn two_groups_run_under_mpich_at_once() {
+    let hydra = ["mpiexec.hydra", "-hosts", "127.0.0.1", "-iface", "lo", "-n", "4"];
+    together([(); 2].map(|()| wrapped(&hydra, RUN))).iter().for_each(|it| _ = assert_verified(it));
+}
+
+#[test]
+fn hosts_meet_though_their_restarts_differ_and_other_programs_have_the_next_ports() {
+    let (hosts, files) = (Hosts::new(), Certificates::new());
+    let other = |port, answer: &str| {
+        let listen = format!("TCP-LISTEN:{port},fork,reuseaddr");
+        let mut socat = Command::new("env");
+        socat.args(hosts.wrapper(0)).args(["timeout", "200", "socat", "-d", "-d", &listen, answer]);
+        let mut socat = socat.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(socat.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(log.any(|line| line.contains("listening on")));
+        std::thread::spawn(|| log.count());
+        socat
+    };
+    let others = [other(29501, "EXEC:cat"), other(29502, "EXEC:yes")];
+    let ranks = together([0, 1].map(|host| {
+        let mut rank = wrapped(&hosts.wrapper(host), "run --json --model tiny");
+        rank.envs([
+            ("WORLD_SIZE", "2"),
+            ("LOCAL_WORLD_SIZE", "1"),
+            ("MASTER_ADDR", ADDRESSES[0]),
+            ("MASTER_PORT", "29500"),
+        ]);
+        rank.envs(["RANK", "TORCHELASTIC_RESTART_COUNT"].map(|name| (name, host.to_string())));
+        rank.envs(files.variables("old", "old-authority"));
+        rank
+    }));
+    for mut other in others {
+        kill_process(Pid::from_child(&other), Signal::TERM).unwrap();
+        other.wait().unwrap();
+    }
+    ranks[1].assert_json(0, &json!({ "verified": true, "route": "tls" }));
+}
+
+#[test]
+fn a_group_with_tls_admits_only_good_certificates_and_keeps_to_its_ports() {
+    let (hosts, files) = (Hosts::new(), Certificates::new());
+    (0..2).for_each(|host| hosts.firewall(host, "29400, 7000-7003"));
+    let side = |host, certificate: Option<&str>| {
+        let mut side =
+            side(&hosts, host, "run --json --tokens 100 --prefill tp=2 --decode pp=2", "");
+        side.envs(certificate.into_iter().flat_map(|it| files.variables(it, "old-authority")));
+        side.env("KVFERRY_PORTS", "7000-7003").env("UCX_TLS", "all");
+        side
+    };
+    let prefill =
+        side(0, Some("old")).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    finish(&mut side(1, None)).assert_error(2, "only one side has TLS");
+    finish(&mut side(1, Some("expired"))).assert_error(2, "certificate has expired");
+    finish(&mut side(1, Some("new"))).assert_error(2, "not from a trusted authority");
+    assert_eq!(assert_verified(&finish(&mut side(1, Some("old"))))["route"], "tls");
+    assert_verified(&prefill.wait_with_output().unwrap().into());
 }
 
 #[test]

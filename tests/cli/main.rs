@@ -12,13 +12,16 @@ mod real_driver;
 mod stand_in;
 
 mod bench;
+mod certificates;
 mod collector;
 mod completions;
 mod doctor;
+mod doctor_peer;
 mod frozen;
 mod gpu;
 mod group;
 mod launch;
+mod partial_success;
 mod plan;
 mod replay;
 mod replay_cluster;

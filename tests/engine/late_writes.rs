@@ -49,7 +49,11 @@ pub(crate) fn reuse_free_slots(local: &mut Local) -> Vec<u32> {
     let outcome = local.outcome("r").clone();
     local.assert_holds(0..outcome.committed_blocks);
     let held = outcome.quarantine.as_ref().map_or(&[][..], |held| held.slots(KV));
-    assert_eq!(local.engine().stats().quarantined_slots, held.len());
+    let stats = local.engine().stats();
+    assert_eq!(
+        (stats.quarantined_slots, stats.oldest_quarantine.is_zero()),
+        (held.len(), held.is_empty())
+    );
     let reused = (0..local.slots).filter(|slot| {
         match cache::fill(local.pool(), KV, *slot, &canary(*slot)) {
             Ok(()) => !held.contains(slot) || panic!("slot {slot} is quarantined, yet writable"),

@@ -229,6 +229,7 @@ impl Rank {
             local.until(|now| {
                 [now.sessions, now.pinned_slots, now.waiting_requests, now.quarantined_slots]
                     == [0; 4]
+                    && now.oldest_quarantine.is_zero()
             });
             (0..local.slots).for_each(|slot| drop(local.pool().write(KV, slot).unwrap()));
         });

@@ -101,7 +101,7 @@ fn the_csv_the_spans_the_metrics_and_the_outcome_agree() {
     source.offer("r", 0..5);
     target.with(source.address, |local, source| {
         let request = Request::new("r").traceparent(&format!("00-{TRACE}-b7ad6b7169203331-01"));
-        local.deliver("r", request, &[source], 0..7);
+        local.deliver("r", request.tracestate("vendor=a,other=b"), &[source], 0..7);
     });
     for (rank, names) in [
         (&mut source, ["serve", "source_write", "send"]),
@@ -117,6 +117,7 @@ fn the_csv_the_spans_the_metrics_and_the_outcome_agree() {
                 text(&span.attributes, "kvferry.bytes"),
                 Some((5 * BLOCK_BYTES).to_string())
             );
+            assert_eq!(span.span_context.trace_state().header(), "vendor=a,other=b");
             assert_eq!(outcome.bytes, 5 * BLOCK_BYTES);
             let scope = KeyValue::new("kvferry.scope", scope);
             assert_eq!(measured("kvferry.transfer.size", scope.clone()), outcome.bytes as f64);

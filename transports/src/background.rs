@@ -35,6 +35,8 @@ pub enum Work {
     Release,
     /// Calling the `tracing` subscriber, which may write to a disk or a full pipe.
     Log,
+    /// The steps of TLS handshakes, which sign and verify.
+    Tls,
 }
 
 /// Jobs that run in order on a thread, which starts with the first and ends after the last.
@@ -46,7 +48,7 @@ pub struct Queue {
 }
 
 struct Queues {
-    by_work: [Queue; 5],
+    by_work: [Queue; 6],
     /// Each of the engine's jobs holds a clone until it has run.
     unfinished: mpsc::Sender<()>,
     /// Where the engine's own thread may run.
@@ -68,7 +70,7 @@ impl EngineThread {
     /// From now on, this thread's slow calls go to the queues.
     pub fn enter() -> Self {
         let (unfinished, finished) = mpsc::channel();
-        let by_work = ["connect", "close", "free", "release", "log"].map(Queue::new);
+        let by_work = ["connect", "close", "free", "release", "log", "tls"].map(Queue::new);
         let cpus = sched_getaffinity(None).ok();
         QUEUES.set(Some(Arc::new(Queues { by_work, unfinished, cpus })));
         Self { finished }

@@ -57,6 +57,12 @@ pub enum TransportError {
          or crashes it; unset that, or also set UCX_MEM_MALLOC_RELOC=no"
     )]
     MallocHooks,
+    /// TLS keeps UCX off the network, and it has no other way to a peer.
+    #[error(
+        "with TLS, UCX may use only shared memory, and it has none; let UCX_TLS include `sm`, or \
+         choose the built-in TCP transport"
+    )]
+    NoSharedMemory,
     /// The peer has stopped taking messages.
     #[error("the peer has left more than 256 MiB of messages unread")]
     Backlog,
@@ -100,6 +106,7 @@ impl TransportError {
                 | Self::Short(_)
                 | Self::Devices(_)
                 | Self::MallocHooks
+                | Self::NoSharedMemory
                 | Self::Stalled
                 | Self::Cuda(_)
         )

@@ -4,7 +4,9 @@
 //! its own.
 
 mod activity;
+pub mod addresses;
 pub mod background;
+mod cgroup;
 mod confined;
 mod cuda;
 mod emulated_put;
@@ -13,13 +15,16 @@ mod frame;
 #[cfg(test)]
 mod hex;
 mod host;
+mod interfaces;
 mod link;
 pub mod machine;
 pub mod memory;
 mod network;
 pub mod reads;
+mod syscalls;
 pub mod tasks;
 mod tcp;
+pub mod tls;
 pub mod topology;
 pub mod ucx;
 

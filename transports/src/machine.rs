@@ -37,8 +37,8 @@ pub enum Shortage {
     #[error("RDMA locks every pool, and this process may lock only {0}; {RAISE_LOCKED_MEMORY}")]
     LockedMemory(Size),
     /// The ports that UCX may listen on.
-    #[error("no port of UCX_TCP_PORT_RANGE={0}-{1} is free; widen it, since each peer takes one")]
-    Ports(u16, u16),
+    #[error("no port of {0}={1}-{2} is free; widen it, since each peer takes one")]
+    Ports(&'static str, u16, u16),
 }
 
 /// A number of bytes, shown in its largest whole binary unit.
@@ -92,13 +92,10 @@ impl SharedMemory {
     }
 }
 
-/// The bytes that the kernel can still give, within the control group's limit.
+/// The bytes that the kernel can still give, within the limits of the process's control groups.
 pub fn available_memory() -> Option<u64> {
     let available = number("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10);
-    // The page cache counts against the limit too, but the kernel reclaims it.
-    let held = ["anon ", "\nshmem "].map(|kind| number("/sys/fs/cgroup/memory.stat", kind));
-    let left = |limit: u64| limit.saturating_sub(held.into_iter().flatten().sum());
-    available.into_iter().chain(number("/sys/fs/cgroup/memory.max", "").map(left)).min()
+    available.into_iter().chain(crate::cgroup::memory_left("/".as_ref())).min()
 }
 
 /// Whether System V segments can be made, and may hold all of this machine's memory.
@@ -147,7 +144,7 @@ pub(crate) fn too_few_descriptors_for(wanted: u64) -> Option<Shortage> {
 }
 
 /// Whether every TCP port from `first` to `last` is taken, on some interface or other.
-pub(crate) fn no_free_port(first: u16, last: u16) -> Option<Shortage> {
+pub(crate) fn no_free_port(setting: &'static str, first: u16, last: u16) -> Option<Shortage> {
     // As in UCX, the address is not reused, so a port that has just been closed may count as taken.
     let bind = |port| {
         let socket =
@@ -155,7 +152,7 @@ pub(crate) fn no_free_port(first: u16, last: u16) -> Option<Shortage> {
         net::bind(socket, &SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port))
     };
     let is_taken = |port| bind(port) == Err(Errno::ADDRINUSE);
-    (first <= last && (first..=last).all(is_taken)).then_some(Shortage::Ports(first, last))
+    (first <= last && (first..=last).all(is_taken)).then_some(Shortage::Ports(setting, first, last))
 }
 
 fn number(path: &str, label: &str) -> Option<u64> {

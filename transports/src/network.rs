@@ -12,6 +12,7 @@ use tokio::sync::{OnceCell, watch};
 
 use crate::link::PendingBatches;
 use crate::tcp::Socket;
+use crate::tls::MaybeTls;
 use crate::ucx::{Context, Invitation, LocalEnd, PendingLink, Worker};
 use crate::{Activity, Link, TransportError};
 
@@ -76,6 +77,14 @@ impl Network {
         self.context.as_ref().is_some_and(|context| context.inventory().has_shared_memory())
     }
 
+    /// Whether UCX has any device but loopback and memory.
+    pub fn reaches_other_hosts(&self) -> bool {
+        let has_interface = |context: &Arc<Context>| {
+            context.inventory().devices_of(&["tcp"]).iter().any(|&device| device != "lo")
+        };
+        self.has_rdma() || self.context.as_ref().is_some_and(has_interface)
+    }
+
     /// Whether every transport in use can wake a sleeping loop.
     pub fn raises_events(&self) -> bool {
         self.workers.borrow().iter().all(|worker| worker.raises_events.get())
@@ -126,7 +135,7 @@ impl Network {
 
     /// Turns a socket whose handshake is over into a link: over UCX, with the socket left open to
     /// show that the peer lives, or else over the socket itself.
-    pub fn open(&self, socket: TcpStream, ucx: Option<PendingLink>) -> Rc<Link> {
+    pub fn open(&self, socket: MaybeTls, ucx: Option<PendingLink>) -> Rc<Link> {
         let link = Link::new(Rc::clone(&self.activity), Rc::clone(&self.batches));
         match ucx {
             Some(pending) => pending.open(&link, socket),

@@ -1,15 +1,16 @@
 //! What callers' threads ask of the engine's loop.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use kvferry_transports::memory::cuda::{CopyBuffers, Device};
 
-use crate::RequestId;
-use crate::peers::Hint;
+use crate::peers::{Hint, PathReport};
+use crate::pool::PoolCore;
 use crate::protocol::PinAnswer;
 use crate::sessions::{Delivery, Deposit, Fetch, Offer, OfferUpdate, Provider};
 use crate::store::Pending;
+use crate::{Address, Cause, RequestId};
 
 #[allow(clippy::large_enum_variant, reason = "a box would cost each session an allocation")]
 pub(super) enum Command {
@@ -30,7 +31,9 @@ pub(super) enum Command {
     AddPool,
     RetirePool(u64),
     ConfirmDead(u64),
-    Shutdown(Duration),
+    Inspect(Address, Vec<Arc<PoolCore>>, mpsc::Sender<Result<PathReport, Cause>>),
+    /// Sessions may run until then.
+    Shutdown(Instant),
 }
 
 impl Command {

@@ -5,14 +5,15 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::sync::oneshot;
+use kvferry_transports::tasks;
+use tokio::sync::watch;
 
 use super::command::Command;
 use super::shared::Shared;
 use crate::Cause;
-use crate::peers::{Connection, Connections, Dispatcher, FromTarget, Hint};
+use crate::peers::{Connection, Connections, Dispatcher, FromTarget, Hint, inspect};
 use crate::sessions::{DepositSession, Due, FetchSession, Matching, TargetContext, TargetSession};
 use crate::wire::Message;
 
@@ -27,8 +28,8 @@ pub(super) struct Dispatch {
     pub(super) matching: Rc<Matching>,
     pub(super) targets: Rc<TargetContext>,
     pub(super) connections: Rc<Connections>,
-    /// It starts the shutdown, with the time for which sessions may still run.
-    pub(super) shutdown: Cell<Option<oneshot::Sender<Duration>>>,
+    /// It starts the shutdown, with the time until which sessions may still run.
+    pub(super) shutdown: watch::Sender<Option<Instant>>,
     /// It is set once the shutdown has stopped waiting for sessions.
     pub(super) closed: Cell<bool>,
 }
@@ -56,7 +57,10 @@ impl Dispatch {
         loop {
             match self.targets.sessions.next_due().await {
                 Due::Deadline(id) => self.stop(id, Cause::Deadline),
-                Due::Tick => self.matching.expire(),
+                Due::Tick(delay) => {
+                    self.matching.expire();
+                    self.targets.settings.observer.iter().for_each(|it| it.loop_delayed(delay));
+                }
             }
         }
     }
@@ -117,7 +121,15 @@ impl Dispatch {
             Command::AddPool => self.connections.routes.forget(),
             Command::RetirePool(id) => self.connections.retire_pool(id),
             Command::ConfirmDead(incarnation) => self.connections.confirm_dead(incarnation),
-            Command::Shutdown(drain) => _ = self.shutdown.take().map(|start| start.send(drain)),
+            Command::Inspect(address, pools, reply) => {
+                let report = inspect(Rc::clone(&self.targets.proof.dialer), address, pools);
+                tasks::spawn(async move { reply.send(report.await) });
+            }
+            Command::Shutdown(deadline) => {
+                self.connections.announce_draining();
+                self.matching.drain();
+                self.shutdown.send_modify(|it| *it = Some(it.unwrap_or(deadline).min(deadline)));
+            }
         }
     }
 

@@ -9,6 +9,7 @@ mod dispatch;
 mod driver;
 mod event_loop;
 mod handle;
+mod health;
 mod memory_calls;
 #[cfg(test)]
 mod panics;
@@ -26,10 +27,12 @@ mod watchdog;
 
 pub use driver::Driver;
 pub use handle::Handle;
+pub use health::EngineHealth;
 pub use store_calls::StoreDescription;
 pub use submitted::Submitted;
 
 pub use crate::locator::Locator;
+pub use crate::peers::{Introduction, PathReport, introduce};
 pub use crate::promise::{Promise, wake_task};
 pub use crate::protocol::{Candidate, PinAnswer, PinQuery};
 pub use crate::sessions::{Completion, OfferUpdate, RequestOptions};

@@ -36,7 +36,7 @@ fn a_panic_fails_its_session_and_no_other() {
         let offer = source.offer("bystander", 0);
         assert_eq!([outcome(&bystander).cause, outcome(&offer).cause], [None, None]);
         assert_eq!([&source, &target].map(|rank| rank.0.stats().sessions), [0, 0]);
-        [source, target].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
+        [source, target].iter().for_each(|rank| _ = rank.0.shutdown(Duration::ZERO));
     }
 }
 
@@ -69,5 +69,5 @@ fn a_source_that_panics_stops_its_reads_before_it_releases_its_pins() {
     assert_eq!(Arc::strong_count(&source.1.region), 1, "a chunk still points into the pool");
     hold.0.wait();
     assert_eq!(outcome(&filler).cause, None);
-    [source, target].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
+    [source, target].iter().for_each(|rank| _ = rank.0.shutdown(Duration::ZERO));
 }

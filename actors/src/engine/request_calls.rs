@@ -1,6 +1,5 @@
 //! The calls on a [`Handle`] that make up a request's life. They check it on the caller's thread.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -16,17 +15,17 @@ use crate::protocol::{PinAnswer, PinQuery};
 use crate::sessions::{Delivery, Join, Offer, OfferUpdate, RequestOptions, Responder};
 use crate::store::Leased;
 use crate::trace::Event;
-use crate::{Error, Role, limits};
+use crate::{Address, Error, Role, limits};
 
 impl Handle {
     /// Notes where a request's keys live, and connects to the ranks that this one deals with.
-    pub fn hint(&self, request_id: &str, sources: &[SocketAddr]) -> Result<(), Error> {
+    pub fn hint(&self, request_id: &str, sources: Arc<[Address]>) -> Result<(), Error> {
         if sources.is_empty() {
             return Err(Error::NoHint(request_id.into()));
         }
         check_request_id(request_id)?;
         check_limit("sources in a hint", sources.len(), limits::RANKS)?;
-        let hint = Arc::new(Hint::new(sources.into(), Instant::now()));
+        let hint = Arc::new(Hint::new(sources, Instant::now()));
         self.shared.accounting.admission().add_hint(
             request_id,
             Arc::clone(&hint),

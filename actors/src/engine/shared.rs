@@ -11,17 +11,22 @@ use kvferry_transports::memory::cuda::Device;
 
 use super::alarm::Alarm;
 use super::command::Command;
-use crate::Stats;
+use super::health::Condition;
 use crate::lanes::{NewRings, RingKind};
 use crate::peers::Pools;
 use crate::sessions::Accounting;
 use crate::settings::Settings;
 use crate::store::Store;
+use crate::{Address, Stats};
 
 pub(super) struct Shared {
     pub(super) accounting: Arc<Accounting>,
     pub(super) incarnation: u64,
+    /// Where it listens.
     pub(super) address: SocketAddr,
+    /// Where peers are told that it listens.
+    pub(super) advertised: Address,
+    pub(super) condition: Arc<Condition>,
     pub(super) store: Arc<OnceLock<Arc<Store>>>,
     pub(super) alarm: Arc<Alarm>,
     /// The limit on sessions bounds its length, apart from commands that end at once. It is `None`
@@ -43,7 +48,11 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(settings: Settings, incarnation: u64, address: SocketAddr) -> Self {
+    pub(super) fn new(
+        settings: Settings,
+        incarnation: u64,
+        (address, advertised): (SocketAddr, Address),
+    ) -> Self {
         let (store, commands_sent, queued_hints, pools, devices, first_device) = Default::default();
         let (rings, ring_kinds, rdma_reaches) = Default::default();
         Self {
@@ -51,6 +60,8 @@ impl Shared {
             accounting: Arc::new(Accounting::new(settings)),
             incarnation,
             address,
+            advertised,
+            condition: Arc::default(),
             store,
             commands: Mutex::new(Some(VecDeque::new())),
             commands_sent,
@@ -97,7 +108,15 @@ impl Shared {
         // These are read first, so that the totals include every session that is not counted.
         let (sessions, unused_hints) = self.accounting.admission().counts(Instant::now());
         let store = self.store.get().map(|store| store.totals()).unwrap_or_default();
-        Stats { sessions, unused_hints, store, ..self.accounting.ledger.stats().clone() }
+        let oldest = self.accounting.ledger.quarantines().first().map(|(began, _)| began.elapsed());
+        let oldest_quarantine = oldest.unwrap_or_default();
+        Stats {
+            sessions,
+            unused_hints,
+            store,
+            oldest_quarantine,
+            ..self.accounting.ledger.stats().clone()
+        }
     }
 
     fn commands(&self) -> MutexGuard<'_, Option<VecDeque<Command>>> {

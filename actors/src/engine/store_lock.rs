@@ -26,7 +26,7 @@ fn lock_store(rank: &Rank) -> impl Sized {
 fn fetch(target: &Rank, id: &str, slot: u32, source: &Rank) -> Submitted {
     let (asked, question) = mpsc::channel();
     source.0.install_provider(move |query| asked.send(query.id).unwrap());
-    target.0.hint(id, &[source.0.address()]).unwrap();
+    target.0.hint(id, [source.0.address().into()].into()).unwrap();
     let (fetch, _) = target.0.fetch(options(id), (table(slot).keys, 0..16)).unwrap();
     source.0.answer_pin(question.recv_timeout(PATIENCE).unwrap(), super::PinAnswer::Defer);
     fetch
@@ -54,7 +54,7 @@ fn fetches_do_not_make_the_engine_wait_for_the_lock() {
     assert_eq!(outcome(&received).committed_blocks, 1);
     let host = rank.0.stats().store.tier(Tier::Host);
     assert_eq!((host.blocks, host.written.blocks), (1, 1));
-    [rank, peer].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
+    [rank, peer].iter().for_each(|rank| _ = rank.0.shutdown(Duration::ZERO));
 }
 
 #[test]
@@ -68,7 +68,7 @@ fn requests_for_stored_blocks_do_not_make_the_engine_wait_for_the_lock() {
 
         let lock = lock_store(&rank);
         let [cancelled, served] = [("a", 1), ("b", 0)].map(|(id, slot)| {
-            peer.0.hint(id, &[rank.0.address()]).unwrap();
+            peer.0.hint(id, [rank.0.address().into()].into()).unwrap();
             peer.0
                 .deliver(RequestOptions { stored: true, ..options(id) }, &peer.1, table(slot))
                 .unwrap()
@@ -80,6 +80,6 @@ fn requests_for_stored_blocks_do_not_make_the_engine_wait_for_the_lock() {
         drop(lock);
 
         assert_eq!(outcome(&served).committed_blocks, 1);
-        [rank, peer].iter().for_each(|rank| rank.0.shutdown(Duration::ZERO));
+        [rank, peer].iter().for_each(|rank| _ = rank.0.shutdown(Duration::ZERO));
     }
 }

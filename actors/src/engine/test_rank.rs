@@ -7,6 +7,7 @@ use super::Handle;
 use super::RequestOptions;
 use super::Settings;
 use super::Submitted;
+use crate::credentials::{Credentials, CurrentCredentials};
 use crate::formatter::BlockTable;
 use crate::formatter::layout::{arrange, planes};
 use crate::pool::PoolCore;
@@ -31,7 +32,12 @@ impl Rank {
             model: Arc::clone(&model),
             shard,
             listen: ([127, 0, 0, 1], 0).into(),
-            authentication: Authentication::Loopback,
+            advertise: None,
+            ports: None,
+            credentials: Arc::new(CurrentCredentials::new(Credentials {
+                authentication: Authentication::Loopback,
+                tls: None,
+            })),
             transport: Some(transport),
             lane: Some(lane),
             checksums: false,
@@ -42,7 +48,7 @@ impl Rank {
             tcp_streams: 1,
             serves_a_gpu: false,
             copy_options: Default::default(),
-            net_devices: Default::default(),
+            net_options: Default::default(),
             cpus: Vec::new(),
             trace_level: crate::trace::TraceLevel::Off,
             observer: None,
@@ -71,7 +77,7 @@ impl Rank {
     }
 
     pub(super) fn deliver(&self, id: &str, slot: u32, source: &Self) -> Submitted {
-        self.0.hint(id, &[source.0.address()]).unwrap();
+        self.0.hint(id, [source.0.address().into()].into()).unwrap();
         self.0.deliver(options(id), &self.1, table(slot)).unwrap()
     }
 }

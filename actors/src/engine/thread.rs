@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::net::TcpListener;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,8 +12,8 @@ use kvferry_transports::background::EngineThread;
 use kvferry_transports::tasks::{self, AbortHandle, Tasks};
 use kvferry_transports::ucx::Context;
 use kvferry_transports::{Confined, Network};
-use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::sync::watch;
+use tokio::time::{timeout, timeout_at};
 
 use super::dispatch::Dispatch;
 use super::driver::Driver;
@@ -21,7 +22,8 @@ use super::shared::Shared;
 use super::watchdog::Watchdog;
 use crate::actor::{Actors, Spawner};
 use crate::lanes::{Gpus, Rings, Scratch};
-use crate::peers::{Connections, Dialer, PeerContext, Router, WriteProof, accept};
+use crate::ledger::Fallback;
+use crate::peers::{Connections, Dialer, PeerContext, PeerWarnings, Router, WriteProof, accept};
 use crate::protocol::Matcher;
 use crate::sessions::{GRACE, Matching, Scheduling, SessionTable, SourceContext, TargetContext};
 use crate::wire::Message;
@@ -53,9 +55,13 @@ pub(super) fn run(
     let started = driver.event_loop.with(|event_loop| {
         let listener = tokio::net::TcpListener::from_std(listener).map_err(Error::System)?;
         let (network, ucx) = start_network(&shared)?;
-        let count_stall = move || ledger.stats().stalls += 1;
+        let condition = Arc::clone(&shared.condition);
+        let note_stall = move |is_stalled| {
+            condition.is_stalled.store(is_stalled, Relaxed);
+            ledger.stats().stalls += u64::from(is_stalled);
+        };
         let watchdog =
-            Watchdog::start(Arc::clone(&driver.heartbeat), count_stall).map_err(Error::System)?;
+            Watchdog::start(Arc::clone(&driver.heartbeat), note_stall).map_err(Error::System)?;
         *event_loop = Some(start(shared, listener, &Rc::new(network), ucx.is_ok()));
         Ok((ucx, watchdog))
     });
@@ -67,6 +73,7 @@ pub(super) fn run(
         }
         Err(error) => drop(report.send(Err(error))),
     }
+    driver.shared.condition.has_stopped.store(true, Relaxed);
     driver.close();
 }
 
@@ -77,8 +84,7 @@ fn start(
     network: &Rc<Network>,
     has_ucx: bool,
 ) -> EventLoop {
-    let (shutdown, drain) = oneshot::channel();
-    let event_loop = assemble(shared, network, has_ucx, shutdown);
+    let event_loop = assemble(shared, network, has_ucx);
     let (dispatch, ended) =
         (Rc::clone(&event_loop.dispatch), SetOnDrop(Rc::clone(&event_loop.ended)));
     let accepting = tasks::spawn(accept(Rc::clone(&dispatch.targets.proof.dialer), listener));
@@ -86,7 +92,7 @@ fn start(
         let _ended = ended;
         tokio::select! {
             () = dispatch.enforce_deadlines() => {}
-            () = shut_down(&dispatch, drain, accepting) => {}
+            () = shut_down(&dispatch, accepting) => {}
         }
     });
     event_loop
@@ -102,12 +108,7 @@ impl Drop for SetOnDrop {
 }
 
 /// Makes each part, and gives it the others that it uses.
-fn assemble(
-    shared: Arc<Shared>,
-    network: &Rc<Network>,
-    has_ucx: bool,
-    shutdown: oneshot::Sender<Duration>,
-) -> EventLoop {
+fn assemble(shared: Arc<Shared>, network: &Rc<Network>, has_ucx: bool) -> EventLoop {
     let (actors, tasks) = (Rc::<Actors>::default(), Tasks::new(Arc::clone(&shared.alarm).into()));
     let (accounting, incarnation) = (Arc::clone(&shared.accounting), shared.incarnation);
     let (settings, ledger) = (&accounting.settings, &accounting.ledger);
@@ -123,12 +124,12 @@ fn assemble(
             gpus: gpus.clone(),
             rings: Rc::new(Rings::new(shared.rings.clone(), settings.copy_threads)),
             connections: connections.clone(),
-            warnings: Default::default(),
+            warnings: PeerWarnings::new(ledger.clone()),
             awaited_streams: Default::default(),
             dispatcher: dispatch.clone(),
         });
         let dialer =
-            Rc::new(Dialer::new(local.clone(), incarnation, shared.address.port(), has_ucx));
+            Rc::new(Dialer::new(local.clone(), incarnation, shared.advertised.port(), has_ucx));
         let router = Rc::new(Router::new(local.clone(), dialer.clone(), shared.pools.clone()));
         let proof = WriteProof { local, dialer };
         let sources = SourceContext {
@@ -161,7 +162,7 @@ fn assemble(
                 gpus,
             }),
             connections,
-            shutdown: Cell::new(Some(shutdown)),
+            shutdown: watch::Sender::new(None),
             commands_run: Cell::new(0),
             closed: Cell::new(false),
         }
@@ -181,18 +182,20 @@ fn assemble(
     }
 }
 
-async fn shut_down(
-    dispatch: &Dispatch,
-    drain: oneshot::Receiver<Duration>,
-    accepting: AbortHandle,
-) {
+async fn shut_down(dispatch: &Dispatch, accepting: AbortHandle) {
     let (TargetContext { sessions, router, gpus, .. }, connections) =
         (&*dispatch.targets, &dispatch.connections);
     let drained = async {
         sessions.until_empty().await;
         timeout(SHUTDOWN_FLUSH_TIMEOUT, router.notices_sent()).await
     };
-    let _ = timeout(drain.await.unwrap_or_default(), drained).await;
+    let mut deadline = dispatch.shutdown.subscribe();
+    let _ = deadline.wait_for(Option::is_some).await;
+    tokio::select! {
+        biased;
+        _ = drained => {}
+        () = until_passed(deadline) => {}
+    }
     accepting.abort();
     dispatch.close();
     // Only quarantined deliveries outlast this, and sources end as soon as they next run.
@@ -205,10 +208,19 @@ async fn shut_down(
     let _ = timeout(SHUTDOWN_FLUSH_TIMEOUT, connections.until(|| connections.is_empty())).await;
 }
 
+/// A later call may bring the deadline forward.
+async fn until_passed(mut deadline: watch::Receiver<Option<Instant>>) {
+    while let Some(at) = { *deadline.borrow_and_update() } {
+        if !matches!(timeout_at(at.into(), deadline.changed()).await, Ok(Ok(()))) {
+            return;
+        }
+    }
+}
+
 fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
     let (explain, settings) = (crate::errors::ucx, &shared.accounting.settings);
     let with_ucx = || {
-        let context = Context::new(shared.address.ip(), settings.net_devices.clone())?;
+        let context = Context::new(shared.address.ip(), settings.net_options.clone())?;
         Ok((Network::new(Some(Arc::clone(&context)))?, Ok(context)))
     };
     let without = |reason| Ok((Network::new(None).map_err(explain)?, Err(reason)));
@@ -217,6 +229,7 @@ fn start_network(shared: &Shared) -> Result<(Network, Ucx), Error> {
         Some(Transport::Ucx) => with_ucx().map_err(explain),
         None => with_ucx().map_err(explain).or_else(|reason| {
             tracing::warn!(%reason, "falling back to the built-in TCP transport");
+            shared.accounting.ledger.stats().fallbacks[Fallback::Transport as usize] += 1;
             without(Some(reason))
         }),
     }

@@ -35,9 +35,10 @@ impl Heartbeat {
 }
 
 impl Watchdog {
+    /// `note_stall` hears of the beginning and the end of each stall.
     pub(super) fn start(
         heartbeat: Arc<Heartbeat>,
-        count_stall: impl Fn() + Send + 'static,
+        note_stall: impl Fn(bool) + Send + 'static,
     ) -> io::Result<Self> {
         let (running, stopped) = mpsc::channel();
         let watch = move || {
@@ -46,6 +47,7 @@ impl Watchdog {
                 let beats = heartbeat.beats.load(Relaxed);
                 if beats != seen || heartbeat.asleep.load(Relaxed) {
                     if missed >= LOOKS {
+                        note_stall(false);
                         let seconds = since.elapsed().as_secs();
                         tracing::warn!(seconds, "the engine's thread is running again");
                     }
@@ -54,7 +56,7 @@ impl Watchdog {
                 }
                 missed = missed.saturating_add(1);
                 if missed == LOOKS {
-                    count_stall();
+                    note_stall(true);
                     tracing::warn!(
                         "the engine's thread has stalled for a second, and every transfer with it; \
                          check for a waker that blocks, a hung device, or a lack of CPU or memory"

@@ -215,6 +215,11 @@ pub mod errors {
         }
     }
 
+    /// [`Error::Listen`].
+    pub fn listen(address: super::SocketAddr, source: io::Error) -> Error {
+        Error::Listen { address, source }
+    }
+
     /// [`Error::Output`].
     pub fn output(path: PathBuf, source: io::Error) -> Error {
         Error::Output { path, source }

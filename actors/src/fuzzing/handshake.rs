@@ -33,7 +33,7 @@ pub fn run(input: &[u8]) -> bool {
     let Some((&flags, said)) = input.split_first() else { return false };
     let [dialed, secret, insider, ucx] = [WE_DIAL, SECRET, INSIDER, UCX].map(|f| flags & f != 0);
     let authentication =
-        &if secret { Authentication::Secret(vec![7; 16]) } else { Authentication::Loopback };
+        &if secret { Authentication::Secrets(vec![vec![7; 16]]) } else { Authentication::Loopback };
     let [_, own, ..] = shards();
     let ours = hello(own, ucx);
     let (mut near, mut far) = duplex(said.len() + 4096);

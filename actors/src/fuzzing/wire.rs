@@ -117,6 +117,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Message::Buffer { chunk: 1, ring: 1, offset: 64 },
         Message::Filled { chunk: 1, filled: true },
         Message::Read { session, chunks: 1 },
+        Message::Draining,
         Message::Abort { request_id: "request".into(), remaining: Duration::from_secs(1) },
         Message::Renew { request_id: "request".into() },
     ];

@@ -29,7 +29,7 @@ async fn the_handshake_keeps_its_bytes() {
     }
     assert_eq!(rest, b"");
 
-    let authentication = Authentication::Secret(b"sixteen bytes or more".into());
+    let authentication = Authentication::Secrets(vec![b"sixteen bytes or more".into()]);
     golden.compare("challenge_with_secret", &authentication.challenge().unwrap());
     let challenges =
         [0xd1, 0x11].map(|byte| std::array::from_fn(|at| if at == 0 { 1 } else { byte }));
@@ -71,7 +71,9 @@ async fn meet(preamble: &[u8]) -> Result<Vec<u8>, Cause> {
     let (heard, mut said) = ([preamble, &steps.concat()].concat(), Vec::new());
     let (mut socket, address) = (join(&heard[..], &mut said), ([127, 0, 0, 1], 1).into());
     let Greeting { version, theirs, transport } =
-        greet(&mut socket, address, &Authentication::Loopback, &hello(), true).await?;
+        greet(&mut socket, address, &Authentication::Loopback, &hello(), true)
+            .await
+            .map_err(|it| it.cause)?;
     assert_eq!(version, u16::from(preamble[11]).min(2));
     assert_eq!((encoded(&theirs), transport), (encoded(&hello()), Transport::Ucx));
     let theirs = attach(&mut socket, attachment(true)).await?.unwrap();

@@ -58,7 +58,10 @@ fn the_messages_of_version_2_keep_their_bytes() {
     Arc::make_mut(&mut windowed.table).windows_from = 48;
     let staged =
         Readable { session: SESSION, slice: SLICE, bytes: 300, boxes: vec![], staged: Some(0) };
+    let mut traced = request();
+    traced.trace.iter_mut().for_each(|trace| trace.state = Some("a=1".into()));
     let others = [
+        ("trace_state", Message::RequestInfo(traced)),
         ("windows_from", Message::RequestInfo(windowed)),
         ("avoids_ring", Message::RequestInfo(RequestInfo { avoids_ring: true, ..request() })),
         ("staged_chunk", Message::Readable(staged)),
@@ -184,6 +187,7 @@ fn messages() -> impl IntoIterator<Item = (&'static str, Message)> {
         Ring { id: 6, export: RingExport::Puts(vec![export()]) },
         Buffer { chunk: 7, ring: 8, offset: 4 << 20 },
         Filled { chunk: 9, filled: true },
+        Draining,
     })
 }
 
@@ -256,7 +260,12 @@ fn request() -> RequestInfo {
         lane: Lane::Put,
         priority: -5,
         timeout: Duration::from_millis(30_500),
-        trace: Some(TraceContext { trace_id: [0xaa; 16], span_id: [0xbb; 8], sampled: true }),
+        trace: Some(TraceContext {
+            trace_id: [0xaa; 16],
+            span_id: [0xbb; 8],
+            sampled: true,
+            state: None,
+        }),
         stored: false,
         avoids_ring: false,
     }

@@ -1,17 +1,19 @@
 //! Phase times, blocks and bytes. One record of each session feeds its outcome and the totals (S7).
 
+mod faults;
 mod outcome;
 mod quarantine;
 mod record;
 mod tiers;
 pub mod trace_record;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::Status;
+use crate::{Address, Status};
 
+pub(crate) use faults::{Fallback, Refusal};
 pub use outcome::{Outcome, Phases, Role, Transmission};
 pub use quarantine::{Quarantine, SilentSource};
 pub(crate) use record::{Point, Record};
@@ -55,6 +57,32 @@ pub struct Stats {
     pub directory_entries: u64,
     /// Calls to the directory's server that have failed.
     pub directory_failures: u64,
+    /// How long the oldest of the `quarantined_slots` have waited, or 0 if there are none.
+    pub oldest_quarantine: Duration,
+    /// Connections that ended although neither engine was shutting down.
+    pub lost_peers: u64,
+    /// Attempts to connect that found no name, or nothing that listens.
+    pub failed_dials: u64,
+    /// How often changed secret or TLS files have been taken into use.
+    pub credential_reloads: u64,
+    /// Whether those files are unusable as they are now, so that their earlier contents are in use.
+    pub credentials_are_stale: bool,
+    pub(crate) refused_handshakes: [u64; Refusal::NAMES.len()],
+    pub(crate) fallbacks: [u64; Fallback::NAMES.len()],
+}
+
+impl Stats {
+    /// The handshakes that failed, whichever end dialed, for each reason that
+    /// `docs/observability.md` lists.
+    pub fn refused_handshakes(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        Refusal::NAMES.into_iter().zip(self.refused_handshakes)
+    }
+
+    /// The peers that got a slower path than they should, for each kind that
+    /// `docs/observability.md` lists. Each has been logged with its remedy.
+    pub fn fallbacks(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        Fallback::NAMES.into_iter().zip(self.fallbacks)
+    }
 }
 
 /// Blocks and bytes of one scope, with the time in which they moved.
@@ -92,6 +120,10 @@ pub(crate) struct Ledger {
     stats: Mutex<Stats>,
     /// The silent sources, each with the number of deliveries that wait for it.
     silent: Mutex<BTreeMap<SilentSource, usize>>,
+    /// When each quarantine began, with its session.
+    quarantines: Mutex<BTreeSet<(Instant, u64)>>,
+    /// The hinted addresses whose engines are draining.
+    draining: Mutex<Vec<Address>>,
 }
 
 /// Keeps a source on the ledger's list until it is dropped.
@@ -113,6 +145,14 @@ impl Ledger {
 
     pub(crate) fn silent(&self) -> MutexGuard<'_, BTreeMap<SilentSource, usize>> {
         self.silent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn quarantines(&self) -> MutexGuard<'_, BTreeSet<(Instant, u64)>> {
+        self.quarantines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn draining(&self) -> MutexGuard<'_, Vec<Address>> {
+        self.draining.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn list(&self, source: SilentSource) -> Listed<'_> {

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Outcome;
 use crate::Cause;
@@ -44,7 +44,7 @@ pub enum Event {
 }
 
 /// The identifiers that link a transmission to the peer's record of it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Counterpart {
     /// The peer's incarnation.
     pub incarnation: u64,
@@ -115,4 +115,6 @@ pub trait Observer: Send + Sync {
     fn session_ended(&self, outcome: &Outcome, trace_record: Option<Box<TraceRecord>>);
     /// `during` runs from the delivery's outcome to its sequel.
     fn sequel(&self, delivery: TraceContext, sequel: Sequel, during: Range<Instant>);
+    /// The loop has seen a timer this late. It looks once a second.
+    fn loop_delayed(&self, delay: Duration);
 }

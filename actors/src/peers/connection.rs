@@ -41,6 +41,8 @@ pub(crate) struct PeerInfo {
     pub(crate) exit: Option<Rc<ExitWatch>>,
     /// It runs the calls that may wait for the peer's process or its GPU.
     pub(crate) queue: Rc<Queue>,
+    /// Why the link does not use UCX, and whether it should.
+    pub(super) without_ucx: Option<(String, bool)>,
 }
 
 impl PeerInfo {
@@ -59,6 +61,7 @@ pub(crate) struct Connection {
     pub(crate) inbox: Rc<RingInbox>,
     pub(crate) outbox: Rc<RingOutbox>,
     pub(super) said_goodbye: Cell<bool>,
+    pub(super) is_draining: Cell<bool>,
     /// Our deliveries that have asked this peer.
     pub(crate) deliveries: RefCell<HashMap<SessionId, Route>>,
     /// Our pools that the peer has been told of, with its answer once it has come.
@@ -134,6 +137,7 @@ impl Connection {
             peer,
             reads: Rc::new(reads),
             said_goodbye: Cell::new(false),
+            is_draining: Cell::new(false),
             deliveries: RefCell::default(),
             announced: RefCell::default(),
             exported: RefCell::default(),

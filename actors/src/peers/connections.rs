@@ -1,6 +1,6 @@
 //! The engine's connections: one for each peer, however many sessions run and whoever dialed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -12,7 +12,9 @@ use tokio::sync::Notify;
 
 use super::connection::Connection;
 use super::routes::KnownRoutes;
+use crate::Address;
 use crate::ledger::Ledger;
+use crate::wire::Message;
 
 /// How many confirmed-dead sources to remember. An entry is needed only until its quarantined
 /// sessions are next polled.
@@ -23,8 +25,10 @@ pub(crate) struct Connections {
     /// The key is the peer's incarnation. An engine that dials itself also keeps the accepting end,
     /// under `true`.
     open: RefCell<HashMap<(u64, bool), Rc<Connection>>>,
-    /// The incarnation that answered at each address.
-    addresses: RefCell<HashMap<SocketAddr, u64>>,
+    /// Where each address has led, and the incarnation that answered there.
+    addresses: RefCell<HashMap<Address, (SocketAddr, u64)>>,
+    /// Whether this engine is draining, which each peer is told.
+    is_draining: Cell<bool>,
     reserved: RefCell<HashSet<u64>>,
     /// Incarnations whose death the caller has confirmed, the latest first.
     dead: RefCell<VecDeque<u64>>,
@@ -69,6 +73,23 @@ impl Connections {
         self.changed.notify_waiters();
     }
 
+    pub(crate) fn announce_draining(&self) {
+        if !self.is_draining.replace(true) {
+            self.all().iter().for_each(|connection| connection.send(&Message::Draining));
+        }
+    }
+
+    /// Gives the ledger the hinted addresses whose engines are draining.
+    pub(super) fn list_draining(&self) {
+        let addresses = self.addresses.borrow();
+        let draining = addresses.keys().filter(|address| self.is_draining_at(address));
+        *self.ledger.draining() = draining.cloned().collect();
+    }
+
+    pub(crate) fn is_draining_at(&self, address: &Address) -> bool {
+        self.at(address).is_some_and(|(_, connection)| connection.is_draining.get())
+    }
+
     /// Resolves once a condition on the connections holds.
     pub(crate) async fn until(&self, holds: impl Fn() -> bool) {
         while !holds() {
@@ -84,12 +105,14 @@ impl Connections {
         self.open.borrow().get(&(peer, false)).filter(|known| known.link.is_open()).cloned()
     }
 
-    pub(super) fn at(&self, address: SocketAddr) -> Option<Rc<Connection>> {
-        self.get(*self.addresses.borrow().get(&address)?)
+    pub(super) fn at(&self, address: &Address) -> Option<(SocketAddr, Rc<Connection>)> {
+        let (at, peer) = *self.addresses.borrow().get(address)?;
+        Some((at, self.get(peer)?))
     }
 
-    pub(super) fn set_address(&self, address: SocketAddr, peer: u64) {
-        self.addresses.borrow_mut().insert(address, peer);
+    pub(super) fn set_address(&self, address: Address, answer: (SocketAddr, u64)) {
+        self.addresses.borrow_mut().insert(address, answer);
+        self.list_draining();
     }
 
     /// `None` if the peer already has a connection, or is about to.
@@ -101,6 +124,9 @@ impl Connections {
     /// `from_itself` marks the accepting end of an engine's connection to itself.
     pub(super) fn insert(&self, connection: Rc<Connection>, from_itself: bool) {
         let key = (connection.peer.incarnation, from_itself);
+        if self.is_draining.get() {
+            connection.send(&Message::Draining);
+        }
         // Closing the old link stops its writes before the new one can answer a probe (S3).
         if let Some(old) = self.open.borrow_mut().insert(key, connection) {
             old.link.close(TransportError::Closed);
@@ -110,13 +136,19 @@ impl Connections {
 
     pub(super) fn remove(&self, connection: &Rc<Connection>) {
         self.open.borrow_mut().retain(|_, known| known != connection);
-        self.addresses.borrow_mut().retain(|_, &mut peer| self.get(peer).is_some());
+        self.addresses.borrow_mut().retain(|_, &mut (_, peer)| self.get(peer).is_some());
         self.announce_change();
+    }
+
+    /// A connection that ends while this engine stops is no fault of the peer's.
+    pub(super) fn count_parting(&self, said_goodbye: bool) {
+        self.ledger.stats().lost_peers += u64::from(!said_goodbye && !self.is_draining.get());
     }
 
     fn announce_change(&self) {
         self.ledger.stats().peers = self.open.borrow().len();
         self.routes.forget();
+        self.list_draining();
         self.changed.notify_waiters();
     }
 }

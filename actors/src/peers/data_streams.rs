@@ -8,22 +8,24 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use kvferry_transports::Network;
 use kvferry_transports::reads::Streams;
+use kvferry_transports::tls::MaybeTls;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::handshake::{Hello, greet, lost, malformed, swap};
+use super::encryption::secure;
+use super::handshake::{Failure, Hello, greet, lost, malformed, swap};
+use crate::Cause;
+use crate::credentials::Credentials;
 use crate::wire::handshake::{StreamOf, Terms};
-use crate::{Authentication, Cause};
 
 /// How long all the streams of a link may take to connect.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The links that wait for their streams, by token.
 #[derive(Default)]
-pub(crate) struct AwaitedStreams(RefCell<HashMap<u64, mpsc::Sender<(u32, TcpStream)>>>);
+pub(crate) struct AwaitedStreams(RefCell<HashMap<u64, mpsc::Sender<(u32, MaybeTls)>>>);
 
 struct Awaiting<'a>(&'a AwaitedStreams, u64);
 
@@ -35,28 +37,28 @@ impl Drop for Awaiting<'_> {
 
 impl AwaitedStreams {
     /// Hands an accepted socket to its link. One that no link waits for is closed.
-    pub(super) fn arrive(&self, StreamOf { token, index }: StreamOf, socket: TcpStream) {
+    pub(super) fn arrive(&self, StreamOf { token, index }: StreamOf, socket: MaybeTls) {
         self.0.borrow().get(&token).map(|link| link.try_send((index, socket)));
     }
 
     /// The part of the end that was dialed.
     pub(super) async fn accept(
         &self,
-        socket: &mut TcpStream,
+        mut socket: &MaybeTls,
         count: u32,
     ) -> Result<Option<Streams>, Cause> {
         let (token, (link, mut arrivals)) =
             (getrandom::u64().map_err(lost)?, mpsc::channel(count as usize));
         self.0.borrow_mut().insert(token, link);
         let _awaiting = Awaiting(self, token);
-        swap(socket, &token).await?;
+        swap(&mut socket, &token).await?;
         let mut sockets = Vec::new();
         let collect = async {
             while sockets.len() < count as usize {
                 sockets.extend(arrivals.recv().await);
             }
         };
-        let were_dialed = swap(socket, &true).await?;
+        let were_dialed = swap(&mut socket, &true).await?;
         let are_here =
             timeout(if were_dialed { TIMEOUT } else { Duration::ZERO }, collect).await.is_ok();
         sockets.sort_by_key(|&(index, _)| index);
@@ -67,38 +69,39 @@ impl AwaitedStreams {
 
 /// The part of the end that dialed the engine with the incarnation `peer`.
 pub(super) async fn dial(
-    socket: &mut TcpStream,
-    (authentication, ours, peer): (&Authentication, &Hello, u64),
+    mut socket: &MaybeTls,
+    (credentials, ours, peer): (&Credentials, &Hello, u64),
     count: u32,
 ) -> Result<Option<Streams>, Cause> {
-    let (address, token) = (socket.peer_addr().map_err(lost)?, swap(socket, &0_u64).await?);
+    let (address, token) =
+        (socket.get_ref().peer_addr().map_err(lost)?, swap(&mut socket, &0_u64).await?);
     let connect_all = async {
         let mut sockets = Vec::new();
         for index in 0..count {
-            let mut stream = TcpStream::connect(address).await.map_err(lost)?;
-            Network::prepare(&stream).map_err(lost)?;
-            if greet(&mut stream, address, authentication, ours, true).await?.theirs.incarnation
-                != peer
-            {
-                return Err(malformed());
+            let stream = TcpStream::connect(address).await.map_err(lost)?;
+            let stream = secure(stream, address, credentials, true).await?;
+            let greeting =
+                greet(&mut &stream, address, &credentials.authentication, ours, true).await?;
+            if greeting.theirs.incarnation != peer {
+                return Err(Failure::from(malformed()));
             }
             let stream_of = Some(StreamOf { token, index });
-            swap(&mut stream, &Terms { stream_of, ..Terms::default() }).await?;
+            swap(&mut &stream, &Terms { stream_of, ..Terms::default() }).await?;
             sockets.push(stream);
         }
         Ok(sockets)
     };
     let sockets = timeout(TIMEOUT, connect_all).await.ok().and_then(Result::ok);
-    swap(socket, &sockets.is_some()).await?;
+    swap(&mut socket, &sockets.is_some()).await?;
     conclude(socket, sockets).await
 }
 
 /// Both ends keep their streams, or neither does.
 async fn conclude(
-    socket: &mut TcpStream,
-    sockets: Option<Vec<TcpStream>>,
+    mut socket: &MaybeTls,
+    sockets: Option<Vec<MaybeTls>>,
 ) -> Result<Option<Streams>, Cause> {
     let sockets = sockets.and_then(|all| all.into_iter().map(|it| it.into_std().ok()).collect());
-    let peer_has_them = swap(socket, &Option::is_some(&sockets)).await?;
+    let peer_has_them = swap(&mut socket, &Option::is_some(&sockets)).await?;
     Ok(sockets.filter(|_| peer_has_them).map(Streams::new))
 }

@@ -2,24 +2,22 @@
 
 use std::cell::RefCell;
 use std::future::pending;
-use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use kvferry_transports::machine::RAISE_DESCRIPTORS;
 use kvferry_transports::tasks;
-use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::Connection;
-use super::establish::{Failure, GREETING_TIMEOUT, establish, own_hello, unanswered};
-use super::handshake::Hello;
+use super::establish::{establish, own_hello};
+use super::handshake::{Failure, Hello, lost};
 use super::peer::PeerContext;
-use crate::{Cause, limits};
+use super::reach::Resolver;
+use crate::{Address, Cause, limits};
 
 /// The wait for the connection that ours duplicated, before we dial again.
 const DUPLICATE_WAIT: Duration = Duration::from_millis(500);
@@ -28,21 +26,25 @@ const BACKOFF: (Duration, Duration) = (Duration::from_millis(10), Duration::from
 /// After this long without an attempt, the pause is forgotten.
 const BACKOFF_MEMORY: Duration = Duration::from_secs(3);
 
+/// A connection, and the address at which it was made.
+pub(super) type Reached = (SocketAddr, Rc<Connection>);
+
 enum Dial {
     /// It holds what has gone wrong so far.
     Trying(Option<Cause>),
-    Ended(Result<Rc<Connection>, Cause>),
+    Ended(Result<Reached, Cause>),
 }
 
 pub(crate) struct Dialer {
     local: Rc<PeerContext>,
     hello: Hello,
     /// Whoever waits for a dial holds one of its receivers.
-    dialing: RefCell<HashMap<SocketAddr, watch::Sender<Dial>>>,
+    dialing: RefCell<HashMap<Address, watch::Sender<Dial>>>,
     /// It limits the attempts that nobody waits for any more.
     unwanted_dials: Semaphore,
     /// When the last attempt at an address ended, and how long the next must wait after that.
-    backoff: RefCell<HashMap<SocketAddr, (Instant, Duration)>>,
+    backoff: RefCell<HashMap<Address, (Instant, Duration)>>,
+    resolver: Resolver,
 }
 
 impl Dialer {
@@ -55,6 +57,7 @@ impl Dialer {
             dialing,
             unwanted_dials: Semaphore::new(limits::UNWANTED_DIALS),
             backoff,
+            resolver: Resolver::default(),
         }
     }
 
@@ -62,11 +65,14 @@ impl Dialer {
     /// that is slow, or cuts the handshake short, is tried again for as long as anyone waits.
     pub(super) fn connect(
         self: &Rc<Self>,
-        address: SocketAddr,
-    ) -> impl Future<Output = Result<Rc<Connection>, Cause>> + use<> {
+        address: &Address,
+    ) -> impl Future<Output = Result<Reached, Cause>> + use<> {
         let known = self.local.connections.at(address).ok_or_else(|| {
             let mut dialing = self.dialing.borrow_mut();
-            dialing.entry(address).or_insert_with(|| self.start_dialing(address)).subscribe()
+            dialing
+                .entry(address.clone())
+                .or_insert_with(|| self.start_dialing(address.clone()))
+                .subscribe()
         });
         async move {
             let mut dialing = match known {
@@ -80,18 +86,32 @@ impl Dialer {
         }
     }
 
-    /// Runs the handshake. What holds it up is noted for any dial to the same peer.
-    pub(super) async fn establish(&self, socket: TcpStream, dialed: bool) -> Result<u64, Failure> {
-        let report_delay = |address, cause| {
-            if let Some(dial) = self.dialing.borrow().get(&address) {
+    pub(super) fn has_tls(&self) -> bool {
+        self.local.settings.credentials.get().tls.is_some()
+    }
+
+    /// Runs the handshake of a socket that was `dialed`, or else accepted. What holds it up is noted
+    /// for any dial to the same peer.
+    pub(super) async fn establish(
+        &self,
+        socket: TcpStream,
+        dialed: Option<&Address>,
+    ) -> Result<u64, Failure> {
+        let report_delay = |listening: SocketAddr, cause| {
+            if let Some(dial) = self.dialing.borrow().get(dialed.unwrap_or(&listening.into())) {
                 dial.send_replace(Dial::Trying(Some(cause)));
             }
         };
-        establish(&self.local, &self.hello, socket, dialed, report_delay).await
+        let established =
+            establish(&self.local, &self.hello, socket, dialed.is_some(), report_delay);
+        let ledger = &self.local.connections.ledger;
+        established
+            .await
+            .inspect_err(|it| ledger.stats().refused_handshakes[it.refusal as usize] += 1)
     }
 
     /// What is holding up a dial to one of `addresses`.
-    pub(super) fn delay_at(&self, addresses: &[SocketAddr]) -> Option<Cause> {
+    pub(super) fn delay_at(&self, addresses: &[Address]) -> Option<Cause> {
         let dialing = self.dialing.borrow();
         addresses.iter().find_map(|address| match &*dialing.get(address)?.borrow() {
             Dial::Trying(cause) => cause.clone(),
@@ -99,7 +119,7 @@ impl Dialer {
         })
     }
 
-    fn start_dialing(self: &Rc<Self>, address: SocketAddr) -> watch::Sender<Dial> {
+    fn start_dialing(self: &Rc<Self>, address: Address) -> watch::Sender<Dial> {
         let (dial, dialer) = (watch::Sender::new(Dial::Trying(None)), Rc::clone(self));
         let listed = dial.clone();
         tasks::spawn(async move {
@@ -107,10 +127,10 @@ impl Dialer {
                 let attempted = tokio::select! {
                     biased;
                     () = dialer.is_one_too_many(&dial) => break Err(Cause::Cancelled),
-                    attempted = dialer.attempt(address) => attempted,
+                    attempted = dialer.attempt(&address) => attempted,
                 };
                 match attempted {
-                    Err(Failure { cause, is_transient: true }) if !dial.is_closed() => {
+                    Err(Failure { cause, is_transient: true, .. }) if !dial.is_closed() => {
                         dial.send_replace(Dial::Trying(Some(cause)));
                     }
                     ended => break ended.map_err(|failure| failure.cause),
@@ -133,9 +153,9 @@ impl Dialer {
 
     /// Even a connection that was made counts as an attempt, so that one which keeps breaking is
     /// not remade in a tight loop.
-    async fn attempt(&self, address: SocketAddr) -> Result<Rc<Connection>, Failure> {
+    async fn attempt(&self, address: &Address) -> Result<Reached, Failure> {
         let is_recent = |(ended, _): &(Instant, Duration)| ended.elapsed() < BACKOFF_MEMORY;
-        let last = self.backoff.borrow().get(&address).copied().filter(is_recent);
+        let last = self.backoff.borrow().get(address).copied().filter(is_recent);
         if let Some((ended, pause)) = last {
             sleep_until(ended + pause).await;
         }
@@ -145,29 +165,26 @@ impl Dialer {
             backoff.retain(|_, last| is_recent(last));
         }
         let pause = last.map_or(BACKOFF.0, |(_, pause)| BACKOFF.1.min(2 * pause));
-        backoff.insert(address, (Instant::now(), pause));
+        backoff.insert(address.clone(), (Instant::now(), pause));
         dialed
     }
 
-    async fn dial(&self, address: SocketAddr) -> Result<Rc<Connection>, Failure> {
-        let connecting = timeout(GREETING_TIMEOUT, TcpStream::connect(address));
-        let socket = connecting.await.map_err(|_| unanswered(address))?;
-        let socket = socket.map_err(|error| cannot_connect(address, &error))?;
-        let (peer, connections) = (self.establish(socket, true).await?, &self.local.connections);
+    async fn dial(&self, address: &Address) -> Result<Reached, Failure> {
+        let (connecting, connections) = (self.resolver.connect(address), &self.local.connections);
+        let socket =
+            connecting.await.inspect_err(|_| connections.ledger.stats().failed_dials += 1)?;
+        let at = match address {
+            Address::Ip(address) => *address,
+            Address::Name(..) => socket.peer_addr().map_err(lost)?,
+        };
+        let peer = self.establish(socket, Some(address)).await?;
         let _ =
             timeout(DUPLICATE_WAIT, connections.until(|| connections.get(peer).is_some())).await;
         let Some(connection) = connections.get(peer) else {
             let busy = || Cause::PeerLost(format!("{address} has yet to finish another handshake"));
-            return Err(self.delay_at(&[address]).unwrap_or_else(busy).into());
+            return Err(self.delay_at(std::slice::from_ref(address)).unwrap_or_else(busy).into());
         };
-        connections.set_address(address, peer);
-        Ok(connection)
+        connections.set_address(address.clone(), (at, peer));
+        Ok((at, connection))
     }
-}
-
-fn cannot_connect(address: SocketAddr, error: &io::Error) -> Failure {
-    let is_ours = Errno::from_io_error(error) == Some(Errno::MFILE);
-    let remedy = if is_ours { RAISE_DESCRIPTORS } else { "is it running?" };
-    let cause = Cause::PeerLost(format!("cannot connect to {address}: {error}; {remedy}"));
-    Failure { cause, is_transient: false }
 }

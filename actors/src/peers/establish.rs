@@ -5,75 +5,59 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kvferry_transports::background::Queue;
+use kvferry_transports::background::{self, Queue, Work};
 use kvferry_transports::reads::ProcessReader;
-use kvferry_transports::{Link, Network, ProcessIdentity, network_namespace};
+use kvferry_transports::topology::rdma_ports;
+use kvferry_transports::{Link, ProcessIdentity, network_namespace};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::time::timeout;
 
 use super::connection::{Connection, PeerInfo};
 use super::data_streams;
-use super::handshake::{Greeting, Hello, greet, lost, swap};
+use super::encryption::secure;
+use super::handshake::{
+    Failure, GREETING_TIMEOUT, Greeting, Hello, greet_after_preamble, lost, preamble, swap, within,
+};
 use super::link_setup::{LinkSetup, Settled, Terms};
 use super::peer::{Peer, PeerContext};
-use super::warnings::Fallback;
 use crate::lanes::{ReadChannel, Reader};
+use crate::ledger::{Fallback, Refusal};
 use crate::settings::Settings;
 use crate::{Cause, Lane, Transport};
 
-/// How long anyone may hold a place among the handshakes before being admitted.
-pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// An admitted peer gets longer, since both ends may have many other workers to create first.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 
 const NO_STREAMS: &str = "its further connections failed or reached another engine; hint at each \
                           engine's own address, and leave both some descriptors";
 
-/// Why no connection was made.
-pub(super) struct Failure {
-    pub(super) cause: Cause,
-    /// Whether the peer was slow or cut the handshake short, which load alone can explain.
-    pub(super) is_transient: bool,
-}
+const LOOPBACK_ONLY: &str = "it listens on loopback, or UCX_NET_DEVICES names only `lo`, so its UCX \
+                             reaches no other host; give `Config::listen` an address of the network";
+const MEMORY_ONLY: &str = "TLS keeps UCX to shared memory, since UCX cannot encrypt; leave the \
+                           transport and the lane on auto";
 
-impl From<Cause> for Failure {
-    fn from(cause: Cause) -> Self {
-        Self { is_transient: matches!(cause, Cause::PeerLost(_)), cause }
-    }
-}
-
-pub(super) fn unanswered(address: SocketAddr) -> Cause {
-    Cause::PeerLost(format!(
-        "{address} did not answer in time; check that it is not stopped or overloaded, and that no \
-         firewall drops its port"
-    ))
-}
-
-/// Bounds a part of the handshake, and names the peer if that part is cut short.
-async fn within<T>(
-    limit: Duration,
-    address: SocketAddr,
-    part: impl Future<Output = Result<T, Cause>>,
-) -> Result<T, Cause> {
-    timeout(limit, part).await.map_err(|_| unanswered(address))?.map_err(|cause| match cause {
-        Cause::PeerLost(why) => Cause::PeerLost(format!("{address}: {why}")),
-        other => other,
-    })
-}
-
-/// Returns the peer's incarnation. Its connection is in the table, or about to be.
+/// Returns the peer's incarnation. Its connection is in the table, or about to be. An accepted socket
+/// without TLS has been sent the preamble already.
 pub(super) async fn establish(
     local: &Rc<PeerContext>,
     ours: &Hello,
-    mut socket: TcpStream,
+    socket: TcpStream,
     dialed: bool,
     report_delay: impl Fn(SocketAddr, Cause),
 ) -> Result<u64, Failure> {
-    Network::prepare(&socket).map_err(lost)?;
     let remote = socket.peer_addr().map_err(lost)?;
-    let settings = &local.settings;
-    let greeting = greet(&mut socket, remote, &settings.authentication, ours, dialed);
-    let Greeting { version, theirs, transport } =
+    let (settings, credentials) = (&local.settings, local.settings.credentials.get());
+    let greeting = async {
+        let socket = secure(socket, remote, &credentials, dialed).await?;
+        if dialed || socket.is_tls() {
+            (&socket).write_all(&preamble()).await.map_err(lost)?;
+        }
+        let authentication = &credentials.authentication;
+        let greeting =
+            greet_after_preamble(&mut &socket, remote, authentication, ours, dialed).await?;
+        Ok::<_, Failure>((socket, greeting))
+    };
+    let (socket, Greeting { version, theirs, transport }) =
         within(GREETING_TIMEOUT, remote, greeting).await?;
 
     let decides = ours.incarnation < theirs.incarnation;
@@ -82,7 +66,7 @@ pub(super) async fn establish(
     let terms = own_terms(local, duplicate);
     let their_terms = match version {
         1 => Terms::default(),
-        _ => within(SETUP_TIMEOUT, remote, swap(&mut socket, &terms)).await?,
+        _ => within(SETUP_TIMEOUT, remote, swap(&mut &socket, &terms)).await?,
     };
     if let Some(stream_of) = their_terms.stream_of {
         local.awaited_streams.arrive(stream_of, socket);
@@ -93,15 +77,19 @@ pub(super) async fn establish(
     let on_this_host = processes.map(|(own, peer)| own.shares_host_with(peer));
     let unreached =
         |why| Cause::PeerLost(format!("UCX does not reach the engine at {address}: {why}"));
+    let is_far = on_this_host == Some(false) && !remote.ip().to_canonical().is_loopback();
+    let confinement = (is_far && !local.network.reaches_other_hosts())
+        .then_some(if socket.is_tls() { MEMORY_ONLY } else { LOOPBACK_ONLY });
     let setup = LinkSetup {
+        confinement,
         network: &local.network,
-        socket: &mut socket,
+        socket: &socket,
         dialed,
         wants_ucx: transport == Transport::Ucx,
         is_neighbour: on_this_host.unwrap_or(true),
         needs_rdma: !(terms.may_fall_back && their_terms.may_fall_back)
             || processes.and_then(|(own, peer)| own.pid_of(peer)).is_none(),
-        report_delay: &|why| report_delay(if dialed { remote } else { address }, unreached(why)),
+        report_delay: &|why| report_delay(address, unreached(why)),
     };
     let settling = async {
         if version == 1 {
@@ -110,30 +98,37 @@ pub(super) async fn establish(
             setup.version_2(&terms, &their_terms).await
         }
     };
-    let (ucx, fallback) = match within(SETUP_TIMEOUT, remote, settling).await? {
+    let (ucx, without_ucx) = match within(SETUP_TIMEOUT, remote, settling).await? {
         Settled::Duplicate => return Ok(theirs.incarnation),
         Settled::Failed(why) => {
-            return Err(Failure { cause: unreached(why), is_transient: false });
+            return Err(Failure {
+                cause: unreached(why),
+                is_transient: false,
+                refusal: Refusal::Ucx,
+            });
         }
         Settled::Ucx(pending) => (Some(*pending), None),
-        Settled::Socket => (None, None),
-        Settled::FellBack(why) => (None, Some(why)),
+        Settled::Socket => {
+            let ends = [(ours, &terms), (&theirs, &their_terms)];
+            (None, Some(why_no_ucx(ends, on_this_host == Some(true), confinement).await))
+        }
+        Settled::FellBack(why) => (None, Some((why, true))),
     };
 
     let count = if ucx.is_some() { 0 } else { terms.streams.min(their_terms.streams) };
     let connecting_streams = async {
-        let credentials = (&settings.authentication, ours, theirs.incarnation);
+        let credentials = (&*credentials, ours, theirs.incarnation);
         match (count, dialed) {
             (0, _) => Ok(None),
-            (_, true) => data_streams::dial(&mut socket, credentials, count).await,
-            (_, false) => local.awaited_streams.accept(&mut socket, count).await,
+            (_, true) => data_streams::dial(&socket, credentials, count).await,
+            (_, false) => local.awaited_streams.accept(&socket, count).await,
         }
     };
     let streams = within(SETUP_TIMEOUT, remote, connecting_streams).await?;
 
     let (processes, queue) = (processes.filter(|_| ucx.is_some()), Rc::new(Queue::new("peer")));
     let watching = async {
-        let Some((own, peer)) = processes else { return Ok(None) };
+        let Some((own, peer)) = processes else { return Ok::<_, Cause>(None) };
         Ok(own.watch(peer, &queue).await.map(Rc::new))
     };
     let peer = PeerInfo {
@@ -147,12 +142,16 @@ pub(super) async fn establish(
         queue,
         shard: Rc::new(theirs.shard),
         version,
+        without_ucx,
     };
-    fallback.inspect(|why| local.warnings.warn_once(&peer, Fallback::Transport, why));
+    if let Some((why, true)) = &peer.without_ucx {
+        local.warnings.warn_once(&peer, Fallback::Transport, why);
+    }
     if count > 0 && streams.is_none() {
         local.warnings.warn_once(&peer, Fallback::Streams, NO_STREAMS);
     }
-    let probed = within(SETUP_TIMEOUT, remote, async { Ok(probe(&peer).await) }).await?;
+    let probed =
+        within(SETUP_TIMEOUT, remote, async { Ok::<_, Cause>(probe(&peer).await) }).await?;
     let link = local.network.open(socket, ucx);
     let reader = match streams {
         Some(streams) => Ok(Reader::Streams(streams)),
@@ -162,6 +161,30 @@ pub(super) async fn establish(
     Peer::launch(local, &connection);
     local.connections.insert(connection, theirs.incarnation == ours.incarnation && !dialed);
     Ok(theirs.incarnation)
+}
+
+/// Why two ends that tried nothing else use the socket, and whether that looks like a mistake.
+async fn why_no_ucx(
+    [(ours, our_terms), (theirs, their_terms)]: [(&Hello, &Terms); 2],
+    on_this_host: bool,
+    confinement: Option<&'static str>,
+) -> (String, bool) {
+    let lacks_ucx = |hello: &Hello| !hello.transports.contains(&Transport::Ucx);
+    let has_ports =
+        async || background::run(Work::Connect, rdma_ports).await.is_some_and(|it| !it.is_empty());
+    let why = match confinement {
+        Some(MEMORY_ONLY) => "TLS is on, and only the built-in TCP is encrypted",
+        _ if lacks_ucx(ours) => "this end has no UCX, or asks for the built-in TCP",
+        _ if lacks_ucx(theirs) => "the peer has no UCX, or asks for the built-in TCP",
+        _ if on_this_host => "UCX_TLS allows no shared memory",
+        Some(why) if their_terms.has_rdma && has_ports().await => {
+            return (format!("both hosts have RDMA, but at this end {why}"), true);
+        }
+        _ if our_terms.has_rdma => "the peer's UCX has no RDMA",
+        _ if their_terms.has_rdma => "this end's UCX has no RDMA",
+        _ => "neither end's UCX has RDMA",
+    };
+    (why.into(), false)
 }
 
 /// The peer's PID, or why the kernel does not let us read it. `None` if the read lane does not apply.

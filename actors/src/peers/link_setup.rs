@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
+use kvferry_transports::tls::MaybeTls;
 use kvferry_transports::{Invitation, LocalEnd, Network, PendingLink, RouteKind};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::handshake::{attach, swap};
@@ -31,13 +31,13 @@ const NO_FRAME: &str = "nothing that UCX sent has arrived";
 const ROUTES_DIFFER: &str =
     "UCX picks another transport at each end; give both the same UCX_* settings";
 const NO_WORKER: &str = "UCX has not made a worker in 30 seconds; check its devices, and that \
-                         UCX_TCP_PORT_RANGE has a free port";
+                         KVFERRY_PORTS or UCX_TCP_PORT_RANGE has a free port";
 const NO_RDMA_PATH: &str = "both have RDMA, but their adapters do not reach each other; name some that \
                             do in `Config::net_devices` or UCX_NET_DEVICES";
 const REMEDY_ON_ONE_HOST: &str = "run both as one user, in containers that share their IPC and PID \
                                   namespaces, and let them reach each other's UCX ports";
 const REMEDY_BETWEEN_HOSTS: &str = "open UCX's ports in both directions, with no NAT between the \
-                                    hosts (UCX_TCP_PORT_RANGE fixes the ports)";
+                                    hosts (KVFERRY_PORTS or UCX_TCP_PORT_RANGE fixes the ports)";
 
 /// What the two sides have settled on.
 pub(crate) enum Settled {
@@ -54,13 +54,15 @@ pub(crate) enum Settled {
 
 pub(crate) struct LinkSetup<'a> {
     pub(crate) network: &'a Network,
-    pub(crate) socket: &'a mut TcpStream,
+    pub(crate) socket: &'a MaybeTls,
     pub(crate) dialed: bool,
     pub(crate) wants_ucx: bool,
     /// Whether the peer is, or may be, on this host, until UCX picks a network to reach it.
     pub(crate) is_neighbour: bool,
     /// It is false for a peer that should share memory with us, and can fall back if it does not.
     pub(crate) needs_rdma: bool,
+    /// Why this end's UCX cannot reach the peer, if that is known without trying.
+    pub(crate) confinement: Option<&'static str>,
     /// Receives the fault found so far, for requests whose deadlines pass before the test ends.
     pub(crate) report_delay: &'a dyn Fn(String),
 }
@@ -72,7 +74,7 @@ enum Tested {
 }
 
 impl LinkSetup<'_> {
-    pub(crate) async fn version_1(self, duplicate: bool) -> Result<Settled, Cause> {
+    pub(crate) async fn version_1(mut self, duplicate: bool) -> Result<Settled, Cause> {
         let local_end = match self.wants_ucx && !duplicate {
             true => Some(self.local_end(false).await),
             false => None,
@@ -82,7 +84,7 @@ impl LinkSetup<'_> {
             Err(failure) => return Ok(Settled::Failed(self.explain(failure))),
         };
         let ucx = local_end.as_ref().map(|local_end| local_end.invitation());
-        let Some(theirs) = attach(self.socket, Attach { duplicate, ucx }).await? else {
+        let Some(theirs) = attach(&mut self.socket, Attach { duplicate, ucx }).await? else {
             return Ok(Settled::Duplicate);
         };
         let connected =
@@ -141,7 +143,7 @@ impl LinkSetup<'_> {
         let local_end = self.local_end(shared).await;
         let ours: Result<Invitation, _> =
             local_end.as_ref().map(|local_end| local_end.invitation()).map_err(Clone::clone);
-        let pending = match (local_end, swap(self.socket, &ours).await?) {
+        let pending = match (local_end, swap(&mut self.socket, &ours).await?) {
             (Ok(local_end), Ok(peer)) => self.network.connect(local_end, peer),
             (Err(ours), Err(theirs)) => {
                 return Ok(Tested::Fails(self.dialers_failure(ours, theirs)));
@@ -162,7 +164,7 @@ impl LinkSetup<'_> {
                 Ok(None) => PathState::NotRdma,
                 Err(error) => PathState::Failed(error.clone().into()),
             };
-            match (swap(self.socket, &ours).await?, ours) {
+            match (swap(&mut self.socket, &ours).await?, ours) {
                 (PathState::NotRdma, _) | (_, PathState::NotRdma) => return Ok(Tested::NotRdma),
                 (PathState::Failed(theirs), PathState::Failed(ours)) => {
                     return Ok(Tested::Fails(self.dialers_failure(ours, theirs)));
@@ -189,8 +191,12 @@ impl LinkSetup<'_> {
     }
 
     async fn local_end(&self, shared: bool) -> Result<LocalEnd, UcxFailure> {
-        let made = timeout(WORKER_TIMEOUT, self.network.local_end(shared, self.needs_rdma)).await;
-        let made = made.map_err(|_| UcxFailure { reason: NO_WORKER.into(), has_remedy: true });
+        let making = timeout(WORKER_TIMEOUT, self.network.local_end(shared, self.needs_rdma));
+        let made = match self.confinement {
+            Some(why) => Err(why),
+            None => making.await.map_err(|_| NO_WORKER),
+        };
+        let made = made.map_err(|why| UcxFailure { reason: why.into(), has_remedy: true });
         // Both ends show this reason, so it says which of them has the fault.
         let end = if self.dialed { "target" } else { "source" };
         made.and_then(|made| Ok(made?)).map_err(|failure| UcxFailure {

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use kvferry_transports::background;
 use kvferry_transports::tasks::{AbortHandle, spawn, yield_now};
-use tokio::net::TcpListener;
-use tokio::time::sleep;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
 
 use super::dialer::Dialer;
-use super::establish::Failure;
+use super::handshake::{Failure, GREETING_TIMEOUT, preamble};
 use crate::limits;
 
 /// The wait after the system refuses to accept a connection.
@@ -18,7 +19,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) async fn accept(dialer: Rc<Dialer>, listener: TcpListener) {
     let mut pending = Vec::new();
     loop {
-        let Ok((socket, address)) = listener.accept().await else {
+        let Ok((mut socket, address)) = listener.accept().await else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
@@ -29,7 +30,10 @@ pub(crate) async fn accept(dialer: Rc<Dialer>, listener: TcpListener) {
         }
         let dialer = Rc::clone(&dialer);
         pending.push(spawn(async move {
-            if let Err(Failure { cause, .. }) = dialer.establish(socket, false).await {
+            if is_a_probe(&mut socket, dialer.has_tls()).await {
+                return;
+            }
+            if let Err(Failure { cause, .. }) = dialer.establish(socket, None).await {
                 background::log(
                     move || tracing::warn!(%address, %cause, "a peer was not admitted"),
                 );
@@ -38,4 +42,13 @@ pub(crate) async fn accept(dialer: Rc<Dialer>, listener: TcpListener) {
         // A flood of connections must not starve the transfers.
         yield_now().await;
     }
+}
+
+/// Whether the other end says nothing at all. Without TLS, a dialer may wait for our preamble.
+async fn is_a_probe(socket: &mut TcpStream, has_tls: bool) -> bool {
+    let first_byte = async {
+        socket.write_all(&if has_tls { Vec::new() } else { preamble() }).await?;
+        socket.peek(&mut [0]).await
+    };
+    !matches!(timeout(GREETING_TIMEOUT, first_byte).await, Ok(Ok(1)))
 }

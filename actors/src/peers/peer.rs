@@ -17,10 +17,11 @@ use super::connections::Connections;
 use super::data_streams::AwaitedStreams;
 use super::dispatcher::{Dispatcher, FromTarget, PeerRequest, Requester};
 use super::events::{FromSource, Inbox};
-use super::warnings::{Fallback, PeerWarnings};
+use super::warnings::PeerWarnings;
 use crate::actor::{Actors, Context, LocalActor, Mailbox, Spawner};
 use crate::formatter::{Share, counterparts, turns};
 use crate::lanes::{Announced, Cache, Gpus, Parting, Reachability, RemotePool, RemoteRing, Rings};
+use crate::ledger::Fallback;
 use crate::protocol::{LegEvent, Request};
 use crate::settings::Settings;
 use crate::wire::{Message, RequestInfo, RingExport, SessionId, WriteDone};
@@ -180,6 +181,11 @@ impl Peer {
                 }
                 self.tell_delivery(done.session, FromSource::WriteDone(done));
             }
+            Message::Draining => {
+                if !connection.is_draining.replace(true) {
+                    self.local.connections.list_draining();
+                }
+            }
             Message::Goodbye => {
                 connection.said_goodbye.set(true);
                 connection.link.close(TransportError::Closed);
@@ -321,6 +327,7 @@ impl Drop for Peer {
         let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
         self.local.connections.remove(connection);
+        self.local.connections.count_parting(left);
         for route in connection.deliveries.borrow().values() {
             route.tell(FromSource::Lost(cause.clone()));
         }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 
 use super::connection::Connection;
-use super::dialer::Dialer;
+use super::dialer::{Dialer, Reached};
 use super::peer::PeerContext;
 use crate::Cause;
 use crate::lanes::flush_puts;
@@ -59,8 +59,8 @@ impl WriteProof {
 
     async fn dial(&self, address: SocketAddr) -> ProofEvent<Rc<Connection>> {
         let connected =
-            |new: Rc<Connection>| ProofEvent::Connected(Rc::clone(&new), new.peer.incarnation);
-        self.dialer.connect(address).await.map_or(ProofEvent::DialFailed, connected)
+            |(_, new): Reached| ProofEvent::Connected(Rc::clone(&new), new.peer.incarnation);
+        self.dialer.connect(&address.into()).await.map_or(ProofEvent::DialFailed, connected)
     }
 
     async fn death_of(&self, lost: &Connection) {

@@ -12,14 +12,14 @@ use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
 use super::connection::Connection;
-use super::dialer::Dialer;
+use super::dialer::{Dialer, Reached};
 use super::peer::PeerContext;
 use super::routes::{Group, Hint, Routes, Source};
-use super::warnings::Fallback;
 use crate::formatter::{Share, counterparts, covers_exactly, turns};
+use crate::ledger::Fallback;
 use crate::pool::PoolCore;
 use crate::wire::Message;
-use crate::{Cause, Lane, limits};
+use crate::{Address, Cause, Lane, limits};
 
 const READ_REMEDY: &str = "take the pool's memory from `Engine::allocate_shared`, or allow \
                            `process_vm_readv`: run both as one user, with kernel.yama.ptrace_scope=0 \
@@ -115,6 +115,11 @@ impl Router {
         }
     }
 
+    /// Whether the engine at one of these addresses has said that it is draining.
+    pub(crate) fn is_any_draining(&self, addresses: &[SocketAddr]) -> bool {
+        addresses.iter().any(|&address| self.local.connections.is_draining_at(&address.into()))
+    }
+
     /// What is holding up the connections to a hint's sources.
     pub(crate) fn delay_at(&self, hint: &Hint) -> Option<Cause> {
         self.dialer.delay_at(&hint.addresses)
@@ -146,15 +151,16 @@ impl Router {
 
     /// Sends an `Abort` or a `Renew` to those of a group's ranks that this one deals with. Any rank
     /// can say which those are, and each is dialed apart, so one that is down holds up no other.
-    pub(crate) fn notify(self: &Rc<Self>, addresses: &Arc<[SocketAddr]>, message: Message) {
-        if let Some(any) = addresses.iter().find_map(|&address| self.local.connections.at(address))
+    pub(crate) fn notify(self: &Rc<Self>, addresses: &Arc<[Address]>, message: Message) {
+        if let Some((_, any)) =
+            addresses.iter().find_map(|address| self.local.connections.at(address))
         {
             return self.notify_counterparts(addresses, &any, &message);
         }
         let (router, addresses) = (Rc::clone(self), Arc::clone(addresses));
         self.spawn_notice(async move {
-            for &address in &*addresses {
-                if let Ok(any) = router.dialer.connect(address).await {
+            for address in &*addresses {
+                if let Ok((_, any)) = router.dialer.connect(address).await {
                     return router.notify_counterparts(&addresses, &any, &message);
                 }
             }
@@ -168,24 +174,21 @@ impl Router {
 
     fn notify_counterparts(
         self: &Rc<Self>,
-        addresses: &[SocketAddr],
+        addresses: &[Address],
         any: &Connection,
         message: &Message,
     ) {
         let positions = counterparts(&self.local.settings.shard, any.peer.shard.parallelism());
-        for &address in positions.into_iter().filter_map(|at| addresses.get(at)) {
-            if let Some(connection) = self.local.connections.at(address) {
+        for address in positions.into_iter().filter_map(|at| addresses.get(at)) {
+            if let Some((_, connection)) = self.local.connections.at(address) {
                 self.send_notice(&connection, message);
                 continue;
             }
-            let (router, message) = (Rc::clone(self), message.clone());
+            let (router, address, message) = (Rc::clone(self), address.clone(), message.clone());
             self.spawn_notice(async move {
-                router
-                    .dialer
-                    .connect(address)
-                    .await
-                    .iter()
-                    .for_each(|it| router.send_notice(it, &message));
+                if let Ok((_, connection)) = router.dialer.connect(&address).await {
+                    router.send_notice(&connection, &message);
+                }
             });
         }
     }
@@ -205,7 +208,7 @@ impl Router {
         connection.send(message);
     }
 
-    fn known(&self, addresses: &[SocketAddr]) -> Option<Rc<Group>> {
+    fn known(&self, addresses: &[Address]) -> Option<Rc<Group>> {
         self.local.connections.routes.get(addresses)
     }
 
@@ -243,7 +246,7 @@ impl Router {
     }
 
     /// Connects to a group's ranks, and tells them of our pools.
-    async fn meet(&self, addresses: &[SocketAddr]) -> Result<Rc<Group>, Cause> {
+    async fn meet(&self, addresses: &[Address]) -> Result<Rc<Group>, Cause> {
         let (settings, peers) = (&self.local.settings, self.connect_counterparts(addresses).await?);
         if let Some(known) = self.known(addresses) {
             return Ok(known);
@@ -263,16 +266,13 @@ impl Router {
         Ok(group)
     }
 
-    async fn connect_counterparts(
-        &self,
-        addresses: &[SocketAddr],
-    ) -> Result<Vec<(SocketAddr, Rc<Connection>)>, Cause> {
+    async fn connect_counterparts(&self, addresses: &[Address]) -> Result<Vec<Reached>, Cause> {
         let (first, mut peers) = (self.connect_first(addresses).await?, Vec::new());
         let positions = counterparts(&self.local.settings.shard, first.peer.shard.parallelism());
         let dials: Vec<_> =
-            positions.iter().map(|&at| self.dialer.connect(addresses[at])).collect();
+            positions.iter().map(|&at| self.dialer.connect(&addresses[at])).collect();
         for (position, dialing) in positions.into_iter().zip(dials) {
-            let (address, connection) = (addresses[position], dialing.await?);
+            let (address, connection) = dialing.await?;
             let (shard, first) = (&connection.peer.shard, &first.peer.shard);
             let same_group =
                 shard.parallelism() == first.parallelism() && shard.dp_group() == first.dp_group();
@@ -288,11 +288,11 @@ impl Router {
     }
 
     /// Connects to a likely counterpart, whose handshake says how its group is split.
-    async fn connect_first(&self, addresses: &[SocketAddr]) -> Result<Rc<Connection>, Cause> {
+    async fn connect_first(&self, addresses: &[Address]) -> Result<Rc<Connection>, Cause> {
         let own = &self.local.settings.shard;
         let likely = own.position() * addresses.len() / own.parallelism().group_size();
         let first = addresses.get(likely).ok_or_else(|| misordered("the hint is empty"))?;
-        let first = self.dialer.connect(*first).await?;
+        let (_, first) = self.dialer.connect(first).await?;
         let (given, size) = (addresses.len(), first.peer.shard.parallelism().group_size());
         if given != size {
             return Err(misordered(&format!(

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use tokio::sync::oneshot;
 
 use super::connection::Connection;
-use crate::Lane;
 use crate::formatter::Share;
+use crate::{Address, Lane};
 
 /// With more groups than this, all are forgotten (S8).
 const KNOWN_GROUPS: usize = 1024;
@@ -19,7 +19,7 @@ const KNOWN_GROUPS: usize = 1024;
 /// Where a request's keys live.
 #[derive(Debug)]
 pub(crate) struct Hint {
-    pub(crate) addresses: Arc<[SocketAddr]>,
+    pub(crate) addresses: Arc<[Address]>,
     pub(crate) submitted: Instant,
     /// The incarnations of the counterparts, as the hint found them.
     pub(super) met: OnceLock<Arc<[u64]>>,
@@ -28,7 +28,7 @@ pub(crate) struct Hint {
 }
 
 impl Hint {
-    pub(crate) fn new(addresses: Arc<[SocketAddr]>, submitted: Instant) -> Self {
+    pub(crate) fn new(addresses: Arc<[Address]>, submitted: Instant) -> Self {
         let (met, connecting) = Default::default();
         Self { addresses, submitted, met, connecting }
     }
@@ -42,7 +42,7 @@ pub(crate) struct Routes {
 
 #[derive(Clone)]
 pub(crate) struct Source {
-    /// The address as the hint gave it.
+    /// The address as the hint gave it, or that its name has led to.
     pub(crate) address: SocketAddr,
     pub(crate) connection: Rc<Connection>,
     pub(crate) share: Rc<Share>,
@@ -82,18 +82,18 @@ impl Group {
 
 /// What earlier hints have led to, by their addresses, until a connection or a pool comes or goes.
 #[derive(Default)]
-pub(crate) struct KnownRoutes(RefCell<HashMap<Vec<SocketAddr>, Rc<Group>>>);
+pub(crate) struct KnownRoutes(RefCell<HashMap<Vec<Address>, Rc<Group>>>);
 
 impl KnownRoutes {
     pub(crate) fn forget(&self) {
         self.0.take();
     }
 
-    pub(super) fn get(&self, addresses: &[SocketAddr]) -> Option<Rc<Group>> {
+    pub(super) fn get(&self, addresses: &[Address]) -> Option<Rc<Group>> {
         self.0.borrow().get(addresses).filter(|group| group.is_connected()).cloned()
     }
 
-    pub(super) fn insert(&self, addresses: &[SocketAddr], group: &Rc<Group>) {
+    pub(super) fn insert(&self, addresses: &[Address], group: &Rc<Group>) {
         let mut known = self.0.borrow_mut();
         if known.len() == KNOWN_GROUPS {
             known.clear();

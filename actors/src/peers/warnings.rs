@@ -1,40 +1,25 @@
 //! Says once for each peer why its transfers take a slower path, and how to get the faster one.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use kvferry_transports::background;
 
 use super::connection::PeerInfo;
+use crate::ledger::{Fallback, Ledger};
 
 /// With more than this remembered, all are forgotten (S8).
 const REMEMBERED: usize = 4096;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Fallback {
-    /// From UCX to the built-in TCP transport.
-    Transport,
-    /// From the mapped lane to another.
-    Lane,
-    /// From the mapped lane to the staged one, for a pool of ours.
-    Allocator,
-    /// From the mapped lane to the packed one, for a pool of ours on a GPU.
-    Checksums,
-    /// From the staged lane to the packed one, between hosts.
-    Puts,
-    /// From the read lane to the packed one.
-    Read,
-    /// From the link's data streams to its one socket.
-    Streams,
-    /// From wire version 2 to 1.
-    Version,
-}
-
 /// Warnings are remembered by the peer's incarnation, so that a reconnection repeats none.
-#[derive(Default)]
-pub(crate) struct PeerWarnings(RefCell<HashSet<(u64, Fallback)>>);
+pub(crate) struct PeerWarnings(RefCell<HashSet<(u64, Fallback)>>, Arc<Ledger>);
 
 impl PeerWarnings {
+    pub(crate) fn new(ledger: Arc<Ledger>) -> Self {
+        Self(RefCell::default(), ledger)
+    }
+
     pub(super) fn warn_once(&self, peer: &PeerInfo, fallback: Fallback, reason: &str) {
         let mut said = self.0.borrow_mut();
         if said.contains(&(peer.incarnation, fallback)) {
@@ -44,6 +29,7 @@ impl PeerWarnings {
             said.clear();
         }
         said.insert((peer.incarnation, fallback));
+        self.1.stats().fallbacks[fallback as usize] += 1;
         let (address, reason) = (peer.address, reason.to_owned());
         let what = match fallback {
             Fallback::Transport => {

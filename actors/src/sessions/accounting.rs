@@ -51,9 +51,9 @@ impl Accounting {
     }
 
     /// Tells the observer what has happened to a traced delivery since its outcome.
-    pub(super) fn sequel(&self, delivery: Option<TraceContext>, sequel: Sequel, since: Instant) {
+    pub(super) fn sequel(&self, delivery: Option<&TraceContext>, sequel: Sequel, since: Instant) {
         if let Some((delivery, observer)) = delivery.zip(self.settings.observer.as_ref()) {
-            observer.sequel(delivery, sequel, since..Instant::now());
+            observer.sequel(delivery.clone(), sequel, since..Instant::now());
         }
     }
 }

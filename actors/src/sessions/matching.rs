@@ -105,6 +105,10 @@ impl Matching {
         self.feed(|matcher| matcher.expire(Instant::now()));
     }
 
+    pub(crate) fn drain(self: &Rc<Self>) {
+        self.feed(SourceMatcher::drain);
+    }
+
     pub(crate) fn close(self: &Rc<Self>) {
         self.feed(SourceMatcher::close);
     }

@@ -48,7 +48,11 @@ impl Completion {
     /// Takes the outcome, if it is there.
     pub fn take(&self) -> Option<Outcome> {
         let outcome = self.outcome.take()?;
-        self.accounting.sequel(self.traced, Sequel::Observed, outcome.started + outcome.duration);
+        self.accounting.sequel(
+            self.traced.as_ref(),
+            Sequel::Observed,
+            outcome.started + outcome.duration,
+        );
         Some(outcome)
     }
 }
@@ -83,7 +87,7 @@ pub(crate) struct Responder {
 }
 
 /// Dropping it lifts a quarantine, so whatever holds it declares it after the slots' lease.
-pub(super) struct QuarantineGuard(Arc<Accounting>, Quarantine);
+pub(super) struct QuarantineGuard(Arc<Accounting>, Quarantine, (Instant, u64));
 
 impl Responder {
     /// Begins a session, unless the engine has `max_sessions` already.
@@ -133,12 +137,14 @@ impl Responder {
         let (settings, parent) = (&accounting.settings, options.trace);
         let timeout = options.timeout.unwrap_or(settings.timeout).min(limits::TIMEOUT);
         let observer = settings.observer.as_ref().filter(|_| role != Role::Source);
-        let (context, span) =
-            observer.map_or((parent, None), |it| it.delivery_began(role, parent, started));
+        let (context, span) = observer.map_or_else(
+            || (parent.clone(), None),
+            |it| it.delivery_began(role, parent.clone(), started),
+        );
         let completion = Completion {
             id: accounting.next_id(),
             accounting: Arc::clone(accounting),
-            traced: context.filter(|_| span.is_some()),
+            traced: context.clone().filter(|_| span.is_some()),
             outcome: Arc::default(),
             released: Arc::default(),
         };
@@ -192,13 +198,19 @@ impl Responder {
         let quarantine =
             Quarantine { slots: lease.named_slots().into(), lifted: Arc::clone(released) };
         accounting.ledger.stats().quarantined_slots += quarantine.len();
-        QuarantineGuard(Arc::clone(accounting), self.quarantine.insert(quarantine).clone())
+        let began = (Instant::now(), self.completion.id);
+        accounting.ledger.quarantines().insert(began);
+        QuarantineGuard(Arc::clone(accounting), self.quarantine.insert(quarantine).clone(), began)
     }
 
     /// Records how a traced delivery's quarantine ended.
     pub(super) fn end_quarantine(&self, how: fn(usize) -> Sequel) {
         if let Some((since, quarantine)) = self.answered.zip(self.quarantine.as_ref()) {
-            self.completion.accounting.sequel(self.completion.traced, how(quarantine.len()), since);
+            self.completion.accounting.sequel(
+                self.completion.traced.as_ref(),
+                how(quarantine.len()),
+                since,
+            );
         }
     }
 
@@ -251,6 +263,7 @@ impl Drop for Responder {
 impl Drop for QuarantineGuard {
     fn drop(&mut self) {
         self.0.ledger.stats().quarantined_slots -= self.1.len();
+        self.0.ledger.quarantines().remove(&self.2);
         self.1.lifted.set(());
     }
 }

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::collections::hash_map;
-use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ use tokio::time::timeout_at;
 use super::responder::Responder;
 use crate::peers::{Hint, Inbox};
 use crate::protocol::Expiring;
-use crate::{Cause, RequestId, limits};
+use crate::{Address, Cause, RequestId, limits};
 
 /// How long a stopping session waits for its peers before it gives its outcome. A healthy source
 /// answers far sooner, so an ordinary cancel leaves no quarantine.
@@ -27,13 +26,13 @@ pub(super) const LONG_BYTES: u64 = 2 << 20;
 /// have, then comes and goes without moving it.
 const TICK: Duration = Duration::from_secs(1);
 
-type Addresses = Arc<[SocketAddr]>;
+type Addresses = Arc<[Address]>;
 
 pub(crate) enum Due {
     /// The deadline of the session with this id has passed (S8).
     Deadline(u64),
-    /// A second has passed.
-    Tick,
+    /// A second has passed, and the loop has taken this much longer to see it.
+    Tick(Duration),
 }
 
 pub(crate) struct SessionTable {
@@ -201,8 +200,7 @@ impl State {
                 Ok(Due::Deadline(id))
             }
             _ if self.next_tick <= now => {
-                self.next_tick = now + TICK;
-                Ok(Due::Tick)
+                Ok(Due::Tick(now - std::mem::replace(&mut self.next_tick, now + TICK)))
             }
             first => {
                 Err(first.map_or(self.next_tick, |&(deadline, _)| deadline.min(self.next_tick)))

@@ -122,6 +122,8 @@ pub(crate) enum Message {
         chunk: u64,
         filled: bool,
     },
+    /// The sender will make no more offers. It still serves those that it has.
+    Draining,
 }
 
 /// How a source reaches a ring.
@@ -218,7 +220,12 @@ impl RequestInfo {
             lane,
             priority: 0,
             timeout: Duration::from_secs(1),
-            trace: Some(TraceContext { trace_id: [1; 16], span_id: [2; 8], sampled: true }),
+            trace: Some(TraceContext {
+                trace_id: [1; 16],
+                span_id: [2; 8],
+                sampled: true,
+                state: None,
+            }),
             stored: false,
             avoids_ring: false,
         }

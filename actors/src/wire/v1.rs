@@ -71,7 +71,7 @@ enums! {
         8 => Checksum { session: SessionId, slice: Slice, sum: u32 },
         9 => PoolUnmapped { id: u64 },
     } except Matched, Confirm, ReadyToWrite, Grant, NoOffer, Abort, Renew, Readable, Read,
-        Ring, Buffer, Filled;
+        Ring, Buffer, Filled, Draining;
     Cause {
         0 => NotFound,
         1 => StateMissing,
@@ -121,7 +121,7 @@ structs! {
     ChunkHeader { session: SessionId, slice: Slice };
     SessionId { incarnation: u64, counter: u64 };
     Mismatch { field: String, ours: String, theirs: String };
-    TraceContext { trace_id: [u8; 16], span_id: [u8; 8], sampled: bool };
+    TraceContext { trace_id: [u8; 16], span_id: [u8; 8], sampled: bool } except state;
     BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: SlotTable }
         except windows_from;
     Keys { bytes: KeyBytes, lengths: KeyLengths };

@@ -33,6 +33,7 @@ const READ: u32 = 19;
 const RING: u32 = 20;
 const BUFFER: u32 = 21;
 const FILLED: u32 = 22;
+const DRAINING: u32 = 23;
 
 /// The numbers that describe one box of a `Readable`.
 const BOX_NUMBERS: usize = 12;
@@ -89,6 +90,8 @@ struct RequestWithMore {
     windows_from: u32,
     #[prost(bool, tag = "3")]
     avoids_ring: bool,
+    #[prost(string, optional, tag = "4")]
+    trace_state: Option<String>,
 }
 
 /// The body of a `Readable`.
@@ -136,9 +139,12 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
         Message::Renew { request_id } => {
             tagged(RENEW, &Request { id: request_id.clone(), remaining_micros: 0 }, bytes)
         }
-        Message::RequestInfo(info) if info.table.windows_from > 0 || info.avoids_ring => {
+        Message::RequestInfo(info)
+            if info.table.windows_from > 0 || info.avoids_ring || trace_state(info).is_some() =>
+        {
             let (windows_from, avoids_ring) = (info.table.windows_from, info.avoids_ring);
-            let mut body = RequestWithMore { in_version_1: Vec::new(), windows_from, avoids_ring };
+            let (in_version_1, trace_state) = (Vec::new(), trace_state(info).map(Into::into));
+            let mut body = RequestWithMore { in_version_1, windows_from, avoids_ring, trace_state };
             append(info, &mut body.in_version_1) && tagged(REQUEST_WITH_MORE, &body, bytes)
         }
         Message::Readable(Readable { session, slice, bytes: len, boxes, staged }) => {
@@ -160,6 +166,7 @@ pub(super) fn encode(message: &Message, bytes: &mut Vec<u8>) -> bool {
         &Message::Filled { chunk, filled } => {
             tagged(FILLED, &Ring { chunk, filled, ..Ring::default() }, bytes)
         }
+        Message::Draining => tagged(DRAINING, &(), bytes),
         of_version_1 => append(of_version_1, bytes),
     }
 }
@@ -190,6 +197,8 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
             let body = RequestWithMore::decode(body).map_err(|_| Malformed)?;
             let mut info: RequestInfo = parse(&body.in_version_1).ok_or(Malformed)?;
             Arc::make_mut(&mut info.table).windows_from = body.windows_from;
+            let state = body.trace_state.filter(|it| it.len() <= limits::TRACE_STATE_BYTES);
+            info.trace.iter_mut().for_each(|trace| trace.state = state.as_deref().map(Into::into));
             Message::RequestInfo(RequestInfo { avoids_ring: body.avoids_ring, ..info })
         }
         READABLE => Message::Readable(readable(body).ok_or(Malformed)?),
@@ -206,8 +215,13 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Option<Message>, Malformed> {
                 _ => Message::Filled { chunk, filled },
             }
         }
+        DRAINING => <()>::decode(body).map(|()| Message::Draining).map_err(|_| Malformed)?,
         _ => return Ok(None),
     }))
+}
+
+fn trace_state(info: &RequestInfo) -> Option<&str> {
+    info.trace.as_ref()?.state.as_deref()
 }
 
 fn readable(body: &[u8]) -> Option<Readable> {

@@ -15,18 +15,20 @@ pub(crate) struct Request(kvferry::Request);
 #[pymethods]
 impl Request {
     #[new]
-    #[pyo3(signature = (id, *, timeout = None, priority = 0, stored = false, traceparent = None))]
+    #[pyo3(signature = (id, *, timeout = None, priority = 0, stored = false, traceparent = None, tracestate = None))]
     fn new(
         id: &str,
         timeout: Option<f64>,
         priority: i8,
         stored: bool,
         traceparent: Option<&str>,
+        tracestate: Option<&str>,
     ) -> PyResult<Self> {
         let mut request = kvferry::Request::new(id).priority(priority);
         request =
             timeout.map(seconds).transpose()?.into_iter().fold(request, kvferry::Request::timeout);
         request = traceparent.into_iter().fold(request, kvferry::Request::traceparent);
+        request = tracestate.into_iter().fold(request, kvferry::Request::tracestate);
         Ok(Self(if stored { request.stored() } else { request }))
     }
 }

@@ -7,6 +7,7 @@ use crate::errors::exception;
 use crate::model::Model;
 use crate::process::Local;
 use crate::results;
+use crate::tls::TlsConfig;
 
 #[pyclass(frozen, module = "kvferry")]
 pub(crate) struct DirectoryConfig(pub(crate) kvferry::DirectoryConfig);
@@ -15,7 +16,7 @@ pub(crate) struct DirectoryConfig(pub(crate) kvferry::DirectoryConfig);
 impl DirectoryConfig {
     #[new]
     #[pyo3(signature = (
-        url, *, tenant = "", group = None, lease = None, timeout = None, holder_timeout = None
+        url, *, tenant = "", group = None, lease = None, timeout = None, holder_timeout = None, tls = None
     ))]
     fn new(
         url: &str,
@@ -24,11 +25,13 @@ impl DirectoryConfig {
         lease: Option<f64>,
         timeout: Option<f64>,
         holder_timeout: Option<f64>,
+        tls: Option<&TlsConfig>,
     ) -> PyResult<Self> {
         type Native = kvferry::DirectoryConfig;
         let mut config = group.into_iter().fold(Native::new(url).tenant(tenant), Native::group);
         config = lease.map(seconds).transpose()?.into_iter().fold(config, Native::lease);
         config = timeout.map(seconds).transpose()?.into_iter().fold(config, Native::timeout);
+        config = tls.map(|it| it.0.clone()).into_iter().fold(config, Native::tls);
         let holder_timeout = holder_timeout.map(seconds).transpose()?;
         Ok(Self(holder_timeout.into_iter().fold(config, Native::holder_timeout)))
     }

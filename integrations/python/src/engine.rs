@@ -20,7 +20,8 @@ use crate::process::{self, Local, lock};
 use crate::store::{Store, StoreEvents};
 use crate::stream::OfferStream;
 use crate::tensors::{self, PlaneName};
-use crate::transfer::{Claim, Transfer};
+use crate::tls::TlsConfig;
+use crate::transfer::{Claim, Drain, Transfer};
 use crate::waiting::{wait, waker_of_this_thread};
 use crate::{logging, results};
 
@@ -45,7 +46,8 @@ impl Engine {
     #[new]
     #[pyo3(signature = (
         model, *, tp = 1, pp = 1, dp = 1, stage_layers = None, rank = 0, listen = None,
-        secret = None, insecure = false, transport = None, lane = None, checksums = false,
+        advertise = None, ports = None, http = None, secret = None, secret_file = None,
+        insecure = false, tls = None, transport = None, lane = None, checksums = false,
         timeout = None, max_sessions = None, copy_threads = None, tcp_streams = None,
         progress = "thread", device = None, gpu_sms = None, copy_engines = false, net_devices = None,
         cpus = Vec::new(), store = None, directory = None, time_output = None, capture = None
@@ -60,8 +62,13 @@ impl Engine {
         stage_layers: Option<Vec<u32>>,
         rank: u32,
         listen: Option<&str>,
+        advertise: Option<String>,
+        ports: Option<(u16, u16)>,
+        http: Option<&str>,
         secret: Option<BytesOrText>,
+        secret_file: Option<PathBuf>,
         insecure: bool,
+        tls: Option<&TlsConfig>,
         transport: Option<&str>,
         lane: Option<&str>,
         checksums: bool,
@@ -80,8 +87,10 @@ impl Engine {
         time_output: Option<PathBuf>,
         capture: Option<PathBuf>,
     ) -> PyResult<Self> {
-        if insecure && secret.is_some() {
-            return Err(ConfigError::new_err("give `secret` or `insecure`, not both"));
+        if u8::from(insecure) + u8::from(secret.is_some()) + u8::from(secret_file.is_some()) > 1 {
+            return Err(ConfigError::new_err(
+                "give only one of `secret`, `secret_file` and `insecure`",
+            ));
         }
         let group = stage_layers
             .into_iter()
@@ -96,6 +105,11 @@ impl Engine {
         let mut config = Config::new(model.0.clone()).shard(shard).checksums(checksums).cpus(cpus);
         config = listen.map(address).transpose()?.into_iter().fold(config, Config::listen);
         config = secret.iter().map(AsRef::<[u8]>::as_ref).fold(config, Config::secret);
+        config = advertise.into_iter().fold(config, Config::advertise);
+        config = ports.map(|(first, last)| first..=last).into_iter().fold(config, Config::ports);
+        config = http.map(address).transpose()?.into_iter().fold(config, Config::http);
+        config = secret_file.into_iter().fold(config, Config::secret_file);
+        config = tls.map(|it| it.0.clone()).into_iter().fold(config, Config::tls);
         config = if insecure { config.insecure() } else { config };
         config = transport.transpose()?.into_iter().fold(config, Config::transport);
         config = lane.transpose()?.into_iter().fold(config, Config::lane);
@@ -123,6 +137,29 @@ impl Engine {
     #[getter]
     fn address(&self) -> PyResult<String> {
         Ok(self.running()?.address().to_string())
+    }
+
+    #[getter]
+    fn advertised(&self) -> PyResult<String> {
+        Ok(self.running()?.advertised())
+    }
+
+    #[getter]
+    fn http_address(&self) -> PyResult<Option<String>> {
+        Ok(self.running()?.http_address().map(|it| it.to_string()))
+    }
+
+    fn health<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let health = self.running()?.health();
+        results::health(py, health)
+    }
+
+    fn drain(&self, timeout: f64) -> PyResult<Drain> {
+        Ok(Drain(Local::new(self.running()?.drain(seconds(timeout)?))))
+    }
+
+    fn draining_sources(&self) -> PyResult<Vec<String>> {
+        Ok(self.running()?.draining_sources())
     }
 
     #[getter]
@@ -204,8 +241,7 @@ impl Engine {
     }
 
     fn hint(&self, request_id: &str, sources: Vec<String>) -> PyResult<()> {
-        let sources = sources.iter().map(|it| address(it)).collect::<PyResult<Vec<_>>>()?;
-        self.running()?.hint(request_id, &sources).map_err(exception)
+        self.running()?.hint_hosts(request_id, &sources).map_err(exception)
     }
 
     fn drop_hint(&self, request_id: &str) -> PyResult<()> {

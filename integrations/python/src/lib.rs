@@ -16,6 +16,7 @@ mod results;
 mod store;
 mod stream;
 mod tensors;
+mod tls;
 mod transfer;
 mod waiting;
 
@@ -32,7 +33,8 @@ mod _native {
         pool::{PlaneTensor, Pool, SharedBuffer},
         store::{Store, StoreEvents},
         stream::OfferStream,
-        transfer::{Claim, SlotRelease, Transfer},
+        tls::TlsConfig,
+        transfer::{Claim, Drain, SlotRelease, Transfer},
         waiting::Notifier,
     };
 

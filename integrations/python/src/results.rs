@@ -1,8 +1,8 @@
 //! Fills the dataclasses of `kvferry.results`.
 
 use kvferry::{
-    EventBatch, Holder, Lookup, Outcome, Phases, Stats, StoreChange, StoreEvent, StoreStats, Tally,
-    Traffic,
+    EngineHealth, EventBatch, Holder, Lookup, Outcome, Phases, Stats, StoreChange, StoreEvent,
+    StoreStats, Tally, Traffic,
 };
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
@@ -70,7 +70,18 @@ pub(crate) fn stats<'py>(py: Python<'py>, it: &Stats) -> Object<'py> {
         stalls: it.stalls,
         directory_entries: it.directory_entries,
         directory_failures: it.directory_failures,
+        oldest_quarantine: it.oldest_quarantine.as_secs_f64(),
+        lost_peers: it.lost_peers,
+        failed_dials: it.failed_dials,
+        refused_handshakes: it.refused_handshakes().into_py_dict(py)?,
+        fallbacks: it.fallbacks().into_py_dict(py)?,
+        credential_reloads: it.credential_reloads,
+        credentials_are_stale: it.credentials_are_stale,
     })
+}
+
+pub(crate) fn health(py: Python<'_>, it: EngineHealth) -> Object<'_> {
+    record!(py, "Health", { live: it.live, ready: it.ready, state: it.state })
 }
 
 pub(crate) fn lookup<'py>(py: Python<'py>, it: &Lookup) -> Object<'py> {

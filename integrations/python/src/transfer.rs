@@ -1,4 +1,4 @@
-//! A running transfer, and what outlives it: the release of its slots, and a fetch's claim.
+//! What can be awaited: a transfer, the release of its slots, and a drain. Also a fetch's claim.
 
 use std::pin::Pin;
 use std::sync::Mutex;
@@ -131,6 +131,35 @@ impl SlotRelease {
 }
 
 #[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Drain(pub(crate) Local<kvferry::Drain>);
+
+#[pymethods]
+impl Drain {
+    #[pyo3(signature = (timeout = None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let drain = self.0.get()?;
+        let has_ended = wait(py, timeout, |waker| is_done(drain, waker))?;
+        has_ended
+            .then_some(())
+            .ok_or_else(|| PyTimeoutError::new_err("the engine is still draining"))
+    }
+
+    fn done(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_done())
+    }
+
+    fn _notify(&self, notifier: &Notifier, token: u64) -> PyResult<()> {
+        let drain = self.0.get()?;
+        notifier.watch(token, |waker| is_done(drain, waker));
+        Ok(())
+    }
+
+    fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        awaiting("until_done", this)
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
 pub(crate) struct Claim(pub(crate) Local<Mutex<Option<kvferry::Claim>>>);
 
 #[pymethods]
@@ -141,8 +170,8 @@ impl Claim {
     }
 }
 
-fn is_done(release: &kvferry::SlotRelease, waker: &Waker) -> bool {
-    Pin::new(&mut release.clone()).poll(&mut Context::from_waker(waker)).is_ready()
+fn is_done(event: &(impl Future + Clone + Unpin), waker: &Waker) -> bool {
+    Pin::new(&mut event.clone()).poll(&mut Context::from_waker(waker)).is_ready()
 }
 
 fn awaiting<'py>(coroutine: &str, subject: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {

@@ -13,8 +13,12 @@ means that transfers work, but could be faster or larger. The exit status is 1 o
 
 Examples:
   kvferry doctor
+  kvferry doctor --peer prefill-0.example:7000
   UCX_NET_DEVICES=mlx5_0:1 kvferry doctor --json")]
 pub(crate) struct Args {
+    /// Test the path from a running engine instead, and say which lanes it would take
+    #[arg(long, value_name = "HOST:PORT")]
+    peer: Option<String>,
     /// Print only JSON
     #[arg(long)]
     json: bool,
@@ -23,7 +27,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     // The findings repeat the engine's warnings.
     notes::set_reporter(false);
-    let findings = kvferry::diagnose();
+    let findings = args.peer.as_deref().map_or_else(kvferry::diagnose, kvferry::diagnose_peer);
     let worst = findings.iter().map(|finding| finding.status).max().unwrap_or(Health::Ok);
     print(if args.json { json(worst, &findings).to_string() } else { text(&findings) })?;
     let failed = findings.iter().filter(|finding| finding.status == Health::Failed);

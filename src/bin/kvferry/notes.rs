@@ -59,7 +59,8 @@ pub(crate) fn finish(group: &mut Group, dropped_telemetry: u64) -> Result<(), Fa
 }
 
 pub(crate) fn add_dropped(telemetry: u64) {
-    if telemetry > 0 {
+    let is_said = notes().all.iter().any(|note| note.starts_with("telemetry is being dropped"));
+    if telemetry > 0 && !is_said {
         add(format!("a collector or a disk did not take {telemetry} items of telemetry"));
     }
 }

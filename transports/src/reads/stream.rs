@@ -5,10 +5,11 @@
 //! received: a leg that has stopped sends zeros, or throws them away.
 
 use std::cell::Cell;
+use std::io::IoSlice;
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
-use std::{io, mem};
+use std::{io, mem, slice};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use tokio::sync::Notify;
@@ -22,6 +23,9 @@ use crate::memory::cuda::{PinnedBuffer, STAGED_BYTES};
 use crate::memory::{
     self, AXES, Place, Region, Stores, Strided, gather, list_runs, scatter, total_len,
 };
+use crate::tls::MaybeTls;
+
+type Socket = MaybeTls<TcpStream>;
 
 /// With more runs than this in a share, a copy of ours beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
@@ -35,7 +39,7 @@ pub struct Streams {
 }
 
 struct Stream {
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
     workers: [Workers; 2],
 }
 
@@ -50,7 +54,7 @@ enum Direction {
 
 impl Streams {
     /// The sockets must not block, and both ends must give them in one order.
-    pub fn new(sockets: Vec<TcpStream>) -> Self {
+    pub fn new(sockets: Vec<Socket>) -> Self {
         let workers = || ["send", "receive"].map(|name| Workers::new(name, 1));
         let streams =
             sockets.into_iter().map(|it| Stream { socket: Arc::new(it), workers: workers() });
@@ -146,23 +150,25 @@ impl Streams {
 impl Drop for Streams {
     /// This wakes the threads, and fails the shares that they have left.
     fn drop(&mut self) {
-        self.streams.iter().for_each(|stream| drop(stream.socket.shutdown(Shutdown::Both)));
+        self.streams
+            .iter()
+            .for_each(|stream| drop(stream.socket.get_ref().shutdown(Shutdown::Both)));
     }
 }
 
 /// Closes a stream whose share was cut short, even by a panic. Later bytes would be taken for others.
-struct OutOfStep<'a>(Option<(&'a TcpStream, &'a Failure)>);
+struct OutOfStep<'a>(Option<(&'a Socket, &'a Failure)>);
 
 impl Drop for OutOfStep<'_> {
     fn drop(&mut self) {
         if let Some((socket, failure)) = self.0 {
-            let _ = socket.shutdown(Shutdown::Both);
+            let _ = socket.get_ref().shutdown(Shutdown::Both);
             failure.1.notify_one();
         }
     }
 }
 
-fn send(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
+fn send(socket: &Socket, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
     buffer.clear();
     let prepared = share.chunk.gate.enter(|region| {
         let runs = list_runs(region, &share.boxes, MAX_VECTORED_RUNS)?;
@@ -180,7 +186,7 @@ fn send(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<(), T
     move_buffer(socket, Direction::Send, buffer)
 }
 
-fn receive(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
+fn receive(socket: &Socket, share: &Share, buffer: &mut Vec<u8>) -> Result<(), TransportError> {
     let gate = &share.chunk.gate;
     let runs = gate.enter(|region| list_runs(region, &share.boxes, MAX_VECTORED_RUNS));
     let runs = runs.transpose()?.flatten();
@@ -203,7 +209,7 @@ fn receive(socket: &TcpStream, share: &Share, buffer: &mut Vec<u8>) -> Result<()
 
 /// A failed gather closes the stream, since the target would take any bytes in its place for good.
 fn send_from_device(
-    socket: &TcpStream,
+    socket: &Socket,
     shares: &[Share],
     region: Arc<Region>,
 ) -> Result<(), TransportError> {
@@ -214,7 +220,7 @@ fn send_from_device(
 }
 
 fn receive_on_device(
-    socket: &TcpStream,
+    socket: &Socket,
     shares: &[Share],
     region: Arc<Region>,
 ) -> Result<(), TransportError> {
@@ -247,7 +253,7 @@ fn bytes_of<'a>(pinned: &'a mut PinnedBuffer, shares: &[Share]) -> &'a mut [u8] 
 /// Moves `runs` of the share's pool until its gate closes, and returns the bytes that are left.
 /// The thread is never inside the gate while it waits for the peer.
 fn move_in_place(
-    socket: &TcpStream,
+    socket: &Socket,
     direction: Direction,
     share: &Share,
     mut runs: Vectors,
@@ -263,7 +269,7 @@ fn move_in_place(
 }
 
 fn move_buffer(
-    socket: &TcpStream,
+    socket: &Socket,
     direction: Direction,
     buffer: &mut [u8],
 ) -> Result<(), TransportError> {
@@ -280,26 +286,54 @@ fn move_buffer(
 /// # Safety
 /// `runs` must be valid to read for a send, and to write for a receive.
 unsafe fn attempt(
-    socket: &TcpStream,
+    socket: &Socket,
     direction: Direction,
     runs: &mut [libc::iovec],
 ) -> io::Result<usize> {
+    if socket.is_tls() {
+        // SAFETY: the caller vouches for the runs.
+        return unsafe { attempt_with_tls(socket, direction, runs) };
+    }
     // SAFETY: a header of zeros names no address, and the caller vouches for the runs.
     let moved = unsafe {
         let mut header: libc::msghdr = mem::zeroed();
         (header.msg_iov, header.msg_iovlen) = (runs.as_mut_ptr(), runs.len() as _);
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         match direction {
-            Direction::Send => libc::sendmsg(socket.as_raw_fd(), &header, flags),
-            Direction::Receive => libc::recvmsg(socket.as_raw_fd(), &raw mut header, flags),
+            Direction::Send => libc::sendmsg(socket.get_ref().as_raw_fd(), &header, flags),
+            Direction::Receive => {
+                libc::recvmsg(socket.get_ref().as_raw_fd(), &raw mut header, flags)
+            }
         }
     };
     usize::try_from(moved).map_err(|_| io::Error::last_os_error())
 }
 
+/// # Safety
+/// As for [`attempt`], and there must be a run.
+unsafe fn attempt_with_tls(
+    socket: &Socket,
+    direction: Direction,
+    runs: &[libc::iovec],
+) -> io::Result<usize> {
+    // SAFETY: the caller vouches for the runs, and no slice outlives this call.
+    unsafe {
+        match direction {
+            Direction::Send => {
+                let bytes =
+                    |run: &libc::iovec| slice::from_raw_parts(run.iov_base.cast(), run.iov_len);
+                socket.try_write(&Vec::from_iter(runs.iter().map(bytes).map(IoSlice::new)))
+            }
+            Direction::Receive => {
+                socket.try_read(slice::from_raw_parts_mut(runs[0].iov_base.cast(), runs[0].iov_len))
+            }
+        }
+    }
+}
+
 /// The bytes that an attempt moved, which are none if it had to wait.
 fn wait_if_blocked(
-    socket: &TcpStream,
+    socket: &Socket,
     direction: Direction,
     attempt: io::Result<usize>,
 ) -> Result<usize, TransportError> {
@@ -334,7 +368,7 @@ mod tests {
             let dialed = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             let ends = [dialed, listener.accept().unwrap().0];
             ends.iter().for_each(|end| end.set_nonblocking(true).unwrap());
-            <(_, _)>::from(ends)
+            <(_, _)>::from(ends.map(MaybeTls::plain))
         };
         <[_; 2]>::from((0..2).map(connect).unzip::<_, _, Vec<_>, Vec<_>>()).map(Streams::new)
     }
@@ -387,7 +421,7 @@ mod tests {
         let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let socket = listener.accept().unwrap().0;
         socket.set_nonblocking(true).unwrap();
-        let target = Streams::new(vec![socket.try_clone().unwrap()]);
+        let target = Streams::new(vec![MaybeTls::plain(socket.try_clone().unwrap())]);
         let [(first, wanted), (second, _)] = [(); 2].map(|()| spread(&[7; LEN], RUN));
         let contents = |region| {
             let mut bytes = Vec::new();

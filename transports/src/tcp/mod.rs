@@ -9,10 +9,10 @@ use std::task::Context;
 use std::time::Instant;
 
 use tokio::io::Interest;
-use tokio::net::TcpStream;
 
 use crate::activity::would_block;
 use crate::link::{Body, CONGESTED_BYTES, Carrier};
+use crate::tls::MaybeTls;
 use crate::{Link, TransportError};
 use reader::Reader;
 use writer::Writer;
@@ -22,7 +22,7 @@ const DRAIN_READS: usize = 128;
 
 /// The socket of one link.
 pub(crate) struct Socket {
-    stream: TcpStream,
+    stream: MaybeTls,
     link: Weak<Link>,
     reader: RefCell<Reader>,
     writer: RefCell<Writer>,
@@ -31,11 +31,12 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
-    pub(crate) fn open(link: &Rc<Link>, stream: TcpStream) -> Weak<Self> {
+    pub(crate) fn open(link: &Rc<Link>, stream: MaybeTls) -> Weak<Self> {
+        let route = if stream.is_tls() { "tls" } else { "socket" };
         let (reader, writer, last_active) = Default::default();
         let socket =
             Rc::new(Self { stream, link: Rc::downgrade(link), reader, writer, last_active });
-        link.attach(Rc::clone(&socket) as _, "socket".into(), reader::CHUNK_BYTES, true);
+        link.attach(Rc::clone(&socket) as _, route.into(), reader::CHUNK_BYTES, true);
         Rc::downgrade(&socket)
     }
 
@@ -72,11 +73,12 @@ impl Socket {
 
     /// Has the socket's next event wake `context`. Returns true if there is work already.
     pub(crate) fn arm(&self, context: &mut Context<'_>) -> bool {
-        let _ = self.stream.try_io(Interest::READABLE, would_block);
-        let _ = self.stream.try_io(Interest::WRITABLE, would_block);
+        let socket = self.stream.get_ref();
+        let _ = socket.try_io(Interest::READABLE, would_block);
+        let _ = socket.try_io(Interest::WRITABLE, would_block);
         self.progress()
-            || self.stream.poll_read_ready(context).is_ready()
-            || (!self.is_drained() && self.stream.poll_write_ready(context).is_ready())
+            || socket.poll_read_ready(context).is_ready()
+            || (!self.is_drained() && socket.poll_write_ready(context).is_ready())
     }
 }
 

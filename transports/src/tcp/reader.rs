@@ -1,12 +1,10 @@
 //! Cuts a socket's bytes into frames.
 
+use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
-use tokio::net::TcpStream;
-
 use crate::frame::{self, PREFIX_BYTES};
+use crate::tls::MaybeTls;
 use crate::{Link, TransportError};
 
 /// Small enough to stay in a core's cache between the socket and the pool.
@@ -33,12 +31,12 @@ impl Default for Reader {
 
 impl Reader {
     /// Reads once, and gives the link the frames that are then whole. Returns whether bytes came.
-    pub(super) fn read(&mut self, socket: &TcpStream, link: &Link) -> Result<bool, TransportError> {
+    pub(super) fn read(&mut self, socket: &MaybeTls, link: &Link) -> Result<bool, TransportError> {
         let room = &mut self.buffer[self.filled..self.limit];
-        self.filled += match recv(socket, room, RecvFlags::DONTWAIT) {
-            Ok((0, _)) => return Err(TransportError::Closed),
-            Ok((read, _)) => read,
-            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+        self.filled += match socket.try_read(room) {
+            Ok(0) => return Err(TransportError::Closed),
+            Ok(read) => read,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             Err(error) => return Err(TransportError::system("read from the peer")(error)),
         };
         let mut rest = &self.buffer[..self.filled];

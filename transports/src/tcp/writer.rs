@@ -1,15 +1,13 @@
 //! Writes frames to a socket, straight from the pool when their runs are long.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
+use std::io::{ErrorKind, IoSlice};
 
-use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
 use smallvec::{SmallVec, smallvec};
-use tokio::net::TcpStream;
 
 use crate::link::Body;
 use crate::memory::{gather, list_runs};
+use crate::tls::MaybeTls;
 use crate::{TransportError, frame};
 
 /// With more runs than this in a chunk, packing them beats the kernel's walk over the list.
@@ -32,7 +30,7 @@ impl Writer {
 
     pub(super) fn send(
         &mut self,
-        socket: &TcpStream,
+        socket: &MaybeTls,
         header: &[u8],
         body: Body<'_>,
     ) -> Result<(), TransportError> {
@@ -62,7 +60,7 @@ impl Writer {
     }
 
     /// Writes some of the backlog, and returns whether the socket took any.
-    pub(super) fn flush(&mut self, socket: &TcpStream) -> Result<bool, TransportError> {
+    pub(super) fn flush(&mut self, socket: &MaybeTls) -> Result<bool, TransportError> {
         if self.backlog.is_empty() {
             return Ok(false);
         }
@@ -77,11 +75,9 @@ impl Writer {
     }
 }
 
-/// `writev` would raise SIGPIPE in a host program that has not ignored it.
-fn write(socket: &TcpStream, slices: &[IoSlice<'_>]) -> Result<usize, TransportError> {
-    let nothing = &mut SendAncillaryBuffer::default();
-    match rustix::net::sendmsg(socket, slices, nothing, SendFlags::NOSIGNAL) {
-        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+fn write(socket: &MaybeTls, slices: &[IoSlice<'_>]) -> Result<usize, TransportError> {
+    match socket.try_write(slices) {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
         result => result.map_err(TransportError::system("write to the peer")),
     }
 }

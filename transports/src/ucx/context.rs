@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
@@ -18,13 +19,17 @@ const API_VERSION: (u32, u32) = (1, 13);
 /// Before this version, UCX's default put is for host memory only.
 pub(super) const PUTS_ON_DEVICES: (u32, u32, u32) = (1, 16, 0);
 
-/// The network devices for a context to use.
+/// What a context may use of the network.
 #[derive(Debug, Clone, Default)]
-pub struct NetDevices {
+pub struct NetOptions {
     /// The user's list, which takes the place of `UCX_NET_DEVICES`.
     pub named: Option<String>,
     /// The RDMA ports to use if the user has named none. All are used if this is empty.
     pub nearest: Vec<String>,
+    /// The TCP ports to listen on, unless `UCX_TCP_PORT_RANGE` names some.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// Whether to use no network at all, whatever the `UCX_*` variables say.
+    pub memory_only: bool,
 }
 
 /// One engine's UCX. Pools that it allocated keep it alive.
@@ -48,15 +53,19 @@ impl Context {
     /// that has `listen`.
     pub fn new(
         listen: IpAddr,
-        NetDevices { named, nearest }: NetDevices,
+        NetOptions { named, nearest, ports, memory_only }: NetOptions,
     ) -> Result<Arc<Self>, TransportError> {
         // UCX aborts if it runs out of descriptors as it starts.
         resource_check::check_descriptors()?;
         let library = Library::get()?;
+        if memory_only {
+            return Self::for_memory_only(library).map(Arc::new);
+        }
         let start = |nearest: &[String]| {
             let devices = devices::for_address(listen, nearest);
             let mut settings = Settings::from_environment(library.version, devices, nearest.len());
             settings.overrides.extend(named.clone().map(|named| ("NET_DEVICES".into(), named)));
+            settings.listen_on(ports.clone(), library.version);
             let first = Self::start(library, settings)?;
             let revised = first.settings.revised_for(&first.inventory);
             revised.map_or(Ok(first), |settings| Self::start(library, settings))
@@ -75,6 +84,18 @@ impl Context {
         context.absent_devices =
             absent.inspect(|reason| tracing::warn!(%reason, "UCX uses fewer devices"));
         Ok(Arc::new(context))
+    }
+
+    /// A context has no port until it has a worker, so the first one opens none.
+    fn for_memory_only(library: &'static Library) -> Result<Self, TransportError> {
+        let mut settings = Settings::from_environment(library.version, None, 0);
+        settings.overrides.push(("NET_DEVICES".into(), "all".into()));
+        let allowed = Self::start(library, settings.clone())?;
+        if !allowed.inventory.has_shared_memory() {
+            return Err(TransportError::NoSharedMemory);
+        }
+        settings.transports = Some(allowed.inventory.within_host().join(","));
+        Self::start(library, settings)
     }
 
     /// A context for peers on this host, whose workers open no RDMA adapter. `None` where this one's
@@ -115,9 +136,10 @@ impl Context {
                 settings.overrides.iter().chain(&adapted).try_for_each(|(key, value)| {
                     let [key, value] = [key, value].map(|s| CString::new(&**s).unwrap_or_default());
                     let status = api.ucp_config_modify(config, key.as_ptr(), value.as_ptr());
-                    // Versions differ in the keys that they know, and only the devices are essential.
+                    // Versions differ in the keys that they know, and only these are essential.
+                    let is_essential = [c"NET_DEVICES", c"TLS"].contains(&&*key);
                     let taken = library.check("take a setting", status);
-                    taken.or_else(|error| if *key == *c"NET_DEVICES" { Err(error) } else { Ok(()) })
+                    taken.or_else(|error| if is_essential { Err(error) } else { Ok(()) })
                 });
             let (major, minor) = API_VERSION;
             let started = configured.and_then(|()| {

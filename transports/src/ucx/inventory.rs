@@ -50,6 +50,12 @@ impl Inventory {
         !self.devices_of(transports).is_empty()
     }
 
+    /// Its transports that are known to use no network.
+    pub(super) fn within_host(&self) -> Vec<&str> {
+        let known = "self sysv posix cma knem xpmem cuda_copy cuda_ipc gdr_copy".split(' ');
+        known.filter(|name| self.resources.iter().any(|(found, _)| found == name)).collect()
+    }
+
     /// Whether peers on this host can map what UCX allocates.
     pub fn has_shared_memory(&self) -> bool {
         self.has(&["sysv", "posix"])

@@ -2,12 +2,11 @@
 
 use std::cell::Cell;
 use std::convert::Infallible;
-use std::io::ErrorKind;
 use std::rc::Rc;
 
 use kvferry_ucx_sys as sys;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
+use tokio::io::AsyncReadExt;
 use tokio::sync::watch;
 
 use super::endpoint::Endpoint;
@@ -16,6 +15,7 @@ use super::path_monitor::{SentFrames, monitor_path};
 use super::send::{Sender, send_path_test};
 use super::{Envelope, Worker};
 use crate::link::Carrier;
+use crate::tls::MaybeTls;
 use crate::{Link, TransportError, tasks};
 
 const CHUNK_RANGE: (usize, usize) = (512, 1 << 20);
@@ -138,9 +138,9 @@ impl PendingLink {
         self.wakes_by_socket = self.endpoint.route.is_shared_memory();
     }
 
-    pub(crate) fn open(self, link: &Rc<Link>, socket: TcpStream) {
+    pub(crate) fn open(self, link: &Rc<Link>, socket: MaybeTls) {
         let Self { endpoint, local_end, peer, has_sent_test, wakes_by_socket, .. } = self;
-        let (route, mut socket) = (endpoint.route.clone(), Rc::new(socket));
+        let (route, socket) = (endpoint.route.clone(), Rc::new(socket));
         // Peers of wire version 1 test no path, and take no bytes on the socket.
         let is_monitored = has_sent_test.get() && !route.is_shared_memory();
         let sent = Rc::<SentFrames>::default();
@@ -161,10 +161,9 @@ impl PendingLink {
                 local_end.worker.note_activity();
                 activity.note();
             });
-            // Only shared memory has a doorbell, so a monitored socket has no other owner.
-            let Err(reason) = match Rc::get_mut(&mut socket).filter(|_| is_monitored) {
-                Some(socket) => monitor_path(socket, &sent, &local_end.inbox).await,
-                None => watch_socket(&socket, wake).await,
+            let Err(reason) = match is_monitored {
+                true => monitor_path(&socket, &sent, &local_end.inbox).await,
+                false => watch_socket(&socket, wake).await,
             };
             local_end.worker.drain();
             local_end.inbox.fail(reason);
@@ -178,17 +177,15 @@ impl PendingLink {
 
 /// The handshake's socket stays open to show that the peer lives.
 async fn watch_socket(
-    socket: &TcpStream,
+    mut socket: &MaybeTls,
     wake: Option<impl Fn()>,
 ) -> Result<Infallible, TransportError> {
     let failed = TransportError::system("stay connected");
     loop {
-        socket.readable().await.map_err(&failed)?;
-        match (socket.try_read(&mut [0; 256]), &wake) {
+        match (socket.read(&mut [0; 256]).await, &wake) {
             (Ok(0), _) => return Err(TransportError::Closed),
             (Ok(_), None) => return Err(TransportError::Malformed("bytes after the handshake")),
             (Ok(_), Some(wake)) => wake(),
-            (Err(error), _) if error.kind() == ErrorKind::WouldBlock => {}
             (Err(error), _) => return Err(failed(error)),
         }
         tasks::yield_now().await;

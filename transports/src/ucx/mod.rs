@@ -38,7 +38,7 @@ mod settings;
 mod worker;
 mod worker_handle;
 
-pub use context::{Context, NetDevices};
+pub use context::{Context, NetOptions};
 use envelope::Envelope;
 pub use inventory::Inventory;
 pub use link_setup::{Invitation, LocalEnd, PendingLink, RouteKind};

@@ -11,11 +11,11 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Notify, mpsc};
 
 use super::inbox::Inbox;
 use crate::TransportError;
+use crate::tls::MaybeTls;
 
 const ROUND: Duration = Duration::from_secs(1);
 /// The path fails after this many rounds without an arrival, which matches the socket's own
@@ -60,11 +60,11 @@ impl Arrivals {
 
 /// Runs until the socket or the path fails. It sleeps while every frame is confirmed.
 pub(super) async fn monitor_path(
-    socket: &mut TcpStream,
+    socket: &MaybeTls,
     sent: &SentFrames,
     inbox: &Inbox,
 ) -> Result<Infallible, TransportError> {
-    let (mut reader, writer) = socket.split();
+    let (mut reader, writer) = (socket, socket);
     let (writer, (answer, mut answers)) = (Mutex::new(writer), mpsc::channel(1));
     let write = async |word| writer.lock().await.write_u64_le(word).await.map_err(socket_error);
     let asking = async {

@@ -3,7 +3,7 @@
 //! UCX keeps a queue in each kind of shared memory for each peer. Version 1.22 allocates that only
 //! once the peer connects, and crashes if the memory is full.
 
-use std::env;
+use std::ops::RangeInclusive;
 
 use super::Inventory;
 use crate::machine::{self, SharedMemory, Shortage};
@@ -35,21 +35,17 @@ pub(super) fn check_descriptors() -> Result<(), Shortage> {
 }
 
 /// Fails if a new worker might run out of descriptors, ports or shared memory.
-pub(super) fn check_for_a_worker(inventory: &Inventory) -> Result<(), Shortage> {
+pub(super) fn check_for_a_worker(
+    inventory: &Inventory,
+    ports: Option<&(&'static str, RangeInclusive<u16>)>,
+) -> Result<(), Shortage> {
     let uses_posix = inventory.has(&["posix"]);
     check_descriptors()?;
-    if inventory.has(&["tcp"]) {
-        check_ports()?;
+    // With every port of its range taken, UCX would try them at random for ever.
+    if let Some((setting, ports)) = ports.filter(|_| inventory.has(&["tcp"])) {
+        machine::no_free_port(setting, *ports.start(), *ports.end()).map_or(Ok(()), Err)?;
     }
     uses_posix.then_some(SHARED_BYTES).and_then(SharedMemory::too_little_for).map_or(Ok(()), Err)
-}
-
-/// With every port of its range taken, UCX would try them at random for ever.
-fn check_ports() -> Result<(), Shortage> {
-    let range = env::var("UCX_TCP_PORT_RANGE").or(env::var("UCX_PORT_RANGE")).unwrap_or_default();
-    let (first, last) = range.split_once('-').unwrap_or((&range, &range));
-    let ports = first.trim().parse().ok().zip(last.trim().parse().ok());
-    ports.and_then(|(first, last)| machine::no_free_port(first, last)).map_or(Ok(()), Err)
 }
 
 fn without_posix(allowed: &str) -> String {

@@ -5,12 +5,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
+use std::io::IoSlice;
 use std::ptr;
 use std::rc::{Rc, Weak};
 use std::sync::{Arc, OnceLock};
 
 use kvferry_ucx_sys as sys;
-use tokio::net::TcpStream;
 use tokio::sync::{Notify, oneshot};
 
 use super::endpoint::Endpoint;
@@ -26,6 +26,7 @@ use crate::memory::{
     AXES, Place, Region, Strided, check_bounds, gather, gather_raw, list_runs, total_len,
 };
 use crate::tasks::{self, AbortHandle};
+use crate::tls::MaybeTls;
 
 /// UCX sends at most 16 buffers in one piece, and the headers take some of them.
 const MAX_VECTORED_RUNS: usize = 14;
@@ -49,7 +50,7 @@ pub(super) struct Sender {
     /// Whether the next frame should show the peer which of its endpoints is paired with ours.
     pub(super) announce_pairing: Cell<bool>,
     /// Where UCX cannot wake the peer, a byte is written to this socket after each send.
-    doorbell: Option<Rc<TcpStream>>,
+    doorbell: Option<Rc<MaybeTls>>,
     watching: AbortHandle,
 }
 
@@ -84,7 +85,7 @@ impl Sender {
         inbox: Rc<Inbox>,
         (token, sent): (u64, Rc<SentFrames>),
         backlog_shrank: Rc<Notify>,
-        doorbell: Option<Rc<TcpStream>>,
+        doorbell: Option<Rc<MaybeTls>>,
         watching: AbortHandle,
     ) -> Self {
         let unsent = Rc::new(Unsent { backlog_shrank, ..Unsent::default() });
@@ -211,7 +212,7 @@ impl Carrier for Sender {
         }
         // Errors can be ignored: a full socket already wakes the peer, and a failed one closes the
         // link.
-        self.doorbell.iter().for_each(|socket| drop(socket.try_write(&[0])));
+        self.doorbell.iter().for_each(|socket| drop(socket.try_write(&[IoSlice::new(&[0])])));
         Ok(())
     }
 

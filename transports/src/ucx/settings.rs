@@ -1,6 +1,7 @@
 //! The UCX settings that kvferry changes, unless the user has.
 
 use std::env;
+use std::ops::RangeInclusive;
 
 use super::{Inventory, resource_check};
 
@@ -25,6 +26,10 @@ const SHARED_SIZES: &[&str] = &["MM_SEG_SIZE", "POSIX_SEG_SIZE", "SYSV_SEG_SIZE"
 pub(super) struct Settings {
     /// Whether to take UCX's own CUDA IPC out of the transports that are allowed.
     without_cuda_ipc: bool,
+    /// The only transports to use, whatever `UCX_TLS` says.
+    pub(super) transports: Option<String>,
+    /// The TCP ports that a worker may take, if they are limited, and the setting that says so.
+    pub(super) ports: Option<(&'static str, RangeInclusive<u16>)>,
     pub(super) overrides: Vec<(String, String)>,
     pub(super) tcp_chunk: usize,
     pub(super) shared_chunk: usize,
@@ -37,6 +42,23 @@ impl Settings {
         adapters: usize,
     ) -> Self {
         Self::new(version, (devices, adapters), &|name| env::var(format!("UCX_{name}")).ok())
+    }
+
+    /// Keeps UCX's TCP to `ports`, unless the user has given it some.
+    pub(super) fn listen_on(
+        &mut self,
+        ports: Option<RangeInclusive<u16>>,
+        version: (u32, u32, u32),
+    ) {
+        if let Ok(range) = env::var("UCX_TCP_PORT_RANGE").or(env::var("UCX_PORT_RANGE")) {
+            let (first, last) = range.split_once('-').unwrap_or((&range, &range));
+            let ends = first.trim().parse().ok().zip(last.trim().parse().ok());
+            self.ports = ends.map(|(first, last)| ("UCX_TCP_PORT_RANGE", first..=last));
+        } else if let Some(ports) = ports {
+            let key = if version < (1, 14, 0) { "PORT_RANGE" } else { "TCP_PORT_RANGE" };
+            self.overrides.push((key.into(), format!("{}-{}", ports.start(), ports.end())));
+            self.ports = Some(("KVFERRY_PORTS", ports));
+        }
     }
 
     /// The settings to start again with, if what a first context has found calls for others.
@@ -64,7 +86,10 @@ impl Settings {
         let methods = value("UCX_ALLOC_PRIO=").filter(|_| env::var_os("UCX_ALLOC_PRIO").is_none());
         let kept = methods.map(|all| all.split(',').filter(|&it| it != "thp").collect::<Vec<_>>());
         let kept = kept.filter(|kept| !kept.is_empty());
-        let edits = [("TLS", transports), ("ALLOC_PRIO", kept.map(|kept| kept.join(",")))];
+        let edits = [
+            ("TLS", self.transports.clone().or(transports)),
+            ("ALLOC_PRIO", kept.map(|kept| kept.join(","))),
+        ];
         edits.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
     }
 
@@ -129,7 +154,14 @@ impl Settings {
         };
         let tcp_chunk = chunk(TCP_SIZES, TCP_SEGMENT);
         let shared_chunk = chunk(SHARED_SIZES, SHARED_SEGMENT).min(SHARED_SEGMENT - HEADER_RESERVE);
-        Self { without_cuda_ipc: false, overrides, tcp_chunk, shared_chunk }
+        Self {
+            without_cuda_ipc: false,
+            transports: None,
+            ports: None,
+            overrides,
+            tcp_chunk,
+            shared_chunk,
+        }
     }
 }
 

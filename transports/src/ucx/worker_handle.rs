@@ -32,7 +32,7 @@ impl WorkerHandle {
         let _guard = CREATING.lock().unwrap_or_else(PoisonError::into_inner);
         // If it cannot lock a receive queue, UCX 1.22 tries again for ever instead of failing.
         check_lockable(&context, QUEUE_BYTES)?;
-        resource_check::check_for_a_worker(context.inventory())?;
+        resource_check::check_for_a_worker(context.inventory(), context.settings.ports.as_ref())?;
         let params = sys::ucp_worker_params_t {
             field_mask: u64::from(sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE),
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,

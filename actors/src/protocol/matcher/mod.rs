@@ -50,6 +50,7 @@ pub(crate) struct Matcher<P, O> {
     timeout: Duration,
     has_provider: bool,
     queries: u64,
+    is_draining: bool,
     closed: bool,
     actions: VecDeque<MatchAction<P, O>>,
 }
@@ -66,6 +67,7 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
             timeout: timeout.min(limits::TIMEOUT),
             has_provider: false,
             queries: 0,
+            is_draining: false,
             closed: false,
             actions: VecDeque::new(),
         }
@@ -169,11 +171,16 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
     pub(crate) fn remove_offer(&mut self, id: u64) {
         let Some(offer) = self.offers.remove(&id) else { return };
         offer.matches.iter().for_each(|taken| _ = self.matched.remove(&taken.key));
-        if let Entry::Occupied(mut same_id) = self.offers_by_id.entry(offer.request_id) {
+        if let Entry::Occupied(mut same_id) = self.offers_by_id.entry(offer.request_id.clone()) {
             same_id.get_mut().retain(|other| *other != id);
             if same_id.get().is_empty() {
                 same_id.remove();
             }
+        }
+        if self.is_draining {
+            let waiting = self.waiting.with_id(&offer.request_id).map(|it| &it.request);
+            let keys = waiting.filter(|it| self.waits_in_vain(it)).map(Request::key).collect();
+            self.refuse_each(keys, &Cause::Shutdown);
         }
     }
 
@@ -275,6 +282,12 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         self.refuse_waiting(|it| now - it.arrived > it.info.timeout, &Cause::Deadline);
     }
 
+    /// No more offers will come. So from now on a request is refused, unless one with its id is there.
+    pub(crate) fn drain(&mut self) {
+        self.is_draining = true;
+        self.refuse_each(self.waiting.select(|it| self.waits_in_vain(it)), &Cause::Shutdown);
+    }
+
     /// Refuses every request that waits, and all that come later.
     pub(crate) fn close(&mut self) {
         self.closed = true;
@@ -288,6 +301,12 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
             .insert(id, Offer { handle, request_id, table, open: true, target_ranks: 1, matches });
     }
 
+    /// A silent request may wait, since its refusal would end a delivery that a replica serves.
+    fn waits_in_vain(&self, request: &Request<P>) -> bool {
+        let has_offer = !self.offers_of(&request.info.request_id).is_empty();
+        self.is_draining && !request.silent && (request.info.stored || !has_offer)
+    }
+
     /// Finds a request its offer, or else its store, its provider or a place to wait.
     fn place(&mut self, request: Request<P>, deferred: bool) {
         let offers = self.offers_of(&request.info.request_id).iter().copied();
@@ -296,7 +315,10 @@ impl<P: Clone, O: Clone> Matcher<P, O> {
         if let Some(id) = candidates.min_by(|&a, &b| is_unlike(a).cmp(&is_unlike(b))) {
             return self.serve(id, request, deferred);
         }
-        let asks_provider = self.has_provider && !deferred && !request.silent;
+        if self.waits_in_vain(&request) {
+            return self.refuse(request, Cause::Shutdown);
+        }
+        let asks_provider = self.has_provider && !deferred && !request.silent && !self.is_draining;
         if request.info.stored && request.silent {
             return self.refuse(request, Cause::NotFound);
         }

@@ -17,13 +17,14 @@ pub(super) enum Fault {
     /// The caller cancels a delivery, and at once submits its prompt again.
     Retry,
     Abort,
+    Drain,
     OfferDeadline,
     DeliveryDeadline,
     Duplicate,
     Forge,
 }
 
-pub(super) const FAULTS: [Fault; 15] = [
+pub(super) const FAULTS: [Fault; 16] = [
     Fault::Cut,
     Fault::Cut,
     Fault::Cut,
@@ -35,6 +36,7 @@ pub(super) const FAULTS: [Fault; 15] = [
     Fault::CancelDelivery,
     Fault::Retry,
     Fault::Abort,
+    Fault::Drain,
     Fault::OfferDeadline,
     Fault::DeliveryDeadline,
     Fault::Duplicate,
@@ -46,9 +48,12 @@ impl World {
     pub(super) fn inject(&mut self, fault: Fault) -> Option<()> {
         let victims = match fault {
             Fault::Cut | Fault::Duplicate => self.connections.len(),
-            Fault::Stall | Fault::Resume | Fault::Crash | Fault::Restart | Fault::Abort => {
-                self.processes.len()
-            }
+            Fault::Stall
+            | Fault::Resume
+            | Fault::Crash
+            | Fault::Restart
+            | Fault::Abort
+            | Fault::Drain => self.processes.len(),
             Fault::CancelOffer | Fault::OfferDeadline => self.offers.len(),
             Fault::CancelDelivery | Fault::Retry | Fault::DeliveryDeadline | Fault::Forge => {
                 self.deliveries.len()
@@ -81,6 +86,7 @@ impl World {
                 let request_id = self.rng.choice(&self.prompts)?.request_id.clone();
                 self.runs(victim).then(|| self.abort(victim, &request_id, TIMEOUT))?;
             }
+            Fault::Drain => self.runs(victim).then(|| self.feed(victim, |it| it.drain()))?,
             Fault::OfferDeadline => self.expire_offer(victim)?,
             Fault::DeliveryDeadline => self.expire_delivery(victim)?,
             Fault::Duplicate => self.duplicate(victim)?,

@@ -257,7 +257,7 @@ impl TargetSession {
                 lane,
                 priority: self.responder.priority,
                 timeout: self.responder.deadline.saturating_duration_since(Instant::now()),
-                trace: self.responder.context,
+                trace: self.responder.context.clone(),
                 stored: self.responder.stored,
                 avoids_ring: matches!(lane, Lane::Put | Lane::Staged)
                     && source.connection.inbox.is_exhausted(&lease.pool().region),

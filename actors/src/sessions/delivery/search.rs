@@ -60,10 +60,11 @@ impl TargetSession {
         context.notify_later(TargetInput::Stalled(None), search.locator.patience());
     }
 
-    pub(super) fn located(&mut self, found: Vec<Candidate>, context: &Context<Self>) {
+    pub(super) fn located(&mut self, mut found: Vec<Candidate>, context: &Context<Self>) {
         let Some(search) = self.search.as_mut().filter(|_| self.machine.is_routing()) else {
             return;
         };
+        found.retain(|holder| !self.services.router.is_any_draining(&holder.sources));
         let wants_state = search.table.names_state(&self.services.settings.model);
         search.candidates = Candidates::new(found, wants_state, self.id.incarnation);
         search.holder = search.candidates.next(0, search.table.keys.len() as u32);
@@ -77,7 +78,7 @@ impl TargetSession {
             (None, None) => return self.machine.abort(Cause::NotFound),
             (None, Some(holder)) => holder,
         };
-        let hint = Hint::new(Arc::clone(&holder.sources), Instant::now());
+        let hint = Hint::new(holder.sources.iter().map(|&it| it.into()).collect(), Instant::now());
         context
             .notify_later(TargetInput::Stalled(Some(self.progress())), search.locator.patience());
         self.route(Some(Arc::new(hint)), context);

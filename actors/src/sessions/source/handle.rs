@@ -33,7 +33,7 @@ pub(crate) type OfferHandle = Mailbox<SourceSession>;
 
 impl OfferHandle {
     pub(crate) fn serve(&self, request: PeerRequest) {
-        match (request.silent, request.info.trace) {
+        match (request.silent, request.info.trace.clone()) {
             (false, _) => self.send(SourceInput::RequestInfo(request)),
             (true, Some(trace)) => self.send(SourceInput::IdleReplica(trace)),
             (true, None) => {}

@@ -83,7 +83,11 @@ impl Leg {
 
 pub(crate) fn counterpart(request: &PeerRequest) -> Counterpart {
     let SessionId { incarnation, counter } = request.info.session;
-    Counterpart { incarnation, session: [incarnation, counter], context: request.info.trace }
+    Counterpart {
+        incarnation,
+        session: [incarnation, counter],
+        context: request.info.trace.clone(),
+    }
 }
 
 /// Tells the target that nothing more will be written. Unless `quiesced`, it asks again.

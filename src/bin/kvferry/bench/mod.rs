@@ -163,7 +163,8 @@ impl Report {
         verified: bool,
     ) -> Result<Self, Failure> {
         let sent = &last.transmissions[0];
-        let over_socket = sent.route == "socket" || sent.route.starts_with("tcp/");
+        let over_socket =
+            matches!(&*sent.route, "socket" | "tls") || sent.route.starts_with("tcp/");
         if args.path == Path::Tcp && !over_socket {
             let reason = format!("the bytes took {}, not a socket; set UCX_TLS=tcp", sent.route);
             return Err(Failure::Input(reason));

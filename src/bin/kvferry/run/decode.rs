@@ -17,10 +17,13 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
     let (job, assigned) = (own.job, own.assign_slots(wave));
     let source_groups = job.prefill.dp_groups();
     // One rank starts each request's trace, and the others join it.
-    let (first, outer) = (own.peers.rank() == 0, std::env::var("TRACEPARENT").unwrap_or_default());
-    let root = |request| {
-        own.engine.trace_request(Request::new(job.request_id(request)).traceparent(&outer))
+    let first = own.peers.rank() == 0;
+    let [outer, state] =
+        ["TRACEPARENT", "TRACESTATE"].map(|it| std::env::var(it).unwrap_or_default());
+    let traced = |request, parent: &str| {
+        Request::new(job.request_id(request)).traceparent(parent).tracestate(&state)
     };
+    let root = |request| own.engine.trace_request(traced(request, &outer));
     let roots: Vec<_> =
         assigned.iter().filter(|_| first).map(|(request, _)| root(*request)).collect();
     let parents = roots.iter().map(|root| root.as_ref().map(RequestSpan::traceparent));
@@ -39,7 +42,7 @@ pub(super) fn receive(own: &mut Rank<'_>, wave: Range<u32>) -> Result<Vec<Sessio
 
     let mut transfers = Vec::new();
     for ((request, placements), parent) in assigned.iter().zip(parents) {
-        let id = Request::new(job.request_id(*request)).traceparent(&parent.unwrap_or_default());
+        let id = traced(*request, &parent.unwrap_or_default());
         let id = if job.args.stage == Some(Fault::Deadline) { id.timeout(STALL) } else { id };
         let blocks = own.blocks(*request, job.args.shape.tokens, placements);
         transfers.push(own.engine.deliver(id, blocks)?);

@@ -1,5 +1,13 @@
 //! The thread that talks to the collector.
 
+mod client;
+mod exporters;
+mod grpc;
+mod probe;
+mod signal;
+#[cfg(feature = "tls")]
+mod tls;
+
 use std::fmt::Display;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,20 +16,21 @@ use std::thread;
 use std::time::Duration;
 
 use opentelemetry::metrics::{Meter, MeterProvider};
-use opentelemetry_otlp::{ExporterBuildError, MetricExporter, SpanExporter};
+use opentelemetry_otlp::{MetricExporter, SpanExporter};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::metrics::data::ResourceMetrics;
 use opentelemetry_sdk::metrics::exporter::PushMetricExporter;
 use opentelemetry_sdk::metrics::{SdkMeterProvider, Temporality};
 use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
-use tokio::runtime::Runtime;
 
 use super::backlog::Backlog;
 use super::instruments::scope;
-use super::options::number;
-use super::signal::Signal;
+use super::options::{ignored, number};
 use crate::Error;
+use exporters::{ExportRuntime, Loss};
+pub(crate) use probe::probe_collector;
+use signal::Signal;
 
 /// How long a shutdown waits for the collector.
 const SHUTDOWN_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,19 +41,13 @@ pub(super) struct Collector {
     /// The thread goes on until this is dropped.
     batches: mpsc::Sender<Vec<SpanData>>,
     /// Closes when the thread has sent all it will.
-    finished: mpsc::Receiver<Result<Option<Meter>, Error>>,
+    finished: mpsc::Receiver<Result<(bool, Option<Meter>), Error>>,
     unsent: Arc<AtomicUsize>,
     max_unsent: usize,
     losses: Arc<Losses>,
 }
 
-/// A runtime for the exporters, since the serving stack's own may not exist or may be busy.
-pub(super) struct ExportRuntime {
-    runtime: Runtime,
-    timeout: Duration,
-}
-
-/// Counts what the collector did not take, and warns of the first loss of each signal.
+/// Counts what the collector did not take, and warns of the first loss at each endpoint.
 struct Losses {
     backlog: Arc<Backlog>,
     warned: [Once; 2],
@@ -70,25 +73,28 @@ impl Collector {
                     Ok(started) => started,
                     Err(error) => return drop(report.send(Err(error))),
                 };
-            let _ = report.send(Ok(meters.as_ref().map(|meters| meters.meter_with_scope(scope()))));
+            let _ = report.send(Ok((
+                exporter.is_some(),
+                meters.as_ref().map(|it| it.meter_with_scope(scope())),
+            )));
             for batch in queue {
                 let Some(exporter) = &exporter else { continue };
                 let spans = batch.len();
-                let sent = export_runtime.send(exporter.export(batch));
+                let sent = export_runtime.send(Signal::Traces, exporter.export(batch));
                 // A shutdown that gave up waiting has already counted these as dropped.
                 if left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(spans)).is_err() {
                     break;
                 }
-                if let Err(error) = sent {
-                    counted.add(Signal::Traces, spans, &error);
+                if let Err(Loss { rejected, detail }) = sent {
+                    counted.add(Signal::Traces, rejected.unwrap_or(spans).min(spans), &detail);
                 }
             }
             drop(meters.map(|meters| meters.shutdown()));
         };
         thread::Builder::new().name("kvferry-otlp".into()).spawn(serve).map_err(Error::System)?;
-        let meter = finished.recv().map_err(|_| Error::Shutdown)??;
+        let (takes_spans, meter) = finished.recv().map_err(|_| Error::Shutdown)??;
         let max_unsent = number("OTEL_BSP_MAX_QUEUE_SIZE", 32_768);
-        Ok((Self { takes_spans: traces, batches, finished, unsent, max_unsent, losses }, meter))
+        Ok((Self { takes_spans, batches, finished, unsent, max_unsent, losses }, meter))
     }
 
     pub(super) fn send(&self, batch: Vec<SpanData>) {
@@ -110,17 +116,22 @@ impl Collector {
 
 type Started = (Arc<ExportRuntime>, Option<SpanExporter>, Option<SdkMeterProvider>);
 
+/// A signal whose settings cannot work is left out. Both often have the same fault, which is said once.
 fn start_exporters(
     [traces, metrics]: [bool; 2],
     resource: Resource,
     losses: &Arc<Losses>,
 ) -> Result<Started, Error> {
     let timeout = Duration::from_millis(number("OTEL_BSP_EXPORT_TIMEOUT", 30_000) as u64);
-    let export_runtime = Arc::new(ExportRuntime::new(timeout)?);
-    let mut spans = traces.then(|| export_runtime.span_exporter()).transpose()?;
-    let points = metrics.then(|| export_runtime.metric_exporter()).transpose()?;
+    let (export_runtime, mut faults) = (Arc::new(ExportRuntime::new(timeout)?), Vec::new());
+    let spans = traces.then(|| export_runtime.span_exporter().map_err(|it| faults.push(it)).ok());
+    let points =
+        metrics.then(|| export_runtime.metric_exporter().map_err(|it| faults.push(it)).ok());
+    faults.dedup_by_key(|fault| fault.to_string());
+    faults.into_iter().for_each(ignored);
+    let mut spans = spans.flatten();
     spans.iter_mut().for_each(|spans| spans.set_resource(&resource));
-    let meters = points.map(|points| {
+    let meters = points.flatten().map(|points| {
         let exporter =
             BlockingMetricExporter(points, Arc::clone(&export_runtime), Arc::clone(losses));
         SdkMeterProvider::builder().with_resource(resource).with_periodic_exporter(exporter).build()
@@ -128,43 +139,11 @@ fn start_exporters(
     Ok((export_runtime, spans, meters))
 }
 
-impl ExportRuntime {
-    pub(super) fn new(timeout: Duration) -> Result<Self, Error> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        Ok(Self { runtime: runtime.map_err(Error::System)?, timeout })
-    }
-
-    pub(super) fn span_exporter(&self) -> Result<SpanExporter, Error> {
-        self.build(Signal::Traces, || SpanExporter::builder().build())
-    }
-
-    pub(super) fn metric_exporter(&self) -> Result<MetricExporter, Error> {
-        self.build(Signal::Metrics, || MetricExporter::builder().build())
-    }
-
-    fn build<T>(
-        &self,
-        signal: Signal,
-        exporter: impl FnOnce() -> Result<T, ExporterBuildError>,
-    ) -> Result<T, Error> {
-        signal.check_settings()?;
-        let _inside = self.runtime.enter();
-        exporter().map_err(|error| {
-            Error::Config(format!("{error}; check the OTEL_EXPORTER_OTLP_* variables"))
-        })
-    }
-
-    pub(super) fn send(&self, export: impl Future<Output = OTelSdkResult>) -> OTelSdkResult {
-        let sent =
-            self.runtime.block_on(async { tokio::time::timeout(self.timeout, export).await });
-        sent.unwrap_or(Err(OTelSdkError::Timeout(self.timeout)))
-    }
-}
-
 impl Losses {
     fn add(&self, signal: Signal, items: usize, detail: &dyn Display) {
         self.backlog.count_dropped(items);
-        self.warned[signal as usize].call_once(|| {
+        let is_shared = Signal::Traces.endpoint() == Signal::Metrics.endpoint();
+        self.warned[if is_shared { 0 } else { signal as usize }].call_once(|| {
             tracing::warn!(reason = %signal.unreachable(), %detail, "telemetry is being dropped");
         });
     }
@@ -174,9 +153,11 @@ struct BlockingMetricExporter(MetricExporter, Arc<ExportRuntime>, Arc<Losses>);
 
 impl PushMetricExporter for BlockingMetricExporter {
     async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        self.1
-            .send(self.0.export(metrics))
-            .inspect_err(|error| self.2.add(Signal::Metrics, 1, error))
+        if let Err(Loss { rejected, detail }) = self.1.send(Signal::Metrics, self.0.export(metrics))
+        {
+            self.2.add(Signal::Metrics, rejected.unwrap_or(1), &detail);
+        }
+        Ok(())
     }
 
     fn force_flush(&self) -> OTelSdkResult {
