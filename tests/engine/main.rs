@@ -2,6 +2,8 @@
 
 #[path = "../../src/bin/kvferry/cache.rs"]
 mod cache;
+#[path = "../cli/certificates.rs"]
+mod certificates;
 mod confine;
 mod directory_server;
 mod hosts;
@@ -13,6 +15,7 @@ mod warnings;
 mod admission;
 mod attempts;
 mod blocking;
+mod cluster;
 mod congestion;
 mod dead_peers;
 mod delays;
