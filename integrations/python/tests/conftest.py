@@ -1,5 +1,6 @@
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -13,3 +14,12 @@ def directory_url(tmp_path_factory):
         assert any(b"ready to accept" in line.lower() for line in server.stdout)
         yield f"unix://{folder}/socket"
         server.kill()
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    """The settings of a certificate that both ends may use."""
+    folder = tmp_path_factory.mktemp("certificates")
+    subprocess.run([Path(__file__).parents[3] / "tests/certificates", folder], check=True)
+    names = {"certificate": "old.pem", "key": "old.key", "authority": "old-authority.pem"}
+    return {name: str(folder / it) for name, it in names.items()} | {"peer_name": "kvferry.test"}

@@ -14,6 +14,7 @@ from ._native import (
     Component,
     Directory,
     DirectoryConfig,
+    Drain,
     Engine,
     Model,
     OfferStream,
@@ -25,6 +26,7 @@ from ._native import (
     SlotRelease,
     Store,
     StoreEvents,
+    TlsConfig,
     Transfer,
 )
 from .errors import (
@@ -44,6 +46,7 @@ from .errors import (
 )
 from .results import (
     EventBatch,
+    Health,
     Holder,
     Lookup,
     Outcome,
@@ -66,9 +69,11 @@ __all__ = [
     "Directory",
     "DirectoryConfig",
     "DirectoryError",
+    "Drain",
     "Engine",
     "EventBatch",
     "ForkError",
+    "Health",
     "Holder",
     "KvferryError",
     "LimitError",
@@ -94,6 +99,7 @@ __all__ = [
     "StoreEvents",
     "StoreStats",
     "TierStats",
+    "TlsConfig",
     "Traffic",
     "Transfer",
     "TransferSet",

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import weakref
 
-from ._native import Notifier, SlotRelease, Transfer
+from ._native import Drain, Notifier, SlotRelease, Transfer
 from .results import Outcome
 
 
@@ -25,7 +25,7 @@ _WAITERS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waiters]
 _WAITERS = weakref.WeakKeyDictionary()
 
 
-async def until_done(subject: Transfer | SlotRelease) -> None:
+async def until_done(subject: Transfer | SlotRelease | Drain) -> None:
     loop = asyncio.get_running_loop()
     waiters = _WAITERS.get(loop)
     if waiters is None:

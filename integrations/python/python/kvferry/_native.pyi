@@ -2,7 +2,7 @@ from collections.abc import Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, final, type_check_only
 
-from .results import EventBatch, Holder, Lookup, Outcome, Stats
+from .results import EventBatch, Health, Holder, Lookup, Outcome, Stats
 
 VERSION: str
 
@@ -87,6 +87,20 @@ class StoreEvents:
         """Makes the next read a snapshot."""
 
 @final
+class TlsConfig:
+    """The PEM files for mutual TLS. They may be replaced while an engine runs."""
+
+    def __new__(
+        cls,
+        certificate: str | PathLike[str],
+        key: str | PathLike[str],
+        authority: str | PathLike[str],
+        *,
+        peer_name: str | None = None,
+    ) -> Self:
+        """Any certificate from `authority` is admitted, unless it lacks the `peer_name`."""
+
+@final
 class DirectoryConfig:
     """A Valkey or Redis server. The ranks of one TP and PP group give the same `group`."""
 
@@ -99,6 +113,7 @@ class DirectoryConfig:
         lease: float | None = None,
         timeout: float | None = None,
         holder_timeout: float | None = None,
+        tls: TlsConfig | None = None,
     ) -> Self: ...
 
 @final
@@ -121,6 +136,7 @@ class Request:
         priority: int = 0,
         stored: bool = False,
         traceparent: str | None = None,
+        tracestate: str | None = None,
     ) -> Self: ...
 
 @final
@@ -218,6 +234,16 @@ class SlotRelease:
     def __await__(self) -> Generator[Any]: ...
 
 @final
+class Drain:
+    """The moment at which a draining engine has stopped. It can be awaited."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises `TimeoutError` if it is still draining after `timeout`."""
+    def done(self) -> bool: ...
+    def _notify(self, notifier: Notifier, token: int) -> None: ...
+    def __await__(self) -> Generator[Any]: ...
+
+@final
 class Claim:
     """Keeps a fetch's blocks in the store until it is released or dropped."""
 
@@ -250,8 +276,13 @@ class Engine:
         stage_layers: Sequence[int] | None = None,
         rank: int = 0,
         listen: str | None = None,
+        advertise: str | None = None,
+        ports: tuple[int, int] | None = None,
+        http: str | None = None,
         secret: bytes | str | None = None,
+        secret_file: str | PathLike[str] | None = None,
         insecure: bool = False,
+        tls: TlsConfig | None = None,
         transport: str | None = None,
         lane: str | None = None,
         checksums: bool = False,
@@ -270,10 +301,19 @@ class Engine:
         time_output: str | PathLike[str] | None = None,
         capture: str | PathLike[str] | None = None,
     ) -> Self:
-        """Starts the engine's thread, and listens for peers, by default on loopback."""
+        """Starts the engine's thread, and listens for peers, by default on loopback.
+
+        ports: the first and the last of those that the engine may pick.
+        http: the `ip:port` at which to serve `/metrics`, `/livez` and `/readyz`.
+        """
     @property
     def address(self) -> str:
-        """Where it listens, as `ip:port`. Targets name this in their hints."""
+        """Where peers reach it, as `ip:port`. Targets name this in their hints."""
+    @property
+    def advertised(self) -> str:
+        """The same, but with the host's name if one is advertised."""
+    @property
+    def http_address(self) -> str | None: ...
     @property
     def incarnation(self) -> int: ...
     @property
@@ -287,6 +327,7 @@ class Engine:
     def poll_once(self) -> bool:
         """Does the engine's work that is due now, on this thread, and says if there was any."""
     def stats(self) -> Stats: ...
+    def health(self) -> Health: ...
     def allocate(
         self,
         slots: int,
@@ -317,7 +358,7 @@ class Engine:
     def stream(self, request: Request | str, blocks: Blocks) -> OfferStream:
         """Offers blocks that prefill has yet to write."""
     def hint(self, request_id: str, sources: Sequence[str]) -> None:
-        """Names the source group's ranks, in rank order, for the next delivery of that id."""
+        """Names the source group's ranks as `host:port`, in order, for that id's next delivery."""
     def drop_hint(self, request_id: str) -> None: ...
     def deliver(self, request: Request | str, blocks: Blocks) -> Transfer:
         """Fills the slots of `blocks`, from the store and from the hinted or listed sources."""
@@ -344,6 +385,10 @@ class Engine:
         """The address and incarnation of each unreachable source that has slots in quarantine."""
     def confirm_dead(self, incarnation: int) -> None:
         """Lifts a source's quarantines. Its process must have ended, or it can still write."""
+    def drain(self, timeout: float) -> Drain:
+        """Begins a shutdown in the background, and tells peers. `stats` goes on working."""
+    def draining_sources(self) -> list[str]:
+        """The hinted sources that have said that they are draining. Send new requests to others."""
     def shutdown(self, drain: float = 0.0) -> Stats | None:
         """Lets transfers run, and then the store write its memory to its disk, for `drain` seconds.
 

@@ -102,6 +102,25 @@ class Stats:
     stalls: int
     directory_entries: int
     directory_failures: int
+    oldest_quarantine: float
+    """In seconds."""
+    lost_peers: int
+    failed_dials: int
+    refused_handshakes: dict[str, int]
+    fallbacks: dict[str, int]
+    credential_reloads: int
+    credentials_are_stale: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    """What an orchestrator's probes ask of an engine."""
+
+    live: bool
+    """False if its loop has stalled for a second, or has failed."""
+    ready: bool
+    state: str
+    """`running`, `stalled`, `draining`, `drained` or `failed`."""
 
 
 @dataclass(frozen=True, kw_only=True)

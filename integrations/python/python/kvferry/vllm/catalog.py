@@ -14,7 +14,7 @@ from ..errors import DirectoryError
 from .kv_events import KvEvents
 from .mirror import Mirror
 from .orders import Change, WorkerAddress
-from .settings import DirectorySettings
+from .settings import DirectorySettings, TlsSettings
 from .store_keys import StoreKeys
 
 logger = init_logger("vllm.kvferry")
@@ -99,11 +99,13 @@ class PeerLookup:
 class PeerCatalog:
     """Lookups run on a thread, so that the scheduler never waits for the directory's server."""
 
-    def __init__(self, settings: DirectorySettings, first: WorkerAddress) -> None:
+    def __init__(
+        self, settings: DirectorySettings, tls: TlsSettings | None, first: WorkerAddress
+    ) -> None:
         assert first.store is not None
         model = first.store.model.build()
-        self._directory = Directory(settings.config(), model, first.block_tokens)
-        self._timeout, self._own_address = settings.timeout, first.address
+        self._directory = Directory(settings.config(tls), model, first.block_tokens)
+        self._timeout, self._own_address = settings.timeout, first.store.listed_address
         self._threads = ThreadPoolExecutor(1, "kvferry-lookup")
         self._failed_at: float | None = None
 

@@ -79,7 +79,12 @@ class Loader:
             )
             if remote is not None:
                 self._engine.hint(remote.transfer_id, remote.sources)
-            request = Request(order.transfer_id, timeout=timeout, traceparent=order.traceparent)
+            request = Request(
+                order.transfer_id,
+                timeout=timeout,
+                traceparent=order.traceparent,
+                tracestate=order.tracestate,
+            )
             transfer = self._engine.deliver(request, blocks)
             self._loads.add((order, transfer.release()), transfer)
         except KvferryError as error:

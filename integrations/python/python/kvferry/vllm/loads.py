@@ -39,8 +39,9 @@ class Loads:
             load.blocks += extent.tables[group.index][first:]
             if rest and group.window is not None:
                 load.partial_blocks.add(extent.tables[group.index][first])
-        traceparent = (request.trace_headers or {}).get("traceparent")
-        self._orders.append(Load(request.request_id, remote, extent, traceparent))
+        headers = request.trace_headers or {}
+        trace = headers.get("traceparent"), headers.get("tracestate")
+        self._orders.append(Load(request.request_id, remote, extent, *trace))
 
     def evict_partial_blocks(self) -> bool:
         """vLLM caches every loaded block as whole when it takes the request up again."""

@@ -30,6 +30,8 @@ class Change(NamedTuple):
 
 @dataclass
 class WorkerStore:
+    listed_address: str
+    """The directory lists an IP address, even where a name is advertised."""
     model: ModelSpec
     block_tokens: int
     has_state: bool
@@ -104,6 +106,7 @@ class Load:
     """With `None`, the load is from the store and the directory's holders."""
     extent: Extent
     traceparent: str | None
+    tracestate: str | None
 
     @property
     def transfer_id(self) -> str:

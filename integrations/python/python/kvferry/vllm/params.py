@@ -1,13 +1,14 @@
 """The `kv_transfer_params` that prefill gives and decode takes. An HTTP client can set them."""
 
 import ipaddress
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import pydantic
 
 from .orders import BlockTables, Remote, WorkerAddress
-from .settings import Settings
+from .settings import Host, Settings
 
 MAX_RANKS = 1024
 
@@ -16,7 +17,7 @@ TransferId = Annotated[str, pydantic.Field(strict=True, min_length=1, max_length
 
 
 class BadParams(ValueError):
-    """The fields cannot be used. The text says why, and repeats nothing that the client wrote."""
+    """The fields cannot be used. The text says why, and repeats only a host that was checked."""
 
 
 class _ForPrefill(pydantic.BaseModel):
@@ -26,7 +27,7 @@ class _ForPrefill(pydantic.BaseModel):
 class _ForDecode(_ForPrefill):
     remote_request_id: TransferId | None = None
     kvferry_sources: Annotated[
-        list[Annotated[str, pydantic.Field(pattern=r"^[0-9a-fA-F.:\[\]]{1,47}:[0-9]{1,5}$")]],
+        list[Annotated[str, pydantic.Field(pattern=r"^[0-9a-zA-Z_.:\[\]-]{1,254}:[0-9]{1,5}$")]],
         pydantic.Field(min_length=1, max_length=MAX_RANKS, fail_fast=True),
     ]
     kvferry_block_tokens: Annotated[int, pydantic.Field(strict=True, ge=1, le=1 << 20)]
@@ -37,9 +38,10 @@ def _problem(error: pydantic.ValidationError) -> BadParams:
     return BadParams(f"`{first['loc'][0]}`: {first['msg']}")
 
 
-def _split(address: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
+def _split(address: str) -> tuple[Host, int]:
     host, _, port = address.rpartition(":")
-    return ipaddress.ip_address(host.strip("[]")), int(port)
+    is_name = re.fullmatch(r"[\w.-]*[a-zA-Z][\w.-]*", host)
+    return host if is_name else ipaddress.ip_address(host.strip("[]")), int(port)
 
 
 def shared_transfer_id(params: Mapping[str, Any]) -> str | None:
@@ -58,7 +60,7 @@ def read_remote(params: Mapping[str, Any], settings: Settings) -> Remote:
     except pydantic.ValidationError as error:
         raise BadParams(f"{_problem(error)}; prefill must use KvferryConnector too") from None
     except ValueError:
-        raise BadParams("`kvferry_sources` must hold IP addresses with ports") from None
+        raise BadParams("`kvferry_sources` must hold hosts with ports") from None
     for host in hosts:
         if not settings.allows(host):
             raise BadParams(f"decode may not dial {host}; add it to `allowed_hosts`")

@@ -42,7 +42,7 @@ class Scheduler:
     def set_workers(self, workers: Mapping[tuple[int, int], WorkerAddress]) -> None:
         self._server = describe_server(self._transfer_config.engine_id, workers)
         if self._settings.store is not None:
-            known = (self._config, self._cache, self._settings.store, workers)
+            known = (self._config, self._cache, self._settings.store, self._settings.tls, workers)
             self.store = StoreScheduler(*known, self._pool, self._loads, self._orders)
 
     def add(self, request: Request) -> None:

@@ -1,5 +1,6 @@
 """The operator's settings, from `kv_connector_extra_config`."""
 
+import fnmatch
 import ipaddress
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,17 +8,29 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from .._native import DirectoryConfig
+from .._native import DirectoryConfig, TlsConfig
 from ..errors import ConfigError
 
 Seconds = Annotated[float, pydantic.Field(gt=0, le=86_400)]
-
-
 Size = Annotated[pydantic.ByteSize, pydantic.Field(lt=1 << 62)]
+Port = Annotated[int, pydantic.Field(ge=0, le=65_535)]
+# It needs a letter, so that a mistyped network is not taken for one.
+NamePattern = Annotated[str, pydantic.Field(pattern=r"^[\w.*-]*[a-zA-Z][\w.*-]*$")]
+Host = ipaddress.IPv4Address | ipaddress.IPv6Address | str
 
 
 class _Strict(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+
+class TlsSettings(_Strict):
+    certificate: Path
+    key: Path
+    authority: Path
+    peer_name: str | None = None
+
+    def config(self) -> TlsConfig:
+        return TlsConfig(**self.model_dump())
 
 
 class DirectorySettings(_Strict):
@@ -26,9 +39,11 @@ class DirectorySettings(_Strict):
     lease: Seconds = 10
     timeout: Seconds = 0.25
     holder_timeout: Seconds = 2
+    tls: TlsSettings | None = None
 
-    def config(self, group: str | None = None) -> DirectoryConfig:
-        return DirectoryConfig(group=group, **self.model_dump())
+    def config(self, engines_tls: TlsSettings | None, group: str | None = None) -> DirectoryConfig:
+        tls, rest = self.tls or engines_tls, self.model_dump(exclude={"tls"})
+        return DirectoryConfig(group=group, tls=tls and tls.config(), **rest)
 
 
 class StoreSettings(_Strict):
@@ -50,8 +65,13 @@ class StoreSettings(_Strict):
 
 class Settings(_Strict):
     host: pydantic.IPvAnyAddress = ipaddress.ip_address("127.0.0.1")
-    port: Annotated[int, pydantic.Field(ge=0, le=65_535)] = 0
-    allowed_hosts: tuple[pydantic.IPvAnyNetwork, ...] | None = None
+    port: Port = 0
+    advertise: NamePattern | pydantic.IPvAnyAddress | None = None
+    ports: tuple[Port, Port] | None = None
+    http_port: Port | None = None
+    secret_file: Path | None = None
+    tls: TlsSettings | None = None
+    allowed_hosts: tuple[NamePattern | pydantic.IPvAnyNetwork, ...] | None = None
     kv_lease_duration: Seconds = 30
     load_timeout: Seconds = 60
     transport: Literal["ucx", "tcp"] | None = None
@@ -75,17 +95,19 @@ class Settings(_Strict):
                 f"kvferry's settings are {', '.join(cls.model_fields)}, "
                 f"and those of `store` are {', '.join(StoreSettings.model_fields)}"
             ) from None
-        if settings.host.is_unspecified:
-            raise ConfigError("`host` is given to decode, so name an address that it can reach")
         return settings
 
-    def allows(self, host: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
-        """Whether decode may dial `host`."""
+    def allows(self, host: Host) -> bool:
+        """Whether decode may dial `host`. Only a name allows a name, since DNS may change."""
         if self.allowed_hosts is None:
-            return host.is_loopback or host == self.host
-        return any(host in network for network in self.allowed_hosts)
+            is_loopback = not isinstance(host, str) and host.is_loopback
+            return is_loopback or host in (self.host, self.advertise)
+        if isinstance(host, str):
+            patterns = [it.lower() for it in self.allowed_hosts if isinstance(it, str)]
+            return any(fnmatch.fnmatchcase(host.lower(), pattern) for pattern in patterns)
+        return any(host in it for it in self.allowed_hosts if not isinstance(it, str))
 
-    def listen(self, worker: int) -> str:
+    def address(self, first_port: int, worker: int) -> str:
         """The address for the server's worker with this index."""
         host = f"[{self.host}]" if self.host.version == 6 else str(self.host)
-        return f"{host}:{self.port and self.port + worker}"
+        return f"{host}:{first_port and first_port + worker}"

@@ -17,7 +17,7 @@ from .groups import transferred_groups
 from .loads import Loads
 from .orders import BlockTables, ClearStore, Extent, Order, Report, WorkerAddress
 from .saves import Saves
-from .settings import StoreSettings
+from .settings import StoreSettings, TlsSettings
 from .store_keys import StoreKeys
 
 
@@ -39,6 +39,7 @@ class StoreScheduler:
         config: VllmConfig,
         cache: KVCacheConfig,
         settings: StoreSettings,
+        tls: TlsSettings | None,
         workers: Mapping[tuple[int, int], WorkerAddress],
         pool: BlockPool,
         loads: Loads,
@@ -50,7 +51,7 @@ class StoreScheduler:
         paged_group = next((group.index for group in groups if group.is_paged), None)
         publishes = events is not None and events.enable_kv_cache_events
         self._local = LocalCatalog(workers, self._keys, publishes, paged_group)
-        self._peers = PeerCatalog(settings.directory, first) if settings.directory else None
+        self._peers = PeerCatalog(settings.directory, tls, first) if settings.directory else None
         self.saves = Saves(groups, pool, self._keys, self._local.events, len(workers), orders)
         self._loads, self._orders = loads, orders
         self._has_state = not all(group.is_paged for group in groups)

@@ -4,12 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from vllm.logger import init_logger
-
 from .._native import Engine
-from ..errors import ConfigError
-
-logger = init_logger("vllm.kvferry")
 
 _ENDPOINT, _PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 
@@ -22,15 +17,8 @@ def start_traced(start: Callable[[], Engine], endpoint: str | None) -> Engine:
         variables = {_PROTOCOL: "grpc", _ENDPOINT: f"http://{endpoint.rpartition('://')[2]}"}
     elif endpoint:
         variables = {_ENDPOINT: endpoint}
-    try:
-        with _environment(variables):
-            return start()
-    except ConfigError as error:
-        # If telemetry was not the cause, this raises the same error.
-        with _environment({"OTEL_SDK_DISABLED": "true"}):
-            engine = start()
-        logger.warning("kvferry exports no telemetry: %s", error)
-        return engine
+    with _environment(variables):
+        return start()
 
 
 @contextlib.contextmanager

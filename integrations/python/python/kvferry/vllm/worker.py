@@ -41,7 +41,7 @@ logger = init_logger("vllm.kvferry")
 # While only transfers are pending, vLLM runs an empty step each millisecond, which takes a core
 # from the copy. Such a step waits up to this long for a transfer, and a new request waits with it.
 _IDLE_WAIT_SECONDS = 0.005
-# Of the time that vLLM gives a worker to exit, the store leaves this much for everything else.
+# Of the time that vLLM gives a worker to exit, its drain leaves this much for everything else.
 _TEARDOWN_SECONDS = 2
 
 
@@ -65,7 +65,14 @@ class Worker:
             pp=parallel.pipeline_parallel_size,
             stage_layers=description.stage_layers,
             rank=rank,
-            listen=settings.listen(number),
+            listen=settings.address(settings.port, number),
+            advertise=None if settings.advertise is None else str(settings.advertise),
+            ports=settings.ports,
+            http=None
+            if settings.http_port is None
+            else settings.address(settings.http_port, number),
+            secret_file=settings.secret_file,
+            tls=settings.tls and settings.tls.config(),
             timeout=settings.kv_lease_duration,
             transport=settings.transport,
             lane=settings.lane,
@@ -75,11 +82,11 @@ class Worker:
             net_devices=settings.net_devices,
             checksums=settings.checksums,
             store=settings.store and _store(settings.store, description, number),
-            directory=_directory(settings.store, vllm_config),
+            directory=_directory(settings, vllm_config),
         )
         self._engine = start_traced(start, vllm_config.observability_config.otlp_traces_endpoint)
         cache = Cache(self._engine, description, config, caches)
-        self.address = WorkerAddress(self._engine.address, description.block_rows)
+        self.address = WorkerAddress(self._engine.advertised, description.block_rows)
         # With microbatches, a layer's hook runs before the layer is written for every token.
         self._layers = {} if parallel.use_ubatching else description.layers
         self._stats = TransferStats()
@@ -89,14 +96,11 @@ class Worker:
         self._invalid_blocks: set[int] = set()
         self._is_idle = False
         self._saver: Saver | None = None
-        self._shutdown_seconds = 0.0
         if settings.store is not None:
             stage = get_pp_group().rank_in_group if get_tp_group().rank_in_group == 0 else None
             self._saver = Saver(self._engine, cache, self._stats, stage, settings.load_timeout)
-            if settings.store.disk_bytes:
-                allowed = envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
-                self._shutdown_seconds = max(0, allowed - _TEARDOWN_SECONDS)
             self.address.store = WorkerStore(
+                self._engine.address,
                 description.model,
                 description.block_rows * description.row_tokens,
                 not all(group.is_paged for group in description.groups.values()),
@@ -106,6 +110,8 @@ class Worker:
         ucx = self._engine.ucx_version
         transport = f"UCX {ucx}" if ucx else "its built-in TCP"
         logger.info("kvferry listens on %s, over %s", self.address.address, transport)
+        if self._engine.http_address is not None:
+            logger.info("kvferry serves its metrics on %s", self._engine.http_address)
         if description.row_tokens > 1:
             logger.warning(
                 "kvferry does not know the order within this attention back end's pages, so "
@@ -174,7 +180,7 @@ class Worker:
         return stats
 
     def shutdown(self) -> None:
-        self._engine.shutdown(self._shutdown_seconds)
+        self._engine.shutdown(max(0, envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS - _TEARDOWN_SECONDS))
 
 
 def _store(settings: StoreSettings, description: Description, worker: int) -> Store:
@@ -193,8 +199,8 @@ def _store(settings: StoreSettings, description: Description, worker: int) -> St
     )
 
 
-def _directory(settings: StoreSettings | None, vllm_config: VllmConfig) -> DirectoryConfig | None:
+def _directory(settings: Settings, vllm_config: VllmConfig) -> DirectoryConfig | None:
     """The directory names a server by its engine id, which differs for each of its DP ranks."""
-    if settings is None or settings.directory is None:
+    if settings.store is None or settings.store.directory is None:
         return None
-    return settings.directory.config(vllm_config.kv_transfer_config.engine_id)
+    return settings.store.directory.config(settings.tls, vllm_config.kv_transfer_config.engine_id)
