@@ -7,11 +7,11 @@
 use std::cell::Cell;
 use std::io::IoSlice;
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, OnceLock};
 use std::{io, mem, slice};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::sync::Notify;
 
 use super::Gate;
@@ -23,12 +23,17 @@ use crate::memory::cuda::{PinnedBuffer, STAGED_BYTES};
 use crate::memory::{
     self, AXES, Place, Region, Stores, Strided, gather, list_runs, scatter, total_len,
 };
+use crate::syscalls::set_low_water_mark;
 use crate::tls::MaybeTls;
 
 type Socket = MaybeTls<TcpStream>;
 
 /// With more runs than this in a share, a copy of ours beats the kernel's walk over the list.
 const MAX_VECTORED_RUNS: usize = 128;
+/// TLS may have taken a part of a record from the socket already, which is less than this.
+const HELD_BY_TLS: usize = 32 << 10;
+/// Some kernels keep waiting for a whole batch even when the socket's buffer is full.
+const BATCH_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 /// The streams of one link. Dropping it closes them.
 pub struct Streams {
@@ -263,7 +268,7 @@ fn move_in_place(
         let attempt =
             share.chunk.gate.enter(|_| unsafe { attempt(socket, direction, runs.next()) });
         let Some(attempt) = attempt else { break };
-        runs.advance(wait_if_blocked(socket, direction, attempt)?);
+        runs.advance(wait_if_blocked(socket, direction, &runs, attempt)?);
     }
     Ok(runs.bytes_left())
 }
@@ -278,7 +283,7 @@ fn move_buffer(
     while !runs.is_empty() {
         // SAFETY: the one run is the borrowed buffer.
         let attempt = unsafe { attempt(socket, direction, runs.next()) };
-        runs.advance(wait_if_blocked(socket, direction, attempt)?);
+        runs.advance(wait_if_blocked(socket, direction, &runs, attempt)?);
     }
     Ok(())
 }
@@ -335,6 +340,7 @@ unsafe fn attempt_with_tls(
 fn wait_if_blocked(
     socket: &Socket,
     direction: Direction,
+    left: &Vectors,
     attempt: io::Result<usize>,
 ) -> Result<usize, TransportError> {
     let (wanted, action) = match direction {
@@ -344,8 +350,14 @@ fn wait_if_blocked(
     match attempt {
         Ok(0) => Err(TransportError::Closed),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            // Decryption keeps the cores busy, so a wake-up for each packet would be felt.
+            let is_batched = socket.is_tls() && matches!(direction, Direction::Receive);
+            if is_batched {
+                let due = left.bytes_left().min(SHARE_BYTES).saturating_sub(HELD_BY_TLS);
+                set_low_water_mark(socket.as_fd(), due);
+            }
             // The next attempt reports any error.
-            let _ = poll(&mut [PollFd::new(socket, wanted)], None);
+            let _ = poll(&mut [PollFd::new(socket, wanted)], is_batched.then_some(&BATCH_TIMEOUT));
             Ok(0)
         }
         other => other.map_err(TransportError::system(action)),

@@ -12,11 +12,16 @@ use tokio::io::Interest;
 
 use super::identity::Identity;
 use super::reasons;
+use crate::memory::prefetch;
 use crate::syscalls::{receive, send};
 use crate::tls::error::TlsError;
 
-/// The most that one system call moves. It stays in a core's cache while it is encrypted.
-const BATCH_BYTES: usize = 256 << 10;
+/// The most plain text in a record.
+const RECORD_BYTES: usize = 16 << 10;
+/// The most that one system call moves, which is a data stream's share and its records' headers.
+const BATCH_BYTES: usize = (512 << 10) + RECORD_BYTES;
+/// This much of the next record is fetched from memory while one is encrypted.
+const PREFETCH_BYTES: usize = 4096;
 
 pub(in crate::tls) struct Session {
     connection: Connection,
@@ -114,9 +119,28 @@ impl Session {
     ) -> io::Result<usize> {
         if self.accepted == 0 {
             self.flush(socket)?;
-            self.accepted = self.connection.writer().write_vectored(slices)?;
+            self.accepted = self.encrypt(slices)?;
         }
         self.flush(socket).map(|()| std::mem::take(&mut self.accepted))
+    }
+
+    /// Returns how many bytes it has taken.
+    fn encrypt(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // Short slices share a record.
+        if slices.iter().any(|slice| slice.len() < RECORD_BYTES) {
+            return self.connection.writer().write_vectored(slices);
+        }
+        let mut records = slices.iter().flat_map(|slice| slice.chunks(RECORD_BYTES)).peekable();
+        let mut taken = 0;
+        while let Some(record) = records.next() {
+            records.peek().and_then(|next| next.first_chunk::<PREFETCH_BYTES>()).map(prefetch);
+            let written = self.connection.writer().write(record)?;
+            taken += written;
+            if written < record.len() {
+                break;
+            }
+        }
+        Ok(taken)
     }
 
     /// Gives rustls more of what the peer has sent. Returns false if that has ended.
