@@ -37,7 +37,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: Handshakes are refused over the secret or the certificates.
-          action: The engine's log names the peer and the fault. Finish or undo any rotation.
+          action: The engine's log names the peer and the fault. Finish or undo any rotation, and keep TLS scanners off the port.
 
       - alert: KvferryPeersDiffer
         expr: increase(kvferry_handshakes_refused_total{kvferry_reason=~"mismatch|ucx"}[5m]) > 0
@@ -85,7 +85,10 @@ groups:
           action: If the source is dead, say so with `confirm_dead`. Otherwise resume or kill it.
 
       - alert: KvferrySlowPath
-        expr: increase(kvferry_fallbacks_total[30m]) > 0
+        # A fallback at the start comes before the first scrape, which `increase` alone would miss.
+        expr: |
+          increase(kvferry_fallbacks_total[30m]) > 0
+          or (kvferry_fallbacks_total > 0 unless kvferry_fallbacks_total offset 30m)
         labels: { severity: info }
         annotations:
           summary: A peer got a slower transport or lane than it should.

@@ -140,7 +140,7 @@ tests:
     interval: 1m
     input_series:
       - series: kvferry_fallbacks_total{kvferry_kind="read"}
-        values: 0 0 1 1
+        values: _ _ 1 1
       - series: kvferry_fallbacks_total{kvferry_kind="puts"}
         values: 0 0 0 0
     promql_expr_test:

@@ -327,8 +327,10 @@ impl Config {
         }
         let watcher = Watcher::new(sources)?;
         watcher.current.get().authentication.check(listen.ip())?;
+        // A pod's variable also reaches engines that listen on loopback, which its name cannot reach.
+        let applies = self.advertise.is_some() || !listen.ip().is_loopback();
         let advertise = self.advertise.or_else(|| variable("KVFERRY_ADVERTISE"));
-        let advertise = advertise.as_deref().map(advertised).transpose()?;
+        let advertise = advertise.as_deref().map(advertised).transpose()?.filter(|_| applies);
         let ports = environment::ports(self.ports)?;
         let shard = self.shard.map_or_else(|| Parallelism::default().shard(&model, 0), Ok)?;
         if self.copy_options.sms == Some(0) {

@@ -134,12 +134,12 @@ impl Services {
         if !self.is_on_own_thread() && thread.join().is_err() {
             tracing::error!("the engine's thread panicked");
         }
-        let left = lock(&self.deadline).map(|end| end.saturating_duration_since(Instant::now()));
-        self.handle.close_store(left.unwrap_or_default());
+        self.handle.close_store(|| lock(&self.deadline).unwrap_or_else(Instant::now));
         #[cfg(feature = "directory")]
         self.directory.iter().for_each(Membership::finish_leaving);
         self.provider.get().inspect(|provider| provider.flush());
         self.telemetry.iter().for_each(|telemetry| telemetry.stop());
+        self.handle.note_drained();
     }
 
     /// A waker or a pool's owner may hold the engine, and be dropped on one of its threads.

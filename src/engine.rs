@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Once, mpsc};
 use std::time::Duration;
 
 use kvferry_actors::engine::Handle;
@@ -13,6 +13,7 @@ use crate::config::Resolved;
 #[cfg(feature = "directory")]
 use crate::directory::Membership;
 use crate::drain::Services;
+use crate::environment::unknown_variables;
 #[cfg(feature = "http")]
 use crate::http;
 use crate::provider::Provider;
@@ -42,6 +43,10 @@ pub struct Engine {
 impl Engine {
     /// Starts the engine's thread, and listens for peers.
     pub fn start(mut config: Config) -> Result<Self, Error> {
+        static CHECK_VARIABLES: Once = Once::new();
+        CHECK_VARIABLES.call_once(|| {
+            unknown_variables().inspect(|reason| tracing::warn!(%reason, "a variable is ignored"));
+        });
         let store = config.store.take();
         #[cfg(feature = "directory")]
         let directory = config.directory.take();

@@ -22,7 +22,7 @@ use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
-use crate::environment::variable;
+use crate::environment::http_address;
 use crate::{EngineHealth, Error, telemetry};
 
 /// Clients that say nothing must not keep a probe out, so the oldest connection makes room.
@@ -54,11 +54,8 @@ struct Pages {
 impl Planned {
     /// The address that is `given`, or else that of `KVFERRY_HTTP`.
     pub(crate) fn new(given: Option<SocketAddr>) -> Option<Self> {
-        let address = given.or_else(|| {
-            let text = variable("KVFERRY_HTTP")?;
-            let reason = format!("KVFERRY_HTTP is `{text}`; write it as in 0.0.0.0:9464");
-            text.parse().inspect_err(|_| warn(&reason)).ok()
-        })?;
+        let address =
+            given.or_else(|| http_address().inspect_err(|reason| warn(reason)).ok()?)?;
         let registry = Registry::new();
         let exporter = opentelemetry_prometheus::exporter().with_registry(registry.clone());
         let exporter = exporter.without_target_info().scope_info_enabled(false).build();

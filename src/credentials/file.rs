@@ -20,12 +20,13 @@ pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
         return Err(unusable(path, "it is not a regular file of at most 1 MiB; check the path"));
     }
     let (file, mut bytes) = (File::open(path).map_err(unreadable)?.take(MAX_BYTES), Vec::new());
-    let mut decoder =
-        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let mut decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file);
     decoder.read_to_end(&mut bytes).map_err(unreadable)?;
-    String::from_utf8(bytes).map_err(|_| {
+    let text = String::from_utf8(bytes).map_err(|_| {
         unusable(path, "it is not text; give a secret in hex, and a certificate in PEM")
-    })
+    })?;
+    // A rotation joins files, each of which may have a byte-order mark, or lack its last newline.
+    Ok(text.replace('\u{feff}', "\n").replace("----------BEGIN", "-----\n-----BEGIN"))
 }
 
 pub(super) fn unusable(path: &Path, reason: impl Display) -> Error {

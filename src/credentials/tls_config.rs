@@ -49,7 +49,8 @@ impl TlsConfig {
                 Ok(Some(Self { certificate, key, authority, peer_name }))
             }
             _ => Err(Error::Config(format!(
-                "only some KVFERRY_TLS_* variables are set; set all of {}",
+                "{} is not set, though another variable for TLS is; set all of {}",
+                VARIABLES.into_iter().find(|name| path_in(name).is_none()).unwrap_or_default(),
                 VARIABLES.join(", ")
             ))),
         }

@@ -25,7 +25,7 @@ pub(super) fn examine(
     let with_ucx = seen(0).filter(|_| context.is_some());
     let unmapped = with_ucx.filter(|way| way.lane != Lane::Mapped).map(|_| {
         "peers on this host cannot map the engine's pools; let UCX_TLS include `sm`, and give \
-         the process shared memory, /proc and `pidfd_open`"
+         the process shared memory, /proc, `pidfd_open` and enough ports"
     });
     let is_mapped = |way: &&Transmission| way.lane == Lane::Mapped;
     let unread = with_ucx.filter(is_mapped).filter(|_| !peers_can_read(seen(1), context)).map(|_| {

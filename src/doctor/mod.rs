@@ -19,6 +19,7 @@ use kvferry_actors::Authentication;
 use kvferry_actors::credentials::Credentials;
 
 use crate::credentials::Sources;
+use crate::environment::{http_address, unknown_variables};
 use crate::telemetry::probe_collector;
 
 /// Checks UCX, the lanes, this process's limits, CUDA and the collector, as `kvferry doctor` does.
@@ -44,8 +45,13 @@ pub fn diagnose() -> Vec<Finding> {
     findings.extend(limits::examine(context.as_deref()));
     findings.push(cuda);
     findings.extend(gpu.map(|_| gpu::placements()));
-    findings.extend([credentials(), collector(), self_test]);
+    findings.extend([variables(), credentials(), collector(), self_test]);
     findings
+}
+
+fn variables() -> Finding {
+    let finding = Finding::new("variables", "checked").warning(unknown_variables());
+    http_address().err().into_iter().fold(finding, Finding::failed)
 }
 
 fn credentials() -> Finding {
@@ -62,7 +68,9 @@ fn credentials() -> Finding {
         (Authentication::Anyone, None) => "none, so anyone is admitted",
         (Authentication::Loopback, None) => "none, so only loopback",
     });
-    tls.and_then(|identity| identity.own_fault()).into_iter().fold(finding, Finding::failed)
+    tls.and_then(|identity| Some(identity.own_fault()?.reason))
+        .into_iter()
+        .fold(finding, Finding::failed)
 }
 
 fn collector() -> Finding {

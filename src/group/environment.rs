@@ -92,7 +92,10 @@ impl Membership {
             None if one_host && !job.is_empty() => {
                 Ok(vec![GroupAddress::Local(job.chars().rev().take(80).collect())])
             }
-            None => across_hosts(variables, launcher),
+            // Ranks that cannot name their job would join another's on the next port.
+            None => {
+                across_hosts(variables, launcher, if job.is_empty() { 1 } else { CANDIDATE_PORTS })
+            }
         };
         Ok(Some(Self { rank, size, job, candidates }))
     }
@@ -117,6 +120,7 @@ pub(super) fn timeout() -> Result<Option<Duration>, GroupError> {
 fn across_hosts(
     variables: Variables<'_>,
     launcher: &Launcher,
+    count: u64,
 ) -> Result<Vec<GroupAddress>, GroupError> {
     let slurm_hosts = variables("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
     let (host, port) = match (variables("MASTER_ADDR"), slurm_hosts) {
@@ -138,7 +142,7 @@ fn across_hosts(
     };
     let bare_ipv6 = host.contains(':') && !host.starts_with('[');
     let host = if bare_ipv6 { format!("[{host}]") } else { host };
-    let ports = port..(port + CANDIDATE_PORTS).min(1 << 16);
+    let ports = port..(port + count).min(1 << 16);
     Ok(ports.map(|port| GroupAddress::Network(format!("{host}:{port}"))).collect())
 }
 
@@ -170,10 +174,14 @@ mod tests {
                          SLURM_JOB_ID=100 SLURM_STEP_ID=2 SLURM_STEP_NODELIST=gpu[03-04]";
     const TORCHRUN: &str = "RANK=3 WORLD_SIZE=8 MASTER_ADDR=gpu03 MASTER_PORT=29500";
 
-    fn read(settings: &str) -> Result<(u32, u32, GroupAddress), GroupError> {
+    fn membership(settings: &str) -> Result<Membership, GroupError> {
         let pairs = || settings.split_whitespace().filter_map(|pair| pair.split_once('='));
         let lookup = |name: &str| pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.into());
-        let Membership { rank, size, candidates, .. } = Membership::read(&lookup)?.unwrap();
+        Membership::read(&lookup).map(Option::unwrap)
+    }
+
+    fn read(settings: &str) -> Result<(u32, u32, GroupAddress), GroupError> {
+        let Membership { rank, size, candidates, .. } = membership(settings)?;
         Ok((rank, size, candidates?.remove(0)))
     }
 
@@ -195,6 +203,13 @@ mod tests {
             |more| read(&format!("{SLURM} SLURM_STEP_TASKS_PER_NODE=16 {more}")).unwrap().2;
         assert!(matches!(group_address(""), GroupAddress::Local(_)));
         assert_ne!(group_address(""), group_address("SLURM_STEP_ID=3"));
+    }
+
+    #[test]
+    fn only_ranks_that_can_name_their_job_try_further_ports() {
+        let ports = |settings| membership(settings).unwrap().candidates.unwrap().len();
+        let nameless = "PMI_RANK=0 PMI_SIZE=2 MASTER_ADDR=a MASTER_PORT=1";
+        assert_eq!([TORCHRUN, SLURM, nameless].map(ports), [4, 4, 1]);
     }
 
     #[test]

@@ -227,7 +227,12 @@ pub(super) fn join(
                 }
                 // Another job may have other credentials, so rank 0 is given some time to appear.
                 Err(error @ GroupError::Refused(_)) if is_shared && !is_admitted => {
-                    refusal.get_or_insert((error, Instant::now() + HANDSHAKE_TIMEOUT));
+                    // While the first port is free, a refusal at a later one is another job's.
+                    let until =
+                        if index == 0 { Instant::now() + HANDSHAKE_TIMEOUT } else { deadline };
+                    if refusal.as_ref().is_none_or(|(_, earlier)| until < *earlier) {
+                        refusal = Some((error, until));
+                    }
                 }
                 Err(_) if is_shared && !is_admitted => {}
                 verdict => return verdict.map(|()| channel),

@@ -116,6 +116,14 @@ fn ucx_without_shared_memory_is_a_warning() {
 }
 
 #[test]
+fn variables_that_would_be_ignored_are_named() {
+    let checks = Machine::healthy().with("KVFERRY_SECRETFILE=a").doctor(0);
+    checks.message("variables", "warning", ["KVFERRY_SECRETFILE", "spelling"]);
+    let checks = Machine::healthy().with("KVFERRY_HTTP=:9470").doctor(1);
+    checks.message("variables", "failed", ["KVFERRY_HTTP", "0.0.0.0:9470"]);
+}
+
+#[test]
 fn the_self_test_writes_no_timings_and_no_capture() {
     let folder = tempfile::tempdir().unwrap();
     let set = |name| format!("{name}={}", folder.path().display());

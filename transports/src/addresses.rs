@@ -18,7 +18,7 @@ pub fn listen(address: SocketAddr, ports: Option<&RangeInclusive<u16>>) -> io::R
     let mut attempts = ports.clone().map(|port| TcpListener::bind((address.ip(), port)));
     attempts.find(|attempt| !attempt.as_ref().is_err_and(is_taken)).unwrap_or_else(|| {
         let (first, last) = (ports.start(), ports.end());
-        let reason = format!("every port from {first} to {last} is taken");
+        let reason = format!("every port from {first} to {last} is taken, which is all that the range of ports allows");
         Err(io::Error::new(io::ErrorKind::AddrInUse, reason))
     })
 }

@@ -151,4 +151,9 @@ impl Handle {
         self.shared.send(Command::Shutdown(deadline));
         deadline
     }
+
+    /// Has its health say that everything has stopped, the store too.
+    pub fn note_drained(&self) {
+        self.shared.condition.is_drained.store(true, Relaxed);
+    }
 }

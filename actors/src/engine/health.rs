@@ -20,18 +20,19 @@ pub struct EngineHealth {
 pub(super) struct Condition {
     pub(super) is_stalled: AtomicBool,
     pub(super) is_asked_to_stop: AtomicBool,
-    pub(super) has_stopped: AtomicBool,
+    pub(super) is_drained: AtomicBool,
+    pub(super) has_failed: AtomicBool,
 }
 
 impl Condition {
     pub(super) fn health(&self) -> EngineHealth {
-        let flags = [&self.has_stopped, &self.is_stalled, &self.is_asked_to_stop];
+        let flags = [&self.has_failed, &self.is_drained, &self.is_stalled, &self.is_asked_to_stop];
         let (live, state) = match flags.map(|flag| flag.load(Relaxed)) {
-            [true, _, true] => (true, "drained"),
-            [true, _, false] => (false, "failed"),
-            [false, true, _] => (false, "stalled"),
-            [false, false, true] => (true, "draining"),
-            [false, false, false] => (true, "running"),
+            [true, ..] => (false, "failed"),
+            [_, true, ..] => (true, "drained"),
+            [.., true, _] => (false, "stalled"),
+            [.., true] => (true, "draining"),
+            _ => (true, "running"),
         };
         EngineHealth { live, ready: state == "running", state }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kvferry_transports::memory::Region;
 
@@ -17,7 +17,7 @@ use crate::store::{
     Claim, Hold, Leased, Lookup, Operation, Pending, Running, Store, StoreConfig, StoreEvents,
     WithCheckpoint,
 };
-use crate::{Component, Error, Lane, Role, Tier, limits};
+use crate::{Component, Error, Lane, Role, Tier};
 
 /// A store, and its rank's place among those that together hold a request.
 #[allow(missing_docs)]
@@ -56,12 +56,12 @@ impl Handle {
         Ok(())
     }
 
-    /// Writes the store's memory to its disk for up to `time`, stops its threads, and frees its
+    /// Writes the store's memory to its disk until `deadline`, stops its threads, and frees its
     /// memory and its folder.
-    pub fn close_store(&self, time: Duration) {
+    pub fn close_store(&self, deadline: impl Fn() -> Instant) {
         let Some(store) = self.shared.store.get() else { return };
         if Blocking::is_allowed() {
-            store.write_down(time.min(limits::TIMEOUT));
+            store.write_down(deadline);
         }
         store.close();
     }

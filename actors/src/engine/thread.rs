@@ -65,15 +65,20 @@ pub(super) fn run(
         *event_loop = Some(start(shared, listener, &Rc::new(network), ucx.is_ok()));
         Ok((ucx, watchdog))
     });
-    match started {
+    let has_panicked = match started {
         Ok((ucx, _watchdog)) => {
             let _ = report.send(Ok((Arc::clone(&driver), ucx)));
             // The sessions must end even if the thread panics outside a pass (S8).
-            drop(catch_unwind(AssertUnwindSafe(|| runtime.block_on(driver.run()))));
+            catch_unwind(AssertUnwindSafe(|| runtime.block_on(driver.run()))).is_err()
         }
-        Err(error) => drop(report.send(Err(error))),
-    }
-    driver.shared.condition.has_stopped.store(true, Relaxed);
+        Err(error) => {
+            let _ = report.send(Err(error));
+            false
+        }
+    };
+    let condition = &driver.shared.condition;
+    condition.has_failed.store(has_panicked || !condition.is_asked_to_stop.load(Relaxed), Relaxed);
+    condition.is_stalled.store(false, Relaxed);
     driver.close();
 }
 

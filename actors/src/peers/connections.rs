@@ -141,8 +141,8 @@ impl Connections {
     }
 
     /// A connection that ends while this engine stops is no fault of the peer's.
-    pub(super) fn count_parting(&self, said_goodbye: bool) {
-        self.ledger.stats().lost_peers += u64::from(!said_goodbye && !self.is_draining.get());
+    pub(super) fn count_parting(&self, was_announced: bool) {
+        self.ledger.stats().lost_peers += u64::from(!was_announced && !self.is_draining.get());
     }
 
     fn announce_change(&self) {

@@ -20,13 +20,13 @@ pub(crate) use crate::wire::handshake::Hello;
 use crate::{Authentication, Cause, Mismatch, Prover, Transport, Trial};
 
 /// The preamble is this, then the oldest and the newest version. No release may change that form.
-const MAGIC: [u8; 8] = *b"kvferry\n";
+pub(super) const MAGIC: [u8; 8] = *b"kvferry\n";
 /// The versions with which an engine that needs TLS answers a peer that has none.
 const ONLY_TLS: RangeInclusive<u16> = u16::MAX..=u16::MAX;
 /// How a TLS handshake begins.
 const TLS_RECORD: [u8; 2] = [0x16, 3];
 const MAX_STEP_BYTES: u32 = 1 << 20;
-/// How long anyone may hold a place among the handshakes before being admitted.
+/// How long anyone may take to say something, and again to be admitted.
 pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
 const LACKS_TLS: &str = "the peer uses TLS and this end does not; give it certificates too, with \

@@ -327,7 +327,7 @@ impl Drop for Peer {
         let reason = if left { "it shut down".into() } else { self.reason.to_string() };
         let cause = Cause::PeerLost(format!("{}: {reason}", connection.peer.address));
         self.local.connections.remove(connection);
-        self.local.connections.count_parting(left);
+        self.local.connections.count_parting(left || connection.is_draining.get());
         for route in connection.deliveries.borrow().values() {
             route.tell(FromSource::Lost(cause.clone()));
         }

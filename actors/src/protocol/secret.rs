@@ -84,7 +84,9 @@ impl Authentication {
                     .ok_or(Trial::FAILED)
             }
             (Self::Loopback | Self::Anyone, 0, 0) => Ok(None),
-            _ => Err("only one side has a shared secret; give both the same KVFERRY_SECRET"),
+            _ => Err(
+                "only one side has a shared secret; give both the same KVFERRY_SECRET or secret file",
+            ),
         }
     }
 }
@@ -101,7 +103,8 @@ impl fmt::Debug for Authentication {
 
 impl Trial {
     /// The error message for a wrong response.
-    pub const FAILED: &str = "the shared secrets differ; give both sides the same KVFERRY_SECRET";
+    pub const FAILED: &str =
+        "the shared secrets differ; give both sides the same KVFERRY_SECRET or secret file";
 
     /// The response of `prover` under the first secret.
     pub fn response(&self, prover: Prover) -> Response {

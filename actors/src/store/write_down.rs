@@ -7,27 +7,35 @@ use std::time::{Duration, Instant};
 use super::Store;
 use super::disk::Disk;
 use super::index::RecordChange;
-use super::state::State;
 
 /// Even a shutdown with no time left takes up to this long to save the order of use.
 const RECORDS_TIMEOUT: Duration = Duration::from_secs(1);
+/// The deadline is looked at this often, since whoever moves it must not wait for the store's lock.
+const DEADLINE_INTERVAL: Duration = Duration::from_millis(50);
 
 impl Store {
-    /// Copies the blocks that are only in memory to the disk, for at most `time`, and saves the order
-    /// of use. Call it when no session is left, and then close the store.
-    pub(crate) fn write_down(&self, time: Duration) {
-        let (mut state, now) = (self.lock(), Instant::now());
+    /// Copies the blocks that are only in memory to the disk until `deadline`, which may move
+    /// forward meanwhile, and saves the order of use. Call it when no session is left, and then close
+    /// the store.
+    pub(crate) fn write_down(&self, deadline: impl Fn() -> Instant) {
+        let (mut state, started) = (self.lock(), Instant::now());
         if state.media.as_ref().is_none_or(|media| media.disk.is_none()) {
             return;
         }
         state.index.begin_write_down();
-        state.upkeep.closing_until = Some(now + time);
         self.work.notify_all();
-        let has_more = |state: &mut State| {
-            let may_write = state.index.may_write_behind() && now.elapsed() < time;
-            may_write || state.index.has_record_changes() || state.upkeep.chores_out > 0
-        };
-        drop(self.left.wait_timeout_while(state, time + RECORDS_TIMEOUT, has_more));
+        loop {
+            let (until, now) = (deadline().max(started), Instant::now());
+            state.upkeep.closing_until = Some(until);
+            let may_write = state.index.may_write_behind() && now < until;
+            let has_more =
+                may_write || state.index.has_record_changes() || state.upkeep.chores_out > 0;
+            if !has_more || now >= until + RECORDS_TIMEOUT {
+                return;
+            }
+            let waited = self.left.wait_timeout(state, DEADLINE_INTERVAL);
+            state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        }
     }
 
     /// Makes `changes`, every erasure that is due, and up to `most` other changes that are.

@@ -111,7 +111,10 @@ impl HttpClient for Client {
             Ok(response) if response.status().is_success() => {
                 self.rejected(response.body()).unwrap_or_default()
             }
-            Ok(_) => Default::default(),
+            Ok(response) => {
+                let failure = response.extensions().get::<grpc::Failure>();
+                (0, failure.map(|it| it.0.clone()).unwrap_or_default())
+            }
             Err(error) => {
                 let causes = std::iter::successors(error.source(), |&cause| cause.source());
                 (0, causes.last().map_or(error.to_string(), ToString::to_string))

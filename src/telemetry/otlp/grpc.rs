@@ -9,6 +9,10 @@ const PREFIX_BYTES: usize = 5;
 /// The codes after which OTLP has a client try again.
 const RETRYABLE: [&str; 6] = ["1", "4", "10", "11", "14", "15"];
 
+/// A call's own status and message, which no HTTP status can hold.
+#[derive(Clone)]
+pub(super) struct Failure(pub(super) String);
+
 pub(super) fn request(request: Request<Bytes>) -> Request<Bytes> {
     let (mut head, message) = request.into_parts();
     let encoding = head.headers.remove(CONTENT_ENCODING);
@@ -23,13 +27,16 @@ pub(super) fn request(request: Request<Bytes>) -> Request<Bytes> {
 pub(super) fn response(response: Response<Bytes>, trailers: Option<HeaderMap>) -> Response<Bytes> {
     let (mut head, body) = response.into_parts();
     // A call that fails at once has its status among the headers.
-    let status = trailers.as_ref().unwrap_or(&head.headers).get("grpc-status");
-    head.status = match status.and_then(|code| code.to_str().ok()) {
+    let field = |name| trailers.as_ref().unwrap_or(&head.headers).get(name)?.to_str().ok();
+    let (code, message) = (field("grpc-status"), field("grpc-message").unwrap_or_default());
+    let failure = code.map(|code| Failure(format!("gRPC status {code} {message:.200}")));
+    head.status = match code {
         _ if !head.status.is_success() => head.status,
         Some("0") => StatusCode::OK,
         Some(code) if RETRYABLE.contains(&code) => StatusCode::SERVICE_UNAVAILABLE,
         Some("7" | "16") => StatusCode::FORBIDDEN,
         _ => StatusCode::BAD_REQUEST,
     };
+    failure.map(|failure| head.extensions.insert(failure));
     Response::from_parts(head, body.slice(PREFIX_BYTES.min(body.len())..))
 }

@@ -19,11 +19,15 @@ pub(super) enum Protocol {
     Json,
 }
 
+const TLS_REMEDY: &str = ". Name a private authority in OTEL_EXPORTER_OTLP_CERTIFICATE, and begin \
+                          the endpoint with http:// if the collector has no TLS";
+
 /// A collector that is down, too slow, or speaks another protocol.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error(
     "the collector at {0} does not take telemetry; check the collector and \
-     OTEL_EXPORTER_OTLP_PROTOCOL, or correct or unset OTEL_EXPORTER_OTLP_ENDPOINT"
+     OTEL_EXPORTER_OTLP_PROTOCOL, or correct or unset OTEL_EXPORTER_OTLP_ENDPOINT{tls}",
+    tls = if .0.starts_with("https:") { TLS_REMEDY } else { "" }
 )]
 pub(crate) struct Unreachable(String);
 

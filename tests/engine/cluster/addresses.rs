@@ -3,7 +3,8 @@
 use kvferry::{Cause, Transport};
 
 use super::setting::{
-    self, Files, Variables, fetch_from, listening_ports, refusal, spawn, start, transfer,
+    self, Files, Variables, fetch_from, listening_ports, on_loopback, refusal, spawn, start,
+    transfer,
 };
 use crate::hosts::{ADDRESSES, Hosts, SECRET};
 use crate::rank::Rank;
@@ -141,4 +142,11 @@ fn an_end_that_is_left_on_loopback_works_or_is_told_so() {
     let _source = left_on_loopback(0, None);
     let reason = fetch_from(&mut target, "r", "10.77.0.1:7000", 4).reason();
     assert!(reason.contains("does it listen beyond loopback"), "{reason}");
+}
+
+#[test]
+fn an_engine_on_loopback_does_not_advertise_its_pods_name() {
+    let mut rank = on_loopback(&vec![("KVFERRY_ADVERTISE", "192.0.2.1".into())]);
+    assert_eq!(rank.run(|local| local.engine().advertised()), rank.address.to_string());
+    assert!(rank.address.ip().is_loopback());
 }

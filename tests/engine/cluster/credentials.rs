@@ -71,3 +71,59 @@ fn a_changed_file_counts_for_new_connections_and_a_spoilt_one_changes_nothing() 
     assert_eq!(refusals(&mut late), ["secret"]);
     assert_eq!(warnings_of(&mut source, "stay in use").len(), 1);
 }
+
+#[test]
+fn a_certificate_that_no_peer_would_accept_does_not_replace_a_good_one() {
+    let files = Files::new();
+    let install = |name: &str| {
+        ["pem", "key"].map(|kind| files.copy(&format!("{name}.{kind}"), &format!("own.{kind}")))
+    };
+    install("old");
+    let mut source = on_loopback(&files.tls("own", "both-authorities"));
+    for bad in ["expired", "server-only"] {
+        install(bad);
+        source.run(|local| local.until(|now| now.credentials_are_stale));
+        transfer(&mut source, &mut on_loopback(&files.tls("old", "old-authority")), 1);
+        install("new");
+        source.run(|local| local.until(|now| !now.credentials_are_stale));
+        transfer(&mut source, &mut on_loopback(&files.tls("new", "new-authority")), 1);
+        install("old");
+        let reloads = if bad == "expired" { 2 } else { 4 };
+        source.with(reloads, |local, reloads| local.until(|now| now.credential_reloads == reloads));
+    }
+}
+
+#[test]
+fn files_that_were_joined_carelessly_keep_every_entry() {
+    let files = Files::new();
+    let [old, new] = ["old", "new"]
+        .map(|it| std::fs::read_to_string(files.path(&format!("{it}-authority.pem"))).unwrap());
+    let secrets = ("KVFERRY_SECRET_FILE", files.write("secret", format!("{OLD}\n\u{feff}{NEW}")));
+    for joint in ["", "\u{feff}", "\n\u{feff}"] {
+        files.write("joined.pem", [old.trim_end(), joint, &new].concat());
+        let source = [files.tls("old", "joined"), vec![secrets.clone()]].concat();
+        let target = [files.tls("new", "joined"), given(NEW)].concat();
+        transfer(&mut on_loopback(&source), &mut on_loopback(&target), 1);
+    }
+}
+
+#[test]
+fn an_authority_file_that_disowns_the_engine_is_not_taken() {
+    let files = Files::new();
+    files.copy("old-authority.pem", "trusted.pem");
+    let mut source = on_loopback(&files.tls("old", "trusted"));
+    files.copy("new-authority.pem", "trusted.pem");
+    source.run(|local| local.until(|now| now.credentials_are_stale));
+    transfer(&mut source, &mut on_loopback(&files.tls("old", "old-authority")), 1);
+}
+
+#[test]
+fn a_mistyped_variable_is_named() {
+    let mut rank = on_loopback(&vec![
+        ("KVFERRY_TLS_PEERNAME", "a".into()),
+        ("KVFERRY_SERVICE_HOST", "192.0.2.1".into()),
+        ("KVFERRY_PORT", "tcp://192.0.2.1:7000".into()),
+    ]);
+    let said = warnings_of(&mut rank, "");
+    assert!(matches!(&said[..], [it] if it.contains("no KVFERRY_TLS_PEERNAME;")), "{said:?}");
+}

@@ -76,6 +76,18 @@ fn a_later_call_or_a_drop_brings_the_end_forward() {
 }
 
 #[test]
+fn a_peer_that_is_killed_while_it_drains_is_not_counted_as_lost() {
+    let [mut source, mut target] = [(); 2].map(|()| on_loopback(&Vec::new()));
+    transfer(&mut source, &mut target, 1);
+    source.offer("unclaimed", 2..3);
+    source.run(|local| drop(local.engine().drain(PATIENCE)));
+    target.run(|local| until(|| !local.engine().draining_sources().is_empty()));
+    source.kill();
+    target.run(|local| local.until(|now| now.peers == 0));
+    assert_eq!(target.run(|local| local.engine().stats().lost_peers), 0);
+}
+
+#[test]
 fn a_bare_probe_is_neither_logged_nor_counted() {
     let [mut source, mut target] = [(); 2].map(|()| on_loopback(&Vec::new()));
     for linger in [None, Some(Duration::ZERO)] {

@@ -1,6 +1,7 @@
 //! Mutual TLS: what it hides, whom it refuses, and what it leaves of UCX.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
 use std::{fs, thread};
 
@@ -126,6 +127,16 @@ fn each_end_is_told_why_it_is_refused_and_none_goes_without_tls() {
     assert!(reason.contains("both serverAuth and clientAuth"), "{reason}");
     let foreseen = |rank: &mut Rank| rank.run(|_| warnings::containing("likely to refuse").len());
     assert_eq!([foreseen(&mut source), foreseen(&mut target)], [0, 1]);
+}
+
+#[test]
+fn another_protocol_on_the_port_is_not_counted_as_a_fault_in_the_credentials() {
+    let files = Files::new();
+    let mut source = on_loopback(&files.tls("old", "old-authority"));
+    let mut probe = TcpStream::connect(source.address).unwrap();
+    probe.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
+    source.run(|_| until(|| !warnings::containing("not admitted").is_empty()));
+    assert_eq!(refusals(&mut source), ["protocol"]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use tokio::io::Interest;
 
 use super::Pem;
-use super::error::{PemError, TlsError};
+use super::error::{OwnFault, PemError, TlsError};
 
 /// An end's certificate and key, and whom it trusts.
 pub enum Identity {}
@@ -20,7 +20,7 @@ impl Identity {
     }
 
     /// Why a peer with the same settings would refuse this end.
-    pub fn own_fault(&self) -> Option<String> {
+    pub fn own_fault(&self) -> Option<OwnFault> {
         match *self {}
     }
 }

@@ -10,7 +10,9 @@ pub enum PemError {
     #[error("it holds no usable private key ({0}); give one in PEM, with no passphrase")]
     Key(String),
     /// The key is another certificate's.
-    #[error("it is not the key of the certificate; give a pair that was issued together")]
+    #[error(
+        "it is not the key of the certificate; give a pair that was issued together, with this end's certificate first in its file"
+    )]
     WrongKey,
     /// The authorities' file is unusable.
     #[error("it holds no usable certificate ({0}); give the authority's, in PEM")]
@@ -21,6 +23,15 @@ pub enum PemError {
     /// The feature is off.
     #[error("kvferry was built without TLS; turn its Cargo feature `tls` on")]
     NotBuilt,
+}
+
+/// Why a peer with this end's settings would refuse this end's certificate.
+#[derive(Debug)]
+pub struct OwnFault {
+    /// The fault and its remedy.
+    pub reason: String,
+    /// Every peer would, whichever authorities it trusts.
+    pub is_certain: bool,
 }
 
 /// Why a handshake has failed.

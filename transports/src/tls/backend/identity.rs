@@ -12,10 +12,10 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use super::reasons;
+use super::reasons::{self, OUT_OF_DATE, WRONG_USE};
 use super::verifier::Verifier;
 use crate::tls::Pem;
-use crate::tls::error::PemError;
+use crate::tls::error::{OwnFault, PemError};
 
 /// An end's certificate and key, and whom it trusts.
 pub struct Identity {
@@ -60,9 +60,12 @@ impl Identity {
     }
 
     /// Why a peer with the same settings would refuse this end.
-    pub fn own_fault(&self) -> Option<String> {
+    pub fn own_fault(&self) -> Option<OwnFault> {
         let error = self.verifier.verify_in_both_roles(&self.own.cert).err()?;
-        Some(reasons::of_certificate("this end's", &error).unwrap_or_else(|| error.to_string()))
+        let reason =
+            reasons::of_certificate("this end's", &error).unwrap_or_else(|| error.to_string());
+        let is_certain = [OUT_OF_DATE, WRONG_USE].iter().any(|fault| reason.ends_with(fault));
+        Some(OwnFault { reason, is_certain })
     }
 }
 

@@ -4,10 +4,12 @@ use rustls::{AlertDescription as Alert, CertificateError as Fault, Error, Invali
 
 use crate::tls::error::TlsError;
 
-const OUT_OF_DATE: &str = "has expired, or is not valid yet; renew it, and check both clocks";
+pub(super) const OUT_OF_DATE: &str =
+    "has expired, or is not valid yet; renew it, and check both clocks";
 const UNTRUSTED: &str = "is not from a trusted authority; have one that is in both ends' \
                          authority files issue it";
-const WRONG_USE: &str = "may not be used for this; issue it for both serverAuth and clientAuth";
+pub(super) const WRONG_USE: &str =
+    "may not be used for this; issue it for both serverAuth and clientAuth";
 
 pub(super) fn of_handshake(error: &Error) -> TlsError {
     let ours = |fault| format!("the peer says that this end's certificate {fault}");
