@@ -24,14 +24,19 @@ fn main() {
         .measurement_time(3 * second)
         .configure_from_args();
     let model = Model::load("llama-3.1-70b", None).unwrap();
-    let (offer, request) = (table(1), table(2));
-    for (name, splits) in [
-        ("tp8-to-tp8", [(8, 1), (8, 1)]),
-        ("tp4-to-tp8", [(4, 1), (8, 1)]),
-        ("tp1-to-tp8", [(1, 1), (8, 1)]),
-        ("64-to-64", [(8, 8), (4, 16)]),
+    let split = |tp, pp, cp| (Parallelism::new(tp, pp).context(cp, 1), cp);
+    for (name, [(from, source_cp), (to, target_cp)]) in [
+        ("tp8-to-tp8", [split(8, 1, 1), split(8, 1, 1)]),
+        ("tp4-to-tp8", [split(4, 1, 1), split(8, 1, 1)]),
+        ("tp1-to-tp8", [split(1, 1, 1), split(8, 1, 1)]),
+        ("64-to-64", [split(8, 8, 1), split(4, 16, 1)]),
+        // These three have as many ranks as `tp4-to-tp8`.
+        ("tp4-to-tp4cp2", [split(4, 1, 1), split(4, 1, 2)]),
+        ("tp2cp2-to-tp2cp4", [split(2, 1, 2), split(2, 1, 4)]),
+        ("cp4-to-cp8", [split(1, 1, 4), split(1, 1, 8)]),
     ] {
-        let splits = splits.map(|(tp, pp)| Parallelism::new(tp, pp));
+        let (offer, request) = (table(1, [source_cp; 2]), table(2, [source_cp, target_cp]));
+        let splits = [from, to];
         let group = |split| Group::new(&model, split, (BLOCK, Layout::Nhd), TOKENS).unwrap();
         let groups = splits.each_ref().map(group);
         let rehearsal = PlanBench {
@@ -55,15 +60,15 @@ fn main() {
     criterion.final_summary();
 }
 
-/// The same random keys every time, in slots that `seed` shuffles.
-fn table(seed: u64) -> BlockTable {
-    let mut slots: Vec<u32> = (0..TOKENS / BLOCK).collect();
+/// The same random keys every time, in slots that `seed` shuffles. `cp` is the source's and the owner's.
+fn table(seed: u64, cp: [u32; 2]) -> BlockTable {
+    let mut slots: Vec<u32> = (0..TOKENS / BLOCK / cp[1]).collect();
     let mut rng = fastrand::Rng::with_seed(0);
-    let keys = slots.iter().map(|_| [(); 32].map(|()| rng.u8(..))).collect();
+    let keys = (0..TOKENS / BLOCK / cp[0]).map(|_| [(); 32].map(|()| rng.u8(..))).collect();
     fastrand::Rng::with_seed(seed).shuffle(&mut slots);
     BlockTable {
         keys,
-        key_tokens: BLOCK,
+        key_tokens: BLOCK * cp[0],
         tokens: 0..TOKENS,
         slots: [Some(slots.into())].into(),
         windows_from: 0,

@@ -10,7 +10,7 @@ use kvferry_actors::limits;
 use kvferry_actors::pool::Lease;
 use kvferry_transports::memory::cuda::Event;
 
-use crate::{CudaEvent, Error, Pool, Request, Retention};
+use crate::{CudaEvent, Error, Pool, Request};
 
 pub(crate) type Pinned = (Arc<BlockTable>, Arc<Lease>);
 
@@ -64,8 +64,8 @@ impl Blocks {
         Self { tokens: Some(tokens), ..self }
     }
 
-    /// For a delivery, the source's block size, where it differs from this pool's. The keys are
-    /// then those of the source's blocks that the tokens touch, and no longer one a slot.
+    /// For a delivery, the source's [`Pool::key_tokens`], where they differ from this pool's. The
+    /// keys are then those of the source's blocks that the tokens touch, and no longer one a slot.
     pub fn key_tokens(self, tokens: u32) -> Self {
         Self { key_tokens: Some(tokens), ..self }
     }
@@ -132,7 +132,7 @@ impl Blocks {
         let core = self.pool.core();
         let key_tokens = self.key_tokens.unwrap_or(core.block_tokens());
         let tokens = self.tokens.unwrap_or(0..key_tokens.saturating_mul(self.keys.len() as u32));
-        let paged = core.model().components().iter().map(|c| c.retention() == Retention::Paged);
+        let paged = core.model().components().iter().map(|c| c.retention().is_paged());
         let mut slots: SlotTable = paged.map(|paged| paged.then(|| self.slots.clone())).collect();
         for (name, own) in self.components {
             slots[core.component(&name)?] = own;

@@ -5,5 +5,6 @@
 #[cfg_attr(feature = "directory", doc = include_str!("../docs/directory.md"))]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/gpu.md")]
+#[doc = include_str!("../docs/models.md")]
 #[doc = include_str!("../docs/tiers.md")]
 struct Manual;

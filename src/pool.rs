@@ -31,8 +31,14 @@ struct Inner {
 }
 
 impl Pool {
-    /// Tokens in a block.
+    /// The tokens that a slot holds, as in the pool's spec.
     pub fn block_tokens(&self) -> u32 {
+        self.0.core.held_tokens()
+    }
+
+    /// The prompt's tokens that a block spans and a key names: the [`block_tokens`](Self::block_tokens)
+    /// of all the context ranks together.
+    pub fn key_tokens(&self) -> u32 {
         self.0.core.block_tokens()
     }
 
@@ -60,7 +66,8 @@ impl Pool {
         let region = engine.allocate(len, device_of(spec))?;
         let base = region.spans()[0].start.expose_provenance().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
-        let arrangement = arrange(model, spec, &planes, &addresses, &[addresses_of(&region)])?;
+        let arrangement =
+            arrange((model, shard), spec, &planes, &addresses, &[addresses_of(&region)])?;
         Ok(Self::new(engine, region, arrangement, planes, addresses))
     }
 
@@ -79,11 +86,11 @@ impl Pool {
             (address, plane.strides) = locate(plane);
             addresses.push(address.expose_provenance() as u64);
         }
-        let arrangement = arrange(model, spec, &planes, &addresses, &[])?;
+        let arrangement = arrange((model, shard), spec, &planes, &addresses, &[])?;
         let holders = buffers.holding(arrangement.spans.iter().cloned());
         if !holders.is_empty() && device_of(spec).is_none() {
             let spans: Vec<_> = holders.iter().map(|buffer| addresses_of(buffer)).collect();
-            let arrangement = arrange(model, spec, &planes, &addresses, &spans)?;
+            let arrangement = arrange((model, shard), spec, &planes, &addresses, &spans)?;
             // SAFETY: the engine touches only the planes' own bytes, for which the caller promises M3.
             let region = unsafe { Region::joined(holders, owner) };
             return Ok(Self::new(engine, region, arrangement, planes, addresses));

@@ -7,9 +7,7 @@ use kvferry_actors::engine::{Handle, OfferUpdate};
 use kvferry_actors::formatter::BlockTable;
 use kvferry_actors::pool::{Access, Lease};
 
-use crate::{
-    Blocks, CudaEvent, Error, Pool, Request, Retention, SlotMut, SlotRef, SlotRelease, Transfer,
-};
+use crate::{Blocks, CudaEvent, Error, Pool, Request, SlotMut, SlotRef, SlotRelease, Transfer};
 
 /// An offer whose blocks are still being computed, by chunks of tokens, by layers, or both.
 ///
@@ -93,7 +91,7 @@ impl OfferStream {
             // The stream has no pin on it, or has ended.
             return self.pool.write(component, slot);
         };
-        let paged = core.model().components()[index].retention() == Retention::Paged;
+        let paged = core.model().components()[index].retention().is_paged();
         let is_ready =
             |tokens| paged && tokens > table.tokens.start + block as u32 * table.key_tokens;
         let ready_layers = (0..).zip(&self.ready).filter(|&(_, &tokens)| is_ready(tokens));

@@ -12,7 +12,7 @@ use super::config::DirectoryConfig;
 use super::holders::{Entries, Holder, holders};
 use super::schema::{Field, Namespace, Rank, RankId, field};
 use super::server::Server;
-use crate::{Error, Model, Retention};
+use crate::{Error, Model};
 
 /// A lookup leaves out the keys after these, so that it cannot hold up the server.
 const MOST_KEYS: usize = 16_384;
@@ -42,7 +42,7 @@ impl Directory {
     pub fn new(config: &DirectoryConfig, model: &Model, block_tokens: u32) -> Result<Self, Error> {
         let (server, (idle, ranks)) = (config.server()?, Default::default());
         let namespace = Namespace::new(&config.tenant, model, block_tokens);
-        let has_state = model.components().iter().any(|it| it.retention() != Retention::Paged);
+        let has_state = model.components().iter().any(|it| !it.retention().is_paged());
         Ok(Self { server, namespace, has_state, timeout: config.timeout, idle, ranks })
     }
 

@@ -36,6 +36,8 @@ impl Namespace {
             let retention = match component.retention() {
                 Retention::Window { tokens } => format!("window {tokens}"),
                 Retention::State { rows } => format!("state {rows}"),
+                Retention::Chunk { tokens } => format!("chunk {tokens}"),
+                Retention::Compressed { tokens } => format!("compressed {tokens}"),
                 _ => "paged".into(),
             };
             let layers: Vec<_> = component.layers().iter().map(u32::to_string).collect();

@@ -10,7 +10,7 @@ use super::command::Command;
 use super::handle::Handle;
 use super::submitted::Submitted;
 use crate::blocking::Blocking;
-use crate::formatter::{BlockTable, Keys, Retention};
+use crate::formatter::{BlockTable, Keys};
 use crate::pool::{Access, PoolCore};
 use crate::sessions::{Deposit, Fetch, RequestOptions, Responder, Usable, in_host_slots};
 use crate::store::{
@@ -124,7 +124,7 @@ impl Handle {
         }
         let mut components = pool.model.components().iter().zip(&table.slots);
         let is_left_out =
-            |it: &(&Component, &Option<_>)| it.0.retention() == Retention::Paged && it.1.is_none();
+            |it: &(&Component, &Option<_>)| it.0.retention().is_paged() && it.1.is_none();
         if let Some((component, _)) = components.find(is_left_out) {
             return Err(Error::Blocks(format!("a deposit needs `{}` too", component.name())));
         }

@@ -30,7 +30,7 @@ impl Rank {
             (planes(&model, &shard, &spec).unwrap(), spec.bytes(&model, &shard).unwrap());
         let (handle, _thread) = Handle::start(Settings {
             model: Arc::clone(&model),
-            shard,
+            shard: shard.clone(),
             listen: ([127, 0, 0, 1], 0).into(),
             advertise: None,
             ports: None,
@@ -60,9 +60,14 @@ impl Rank {
         let region = handle.allocate(len, None).unwrap();
         let base = region.spans()[0].start.addr().get() as u64;
         let addresses: Vec<_> = planes.iter().map(|plane| base + plane.offset).collect();
-        let arranged =
-            arrange(&model, &spec, &planes, &addresses, std::slice::from_ref(&(base..base + len)))
-                .unwrap();
+        let arranged = arrange(
+            (&model, &shard),
+            &spec,
+            &planes,
+            &addresses,
+            std::slice::from_ref(&(base..base + len)),
+        )
+        .unwrap();
         let pool = handle.pool(arranged.layout, arranged.aliases, region);
         Self(handle, pool)
     }

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::layout::PoolLayout;
+use super::rows::slot_tokens;
 use super::{Keys, Model, Retention, Share};
 use crate::errors::check_limit;
 use crate::{Error, limits};
@@ -50,10 +51,14 @@ impl Extent {
         edge(key)..edge(key + 1)
     }
 
-    /// The tokens, or rows, that a component has for this request.
+    /// The tokens, or rows of state, that a component has for this request.
     pub(crate) fn live(&self, retention: Retention) -> Range<u32> {
         match retention {
-            Retention::Paged => self.tokens.clone(),
+            Retention::Paged | Retention::Compressed { .. } => self.tokens.clone(),
+            Retention::Chunk { tokens } => {
+                let start = self.tokens.end.saturating_sub(1) / tokens * tokens;
+                start.max(self.windows_from)..self.tokens.end
+            }
             Retention::Window { tokens } => {
                 self.tokens.end.saturating_sub(tokens).max(self.windows_from)..self.tokens.end
             }
@@ -67,7 +72,7 @@ impl Extent {
 pub struct BlockTable {
     /// One key for each `key_tokens` tokens.
     pub keys: Keys,
-    /// The source's block size.
+    /// The tokens that a block spans at the source.
     pub key_tokens: u32,
     /// Positions in the prompt.
     pub tokens: Range<u32>,
@@ -104,14 +109,14 @@ impl BlockTable {
     pub(crate) fn wants_state(&self, model: &Model, share: &Share) -> bool {
         let mut components = model.components().iter().zip(&self.slots).enumerate();
         components.any(|(index, (component, slots))| {
-            component.retention() != Retention::Paged && slots.is_some() && share.includes(index)
+            !component.retention().is_paged() && slots.is_some() && share.includes(index)
         })
     }
 
     /// Whether the table asks for any window or recurrent state.
     pub(crate) fn names_state(&self, model: &Model) -> bool {
         let mut components = model.components().iter().zip(&self.slots);
-        components.any(|(it, slots)| it.retention() != Retention::Paged && slots.is_some())
+        components.any(|(it, slots)| !it.retention().is_paged() && slots.is_some())
     }
 
     /// A table that names nothing, for the same model.
@@ -128,7 +133,7 @@ impl BlockTable {
         let start = self.tokens.start + blocks * block;
         let skipped_keys = start / self.key_tokens - self.tokens.start / self.key_tokens;
         let slots = model.components().iter().zip(&self.slots).map(|(component, slots)| {
-            let skipped = if component.retention() == Retention::Paged { blocks } else { 0 };
+            let skipped = if component.retention().is_paged() { blocks } else { 0 };
             slots.as_ref().map(|slots| slots[skipped as usize..].into())
         });
         let keys = self.keys.iter().skip(skipped_keys as usize).collect();
@@ -161,13 +166,13 @@ impl BlockTable {
             model.components().iter().zip(&pool.components).zip(&self.slots)
         {
             let (Some(slots), retention) = (slots, component.retention()) else { continue };
-            if retention != Retention::Paged && self.keys.is_empty() {
+            if !retention.is_paged() && self.keys.is_empty() {
                 return Err(Error::Blocks(format!(
                     "`{}` belongs to the prompt's last block, so name at least that block",
                     component.name()
                 )));
             }
-            let needed = blocks_touched(&extent.live(retention), pool.rows(retention));
+            let needed = blocks_touched(&extent.live(retention), pool.slot_tokens(retention));
             if slots.len() != needed {
                 return check_length(&format!("`{}` slots", component.name()), needed, slots.len());
             }
@@ -235,15 +240,18 @@ impl BlockTable {
                 continue;
             }
             match (component.retention(), &self.slots[index]) {
-                (Retention::Paged, Some(held)) => {
+                (retention, Some(held)) if retention.is_paged() => {
                     slots[index] = Some(indices.iter().map(|&at| held[at as usize]).collect());
                 }
-                (Retention::Paged, None) => (indices, state) = (SlotList::new(), false),
+                (retention, None) if retention.is_paged() => {
+                    (indices, state) = (SlotList::new(), false)
+                }
                 (retention, Some(held)) => {
                     let [ours, theirs] =
                         [self, request].map(|it| it.extent(0).live(retention).start);
                     state &= ours <= theirs;
-                    let skipped = (theirs / self.key_tokens).saturating_sub(ours / self.key_tokens);
+                    let block = slot_tokens(retention, self.key_tokens, share.stripes[0].split);
+                    let skipped = (theirs / block).saturating_sub(ours / block);
                     slots[index] = Some(held.iter().skip(skipped as usize).copied().collect());
                 }
                 (_, None) => state = false,

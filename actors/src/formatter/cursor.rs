@@ -1,14 +1,15 @@
 //! Walks a plan over a request's slots, a bounded number of bytes at a time.
 //!
 //! The order is part of the wire format: by component, then by piece, then by layer and part. A
-//! piece is a stretch of tokens that lies in one block at both ends.
+//! piece is a set of evenly spaced rows that lies in one block at both ends.
 
 use std::ops::Range;
 
 use kvferry_transports::memory::Strided;
 
-use super::plan::{ComponentPlan, PlanePlan};
-use super::{Extent, Plan, Retention, SlotTable};
+use super::plan::{ComponentPlan, Origin, PlanePlan};
+use super::rows::{Piece, slot_tokens};
+use super::{Extent, Plan, SlotTable};
 
 /// Longer boxes are cut, so that copy threads can share them.
 const MAX_BOX_BYTES: usize = 128 << 10;
@@ -29,15 +30,16 @@ pub(crate) enum Slice {
 pub(crate) struct Cursor {
     slice: Slice,
     component: usize,
-    /// Tokens done in this component, planes done in this piece, and bytes done in this plane.
-    tokens_done: u32,
+    /// The row after this component's last piece, planes done in this piece, and bytes done in this
+    /// plane.
+    next_row: u32,
     planes_done: usize,
     bytes_done: usize,
 }
 
 impl Cursor {
     pub(crate) fn new(slice: Slice) -> Self {
-        Self { slice, component: 0, tokens_done: 0, planes_done: 0, bytes_done: 0 }
+        Self { slice, component: 0, next_row: 0, planes_done: 0, bytes_done: 0 }
     }
 
     pub(crate) fn slice(&self) -> &Slice {
@@ -64,7 +66,7 @@ impl Cursor {
                     return (budget - left, false);
                 }
             }
-            (self.component, self.tokens_done) = (self.component + 1, 0);
+            (self.component, self.next_row) = (self.component + 1, 0);
         }
         (budget - left, true)
     }
@@ -78,13 +80,14 @@ impl Cursor {
         left: &mut usize,
         boxes: &mut Vec<Strided<N>>,
     ) -> bool {
-        let Some((tokens, planes)) = component.part_in(&self.slice, extent) else { return true };
-        while !planes.is_empty() && tokens.start + self.tokens_done < tokens.end {
-            let first = tokens.start + self.tokens_done;
-            let count = piece_len(extent, component.retention, &(first..tokens.end));
-            let origins = component.origins(extent, slots, first);
+        let Some((rows, planes)) = component.part_in(&self.slice, extent) else { return true };
+        let blocks = component.blocks(extent);
+        let next =
+            |row: u32| component.selection.first_piece(row.max(rows.start)..rows.end, blocks);
+        while let Some(piece) = next(self.next_row) {
+            let origins = component.origins(extent, slots, piece);
             while let Some(plane) = planes.get(self.planes_done) {
-                let whole = plane.piece(origins, count);
+                let whole = plane.piece(origins, piece.count);
                 while self.bytes_done < whole.window.end {
                     let len = (whole.window.end - self.bytes_done).min(MAX_BOX_BYTES).min(*left);
                     if len == 0 || boxes.len() == MAX_BOXES {
@@ -95,68 +98,51 @@ impl Cursor {
                 }
                 (self.planes_done, self.bytes_done) = (self.planes_done + 1, 0);
             }
-            (self.tokens_done, self.planes_done) = (self.tokens_done + count, 0);
+            (self.next_row, self.planes_done) = (piece.end(), 0);
         }
         true
     }
 }
 
-/// How many tokens the first piece of `tokens` has.
-pub(super) fn piece_len(extent: &Extent, retention: Retention, tokens: &Range<u32>) -> u32 {
-    let cuts = match retention {
-        Retention::State { rows } => [rows; 2],
-        _ => [extent.source_block, extent.target_block],
-    };
-    let [a, b] = cuts.map(|block| block - tokens.start % block);
-    a.min(b).min(tokens.end - tokens.start)
-}
-
 impl<const N: usize> ComponentPlan<N> {
-    /// The component's tokens and planes in `slice`, if it has any.
+    /// The tokens that a slot spans, at the source and at the target.
+    pub(super) fn blocks(&self, extent: &Extent) -> [u32; 2] {
+        let blocks = [extent.source_block, extent.target_block];
+        [0, 1].map(|end| slot_tokens(self.retention, blocks[end], self.splits[end]))
+    }
+
+    /// The component's rows and planes in `slice`, if it has any.
     pub(super) fn part_in(
         &self,
         slice: &Slice,
         extent: &Extent,
     ) -> Option<(Range<u32>, &[PlanePlan<N>])> {
-        match (slice, self.retention) {
-            (Slice::Paged { layers, blocks }, Retention::Paged) => {
+        let (tokens, planes) = match (slice, self.retention.is_paged()) {
+            (Slice::Paged { layers, blocks }, true) => {
                 let edge = |layer| self.planes.partition_point(|plane| plane.layer < layer);
-                Some((
+                (
                     extent.tokens_of(blocks.clone()),
                     &self.planes[edge(layers.start)..edge(layers.end)],
-                ))
+                )
             }
-            (Slice::Paged { .. }, _) | (Slice::State, Retention::Paged) => None,
-            (Slice::State, _) => Some((extent.live(self.retention), &self.planes)),
-        }
+            (Slice::State, false) => (extent.live(self.retention), &self.planes[..]),
+            _ => return None,
+        };
+        (!planes.is_empty()).then(|| (self.selection.rows_of(tokens), planes))
     }
 
-    /// The slot and the row of `token`, on each side.
-    pub(super) fn origins(
-        &self,
-        extent: &Extent,
-        slots: [&[u32]; N],
-        token: u32,
-    ) -> [(u32, u32); N] {
+    /// Where `piece` lies, on each side.
+    pub(super) fn origins(&self, extent: &Extent, slots: [&[u32]; N], piece: Piece) -> [Origin; N] {
         let first = extent.live(self.retention).start;
+        let token = self.selection.last_token(piece.first);
         std::array::from_fn(|side| {
-            let rows = self.rows[side];
-            (slots[side][(token / rows - first / rows) as usize], token % rows)
+            let (span, stripe) = self.slots[side];
+            let slots_first_row = (token - token % span) / self.selection.row_tokens;
+            Origin {
+                slot: slots[side][(token / span - first / span) as usize],
+                row: stripe.before(piece.first) - stripe.before(slots_first_row),
+                step: stripe.local_step(piece.step),
+            }
         })
-    }
-}
-
-impl<const N: usize> PlanePlan<N> {
-    /// The box of `tokens` tokens that start at a slot and a row on each side.
-    pub(super) fn piece(&self, origins: [(u32, u32); N], tokens: u32) -> Strided<N> {
-        let (mut counts, mut places) = (self.counts, self.places);
-        counts[self.token_axis] = tokens as usize;
-        for ((place, slot_stride), (slot, row)) in
-            places.iter_mut().zip(self.slot_strides).zip(origins)
-        {
-            place.offset +=
-                slot as usize * slot_stride + row as usize * place.strides[self.token_axis];
-        }
-        Strided::new(self.run, counts, places)
     }
 }

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::cursor::piece_len;
+use num_integer::Integer;
+
 use super::layout::{Layout, PoolLayout, PoolSpec, one_buffer};
-use super::plan::PlanePlan;
+use super::plan::{ComponentPlan, PlanePlan};
+use super::rows::Piece;
 use super::{Extent, Model, Parallelism, Plan, Retention, Shard, Share, Side};
 use super::{counterparts, covers_exactly};
 use crate::errors::check_limit;
@@ -52,7 +54,7 @@ impl Group {
     ) -> Result<Self, Error> {
         model.check()?;
         // This check precedes `dp_groups`, which returns no groups without saying why.
-        let width = parallelism.shard(model, 0)?.parallelism().width();
+        let width = parallelism.shard(model, 0)?.parallelism().stage_size();
         let ranks = parallelism.dp_groups().swap_remove(0).into_iter();
         let shards: Vec<_> =
             ranks.map(|rank| parallelism.shard(model, rank)).collect::<Result<_, _>>()?;
@@ -61,7 +63,7 @@ impl Group {
             return Err(Error::Blocks("a request needs at least one token".into()));
         }
         check_limit("tokens a prompt", tokens as usize, limits::TOKENS)?;
-        let slots = tokens.div_ceil(block_tokens.max(1));
+        let slots = tokens.div_ceil(block_tokens.saturating_mul(parallelism.context.ranks).max(1));
         check_limit("blocks a request", slots as usize, limits::BLOCKS)?;
         let mut spec = PoolSpec::new(slots, block_tokens).layout(layout);
         for component in model.components() {
@@ -95,8 +97,6 @@ pub fn plan_groups(
 ) -> Result<Vec<Flow>, Error> {
     let (source_block, target_block) = (from.block_tokens(), to.block_tokens());
     let extent = Extent { tokens: 0..tokens, source_block, target_block, windows_from: 0 };
-    let pieces: Vec<_> =
-        model.components().iter().map(|c| pieces(&extent, c.retention())).collect();
     let feeding = |target| counterparts(target, from.parallelism());
     let pairs = to.shards.iter().map(|target| feeding(target).len()).sum();
     check_limit("pairs of ranks in a plan", pairs, MAX_PAIRS)?;
@@ -113,22 +113,31 @@ pub fn plan_groups(
             )));
         }
         for (&source, share) in sources.iter().zip(&shares) {
-            measure(model, share, [from.side(source), to.side(position)], &pieces, &mut flows);
+            measure(model, share, [from.side(source), to.side(position)], &extent, &mut flows);
         }
     }
     flows.sort_by_key(|flow| flow.ranks);
     Ok(flows)
 }
 
-/// How many pieces there are of each length in tokens.
-type Pieces = BTreeMap<u32, u64>;
-
-fn pieces(extent: &Extent, retention: Retention) -> Pieces {
-    let (mut pieces, mut rest) = (Pieces::new(), extent.live(retention));
-    while !rest.is_empty() {
-        let len = piece_len(extent, retention, &rest);
-        *pieces.entry(len).or_default() += 1;
-        rest.start += len;
+/// By their length, one of the pieces that have it and their number.
+fn pieces(component: &ComponentPlan<2>, extent: &Extent) -> BTreeMap<u32, (Piece, u64)> {
+    let (selection, blocks) = (component.selection, component.blocks(extent));
+    let Range { start, end } = extent.live(component.retention);
+    // The pieces repeat wherever both ends start a block and a row, so one such period is walked.
+    let period = u64::from(blocks[0]).lcm(&blocks[1].into()).lcm(&selection.row_tokens.into());
+    let edge = |token: u64| token.min(end.into()) as u32;
+    let first = edge(u64::from(start).next_multiple_of(period));
+    let periods = u64::from(end - first) / period;
+    let after = |periods: u64| edge(u64::from(first) + periods * period);
+    let parts = [(start..first, 1), (first..after(1), periods), (after(periods)..end, 1)];
+    let mut pieces = BTreeMap::new();
+    for (tokens, times) in
+        parts.into_iter().filter(|part| part.1 > 0 && !component.planes.is_empty())
+    {
+        for piece in selection.pieces(selection.rows_of(tokens), blocks) {
+            pieces.entry(piece.count).or_insert((piece, 0)).1 += times;
+        }
     }
     pieces
 }
@@ -137,7 +146,7 @@ fn measure(
     model: &Model,
     share: &Share,
     sides: [Side<'_>; 2],
-    pieces: &[Pieces],
+    extent: &Extent,
     flows: &mut Vec<Flow>,
 ) {
     let ranks = sides.map(|side| side.shard.rank());
@@ -145,6 +154,7 @@ fn measure(
     for (index, (component, fused)) in
         plan.components.iter().zip(fused.fused().components).enumerate()
     {
+        let pieces = pieces(component, extent);
         let parts = share.heads[index].iter().enumerate().filter(|(_, heads)| !heads.is_empty());
         // A named layout gives every layer the same strides, so the first stands for all.
         let layers = (component.planes.len() / parts.clone().count().max(1)) as u64;
@@ -156,14 +166,15 @@ fn measure(
             };
             let whole = fused.planes.iter().find(holds).unwrap_or(plane);
             let (mut bytes, mut runs, mut longest_run) = (0, 0, 0);
-            for (&tokens, &count) in &pieces[index] {
-                let [own, piece] = [plane, whole].map(|plane| plane.piece([(0, 0); 2], tokens));
+            for &(piece, count) in pieces.values() {
+                let [own, piece] = [plane, whole].map(|plane| component.shape(plane, piece));
                 let own = layers * count * own.window.len() as u64;
                 (bytes, runs) = (bytes + own, runs + own.div_ceil(piece.run as u64));
                 longest_run = longest_run.max(piece.run as u64);
             }
             let (layers, part, heads) = (share.layers.clone(), [index, part], heads.clone());
-            flows.push(Flow { ranks, layers, part, heads, bytes, runs, longest_run });
+            let flow = Flow { ranks, layers, part, heads, bytes, runs, longest_run };
+            flows.extend((bytes > 0).then_some(flow));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use kvferry_transports::memory::cuda::Repeated;
 
-use super::cursor::piece_len;
+use super::plan::Origin;
 use super::{Extent, Plan, Slice, SlotTable};
 
 impl Plan<2> {
@@ -17,27 +17,21 @@ impl Plan<2> {
     ) -> VecDeque<Repeated> {
         let mut args = VecDeque::new();
         for (index, component) in self.components.iter().enumerate() {
-            let ([Some(from), Some(to)], Some((mut tokens, planes))) =
+            let ([Some(from), Some(to)], Some((rows, planes))) =
                 (slots.map(|table| table[index].as_deref()), component.part_in(slice, extent))
             else {
                 continue;
             };
             // Pieces that differ only in their slots, by their rows and length.
             let mut alike = BTreeMap::<_, Vec<_>>::new();
-            while !tokens.is_empty() {
-                let count = piece_len(extent, component.retention, &tokens);
-                let origins = component.origins(extent, [from, to], tokens.start);
-                alike
-                    .entry((origins.map(|(_, row)| row), count))
-                    .or_default()
-                    .push(origins.map(|(slot, _)| slot));
-                tokens.start += count;
+            for piece in component.selection.pieces(rows, component.blocks(extent)) {
+                let origins = component.origins(extent, [from, to], piece);
+                let shape = (origins.map(|at| Origin { slot: 0, ..at }), piece.count);
+                alike.entry(shape).or_default().push(origins.map(|at| at.slot));
             }
-            for ((rows, count), slots) in alike {
+            for ((origins, count), slots) in alike {
                 for planes in planes.chunks(Repeated::LIMITS.0) {
-                    let boxes = planes.iter().map(|plane| {
-                        (plane.piece(rows.map(|row| (0, row)), count), plane.slot_strides)
-                    });
+                    let boxes = planes.iter().map(|it| (it.piece(origins, count), it.slot_strides));
                     let repeated = |slots: &[_]| Repeated {
                         boxes: boxes.clone().collect(),
                         slots: slots.to_vec(),

@@ -2,10 +2,12 @@
 
 use std::cmp::Reverse;
 
-use kvferry_transports::memory::{AXES, Place};
+use kvferry_transports::memory::{AXES, Place, Strided};
 
 use super::layout::{PlaneLayout, PoolLayout};
-use super::{Extent, Model, Part, Retention, Shard, Share, SlotTable};
+use super::rows::{Piece, Selection, Stripe, TokenSplit};
+use super::{Cost, Extent, Model, Part, Retention, Shard, Share, SlotTable};
+use crate::limits;
 
 /// One end of a plan.
 #[derive(Clone, Copy)]
@@ -26,14 +28,17 @@ pub(crate) struct Plan<const N: usize> {
 #[derive(Debug)]
 pub(super) struct ComponentPlan<const N: usize> {
     pub(super) retention: Retention,
-    /// Tokens in a slot, on each side.
-    pub(super) rows: [u32; N],
+    pub(super) selection: Selection,
+    /// How the source's group and the target's deal their tokens.
+    pub(super) splits: [TokenSplit; 2],
+    /// The tokens that a slot spans, and the rows of them that it holds, on each side.
+    pub(super) slots: [(u32, Stripe); N],
     /// By layer, then by part.
     pub(super) planes: Vec<PlanePlan<N>>,
-    token_bytes: u64,
+    row_bytes: u64,
 }
 
-/// The box of one token in slot 0 of a plane.
+/// The box of one row in slot 0 of a plane.
 #[derive(Debug)]
 pub(super) struct PlanePlan<const N: usize> {
     pub(super) layer: u32,
@@ -49,7 +54,7 @@ impl Plan<2> {
     pub(crate) fn between(model: &Model, share: &Share, sides: [Side<'_>; 2]) -> Self {
         let components = model.components().iter().enumerate().map(|(index, component)| {
             let (retention, parts) = (component.retention(), component.parts());
-            let (mut planes, mut token_bytes) = (Vec::new(), 0);
+            let (mut planes, mut row_bytes) = (Vec::new(), 0);
             let held = sides.map(|side| side.shard.layers_of(component));
             let in_both = sides.iter().all(|side| side.layout.components[index].slots > 0);
             for &layer in held[1].iter().filter(|layer| in_both && share.layers.contains(layer)) {
@@ -61,15 +66,20 @@ impl Plan<2> {
                     let ends = [0, 1].map(|end| {
                         let plane = held[end].partition_point(|&l| l < layer) * parts.len();
                         let Side { shard, layout } = sides[end];
-                        let skipped_heads = heads.start - shard.heads(part).start;
+                        let skipped_heads = heads.start - shard.heads_in(retention, part).start;
                         (layout.components[index].planes[plane + part_index], skipped_heads)
                     });
                     planes.push(PlanePlan::new(layer, part, heads.len(), ends));
-                    token_bytes += heads.len() as u64 * part.head_bytes();
+                    row_bytes += heads.len() as u64 * part.head_bytes();
                 }
             }
-            let rows = sides.map(|side| side.layout.rows(retention));
-            ComponentPlan { retention, rows, planes, token_bytes }
+            let slots = sides.map(|Side { shard, layout }| {
+                let stripe = shard.stripe(retention.is_paged()).in_rows(retention.row_tokens());
+                (layout.slot_tokens(retention), stripe)
+            });
+            let (selection, splits) =
+                (share.selection(retention), share.stripes.map(|it| it.split));
+            ComponentPlan { retention, selection, splits, slots, planes, row_bytes }
         });
         Self { components: components.collect() }
     }
@@ -92,8 +102,13 @@ impl Plan<2> {
     /// The mean length of a run, in whole blocks of every component.
     pub(crate) fn typical_run(&self) -> usize {
         let pieces = self.components.iter().flat_map(|component| {
-            let rows = component.rows[0].min(component.rows[1]);
-            component.planes.iter().map(move |plane| plane.piece([(0, 0); 2], rows))
+            let ComponentPlan { selection, slots, planes, .. } = component;
+            let rows = selection.rows_of(0..limits::TOKENS as u32);
+            let first =
+                planes.first().and_then(|_| selection.first_piece(rows, slots.map(|it| it.0)));
+            first
+                .into_iter()
+                .flat_map(move |it| planes.iter().map(move |plane| component.shape(plane, it)))
         });
         let (bytes, runs) = pieces.fold((0, 0), |(bytes, runs), piece| {
             (bytes + piece.window.len(), runs + piece.window.len() / piece.run)
@@ -116,9 +131,11 @@ impl Plan<1> {
         let components = Plan::between(model, share, sides).components.into_iter();
         let components = components.map(|component| ComponentPlan {
             retention: component.retention,
-            rows: [component.rows[0]],
+            selection: component.selection,
+            splits: component.splits,
+            slots: [component.slots[0]],
             planes: component.planes.into_iter().map(one_sided).collect(),
-            token_bytes: component.token_bytes,
+            row_bytes: component.row_bytes,
         });
         Self { components: components.collect() }
     }
@@ -135,28 +152,47 @@ impl<const N: usize> Plan<N> {
         let mut cost = Cost::default();
         let components = self.components.iter().zip(wanted).filter(|(_, slots)| slots.is_some());
         for (component, _) in components {
-            match component.retention {
-                Retention::Paged => cost.token_bytes += component.token_bytes,
-                other => {
-                    cost.state_bytes += component.token_bytes * extent.live(other).len() as u64
-                }
+            let ComponentPlan { retention, selection, row_bytes, .. } = *component;
+            match retention.is_paged() {
+                true => cost.add_rows(selection, row_bytes),
+                false => cost.state_bytes += row_bytes * extent.live(retention).len() as u64,
             }
         }
         cost
     }
 }
 
-/// The bytes of one share of one request.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Cost {
-    pub(crate) token_bytes: u64,
-    pub(crate) state_bytes: u64,
+/// Where a piece starts in a pool, and how many rows lie from one of its rows to the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Origin {
+    pub(super) slot: u32,
+    pub(super) row: u32,
+    pub(super) step: u32,
 }
 
-impl Cost {
-    pub(crate) fn bytes(&self, extent: &Extent, blocks: u32, with_state: bool) -> u64 {
-        let tokens = extent.tokens_of(0..blocks).len() as u64;
-        tokens * self.token_bytes + if with_state { self.state_bytes } else { 0 }
+impl<const N: usize> ComponentPlan<N> {
+    /// The box of `piece`, as if it started each side's first slot.
+    pub(super) fn shape(&self, plane: &PlanePlan<N>, piece: Piece) -> Strided<N> {
+        let origin = |(_, stripe): (_, Stripe)| Origin {
+            slot: 0,
+            row: 0,
+            step: stripe.local_step(piece.step),
+        };
+        plane.piece(self.slots.map(origin), piece.count)
+    }
+}
+
+impl<const N: usize> PlanePlan<N> {
+    /// The box of so many rows.
+    pub(super) fn piece(&self, origins: [Origin; N], rows: u32) -> Strided<N> {
+        let (mut counts, mut places) = (self.counts, self.places);
+        counts[self.token_axis] = rows as usize;
+        for ((place, slot_stride), at) in places.iter_mut().zip(self.slot_strides).zip(origins) {
+            let stride = &mut place.strides[self.token_axis];
+            place.offset += at.slot as usize * slot_stride + at.row as usize * *stride;
+            *stride = stride.wrapping_mul(at.step as usize);
+        }
+        Strided::new(self.run, counts, places)
     }
 }
 

@@ -1,12 +1,13 @@
-//! Which source rank sends which layers and heads to which target rank.
+//! Which source rank sends which layers, heads and tokens to which target rank.
 //!
 //! Both ends compute the same answer from the two shards and a `turn`, which the target advances
 //! with each request so that replicas share the load.
 
 use std::ops::Range;
 
+use super::rows::{Selection, Stripe};
 use super::shard::overlapping;
-use super::{Model, Parallelism, Part, Shard};
+use super::{Component, Model, Parallelism, Part, Retention, Shard};
 
 /// What one source rank sends to one target rank, in the model's own coordinates.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,24 +15,40 @@ pub(crate) struct Share {
     pub(crate) layers: Range<u32>,
     /// Heads, by component and part.
     pub(crate) heads: Vec<Vec<Range<u32>>>,
+    /// The tokens that the source holds and those that the target does, in paged components.
+    pub(crate) stripes: [Stripe; 2],
 }
 
 impl Share {
     pub(crate) fn new(model: &Model, source: &Shard, target: &Shard, turn: u32) -> Self {
-        let width = source.parallelism().width();
-        let near = overlapping(target.column(), target.parallelism().width(), width);
-        let heads_of = |part: &Part| {
-            let common = intersect(source.heads(part), target.heads(part));
-            let holders = intersect(overlapping(common.start, part.heads(), width), near.clone());
+        let heads_of = |retention: Retention, part: &Part| {
+            let (column, width) = source.column(retention.is_paged());
+            let (wanted, wanted_of) = target.column(retention.is_paged());
+            let common =
+                intersect(source.heads_in(retention, part), target.heads_in(retention, part));
+            let near = overlapping(wanted, wanted_of, width);
+            let holders = intersect(overlapping(common.start, part.heads(), width), near);
             let chosen = holders.clone().nth(turn as usize % holders.len().max(1));
-            if chosen == Some(source.column()) && !common.is_empty() { common } else { 0..0 }
+            if chosen == Some(column) && !common.is_empty() { common } else { 0..0 }
         };
         let layers = intersect(source.layers(), target.layers());
+        let stripes = [source, target].map(|shard| shard.stripe(true));
         let heads = model.components().iter().map(|component| {
-            let held = component.layers().iter().any(|layer| layers.contains(layer));
-            component.parts().iter().map(|part| if held { heads_of(part) } else { 0..0 }).collect()
+            let retention = component.retention();
+            let held = component.layers().iter().any(|layer| layers.contains(layer))
+                && (!retention.is_paged() || stripes[0].meets(stripes[1]));
+            let of_part = |part| if held { heads_of(retention, part) } else { 0..0 };
+            component.parts().iter().map(of_part).collect()
         });
-        Self { heads: heads.collect(), layers }
+        Self { heads: heads.collect(), layers, stripes }
+    }
+
+    /// The rows that it has of a component.
+    pub(super) fn selection(&self, retention: Retention) -> Selection {
+        match retention.is_paged() {
+            true => Selection::new(retention.row_tokens(), self.stripes),
+            false => Selection::EVERY_TOKEN,
+        }
     }
 
     /// Whether the source has nothing to send, since a replica sends it instead. It is still told
@@ -48,36 +65,66 @@ impl Share {
 /// The positions, in one attention-DP group of `other`, of the ranks that `own` deals with. The
 /// relation is symmetric, so a source knows how many requests an offer will get.
 pub(crate) fn counterparts(own: &Shard, other: &Parallelism) -> Vec<usize> {
-    let (layers, width) = (own.layers(), other.width());
+    let (layers, size, split) = (own.layers(), other.stage_size(), other.context);
     let stages = (0..).zip(other.stages());
     let stages = stages.filter(|(_, held)| !intersect(held.clone(), layers.clone()).is_empty());
     let stages: Vec<u32> = stages.map(|(stage, _)| stage).collect();
-    let columns = overlapping(own.column(), own.parallelism().width(), width);
-    columns.flat_map(|column| stages.iter().map(move |s| (s * width + column) as usize)).collect()
+    let [for_paged, for_state] = near(own, other);
+    let shares_tokens = |rank| own.stripe(true).meets(Stripe { split, index: rank % split.ranks });
+    let ranks = for_paged.start * split.ranks..for_paged.end * split.ranks;
+    let ranks = ranks.filter(|&rank| for_state.contains(&rank) || shares_tokens(rank));
+    ranks.flat_map(|rank| stages.iter().map(move |s| (s * size + rank) as usize)).collect()
 }
 
 /// How many turns `target` takes before it starts again with the first replica.
 pub(crate) fn turns(target: &Shard, sources: &Parallelism) -> u32 {
-    overlapping(target.column(), target.parallelism().width(), sources.width()).len() as u32
+    let [for_paged, for_state] = near(target, sources);
+    for_paged.len().max(for_state.len()) as u32
 }
 
-/// Whether `shares` hold each of the target's heads, in each of its layers, exactly once.
+/// The columns of `other` that overlap `own`'s: in paged components, and in the others.
+fn near(own: &Shard, other: &Parallelism) -> [Range<u32>; 2] {
+    [(true, other.width()), (false, other.stage_size())].map(|(is_paged, columns)| {
+        let (column, own_columns) = own.column(is_paged);
+        overlapping(column, own_columns, columns)
+    })
+}
+
+/// Whether `shares` hold each of the target's heads and tokens, in each of its layers, exactly once.
 pub(crate) fn covers_exactly(model: &Model, target: &Shard, shares: &[&Share]) -> bool {
-    model.components().iter().enumerate().all(|(index, component)| {
-        let layers = target.layers_of(component);
-        let count = |range: &Range<u32>| layers.iter().filter(|l| range.contains(l)).count();
-        component.parts().iter().enumerate().all(|(part_index, part)| {
-            let wanted = target.heads(part);
-            let tiles = shares.iter().map(|share| (&share.layers, &share.heads[index][part_index]));
-            let tiles = tiles.filter(|(_, heads)| !heads.is_empty());
-            let inside = tiles.clone().all(|(_, h)| wanted.start <= h.start && h.end <= wanted.end);
-            let meet = |a: &Range<u32>, b: &Range<u32>| a.start.max(b.start) < a.end.min(b.end);
-            let disjoint = tiles.clone().enumerate().all(|(earlier, a)| {
-                tiles.clone().take(earlier).all(|b| !(meet(a.0, b.0) && meet(a.1, b.1)))
-            });
-            let area: usize = tiles.map(|(layers, heads)| count(layers) * heads.len()).sum();
-            inside && disjoint && area == layers.len() * wanted.len()
+    let split = shares.first().map(|share| share.stripes[0].split).unwrap_or_default();
+    let own = target.stripe(true);
+    // The sources' stripes divide the tokens, so each that the target needs is proved on its own.
+    let stripes = (0..split.ranks).map(|index| Stripe { split, index }).filter(|it| it.meets(own));
+    let is_one_group = shares.iter().all(|it| it.stripes[0].split == split && it.stripes[1] == own);
+    is_one_group
+        && model.components().iter().enumerate().all(|(index, component)| {
+            let of = |stripe| shares.iter().copied().filter(move |it| it.stripes[0] == stripe);
+            match component.retention().is_paged() {
+                true => stripes.clone().all(|it| tile((index, component), target, of(it))),
+                false => tile((index, component), target, shares.iter().copied()),
+            }
         })
+}
+
+fn tile<'a>(
+    (index, component): (usize, &Component),
+    target: &Shard,
+    shares: impl Iterator<Item = &'a Share> + Clone,
+) -> bool {
+    let layers = target.layers_of(component);
+    let count = |range: &Range<u32>| layers.iter().filter(|l| range.contains(l)).count();
+    component.parts().iter().enumerate().all(|(part_index, part)| {
+        let wanted = target.heads_in(component.retention(), part);
+        let tiles = shares.clone().map(|share| (&share.layers, &share.heads[index][part_index]));
+        let tiles = tiles.filter(|(_, heads)| !heads.is_empty());
+        let inside = tiles.clone().all(|(_, h)| wanted.start <= h.start && h.end <= wanted.end);
+        let meet = |a: &Range<u32>, b: &Range<u32>| a.start.max(b.start) < a.end.min(b.end);
+        let disjoint = tiles.clone().enumerate().all(|(earlier, a)| {
+            tiles.clone().take(earlier).all(|b| !(meet(a.0, b.0) && meet(a.1, b.1)))
+        });
+        let area: usize = tiles.map(|(layers, heads)| count(layers) * heads.len()).sum();
+        inside && disjoint && area == layers.len() * wanted.len()
     })
 }
 
@@ -89,7 +136,7 @@ fn intersect(a: Range<u32>, b: Range<u32>) -> Range<u32> {
 /// The expected lists are those of TensorRT-LLM's cache formatter.
 #[cfg(test)]
 mod tests {
-    use super::super::{Component, Dtype};
+    use super::super::Dtype;
     use super::*;
 
     fn model(layers: u32, heads: u32) -> Model {
@@ -131,7 +178,7 @@ mod tests {
         assert_eq!(peers(&model, &from, &to, 0), [[0, 1], [2, 3], [0, 1], [2, 3]]);
         assert_eq!(peers(&model, &to, &from, 0), [[0, 2], [0, 2], [1, 3], [1, 3]]);
         let share = Share::new(&model, &shards(&model, &from)[3], &shards(&model, &to)[2], 0);
-        assert_eq!(share, Share { layers: 16..32, heads: vec![vec![4..6; 2]] });
+        assert_eq!((share.layers, share.heads), (16..32, vec![vec![4..6; 2]]));
     }
 
     #[test]
@@ -202,11 +249,34 @@ mod tests {
     }
 
     #[test]
+    fn context_ranks_deal_only_with_those_that_share_their_tokens() {
+        let (model, cp) = (model(2, 1), |ranks, interleave| tp(1).context(ranks, interleave));
+        assert_eq!(peers(&model, &tp(2), &cp(4, 1), 0), [[0, 1, 2, 3]; 2]);
+        assert_eq!(peers(&model, &cp(4, 1), &cp(4, 1), 0), [[0], [1], [2], [3]]);
+        let senders = |from, to| sent(&model, &from, &to, 0).into_iter().map(|row| row[0]);
+        assert!(senders(cp(2, 1), cp(4, 1)).eq([0, 1, 0, 1]));
+        assert!(senders(cp(2, 2), cp(4, 1)).eq([0, 0, 1, 1]));
+        assert!(senders(cp(2, 1), cp(2, 16)).eq([0, 1, 0, 1]));
+    }
+
+    #[test]
+    fn a_missing_stripe_is_no_cover() {
+        let model = model(1, 1);
+        let (sources, target) = (shards(&model, &tp(1).context(2, 1)), &shards(&model, &tp(1))[0]);
+        let [even, odd] = [0, 1].map(|rank| Share::new(&model, &sources[rank], target, 0));
+        assert!(covers_exactly(&model, target, &[&even, &odd]));
+        assert!(!covers_exactly(&model, target, &[&even]));
+        assert!(!covers_exactly(&model, target, &[&even, &even]));
+    }
+
+    #[test]
     fn a_gap_an_overlap_or_a_foreign_head_is_no_cover() {
         let model = model(4, 4);
         let target = &shards(&model, &tp(2))[0];
         let covers = |tiles: [(Range<u32>, Range<u32>); 2]| {
-            let shares = tiles.map(|(layers, heads)| Share { layers, heads: vec![vec![heads; 2]] });
+            let stripes = [Stripe::ALL; 2];
+            let shares =
+                tiles.map(|(layers, heads)| Share { layers, heads: vec![vec![heads; 2]], stripes });
             covers_exactly(&model, target, &shares.each_ref())
         };
         assert!(covers([(0..4, 0..1), (0..4, 1..2)]));

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{BlockTable, Extent, Model, Retention};
+use super::{BlockTable, Component, Extent, Model};
 
 /// Who delivers what. Blocks are the target's, counted from the request's first.
 #[derive(Debug)]
@@ -24,8 +24,8 @@ impl Split {
     /// Also returns the request for the peers, which is `table` with the store's part cut out.
     /// That part includes the windows and state if the store `has_state`.
     ///
-    /// It is cut only where a key and a block both end, so a block has one writer. Its tokens keep
-    /// their end, to which windows and state belong, and their start moves up to close the gaps.
+    /// It is cut only where a key, a block and every row end, so a block has one writer. Its tokens
+    /// keep their end, to which windows and state belong, and their start moves up to close the gaps.
     pub(crate) fn mixed(
         model: &Model,
         (table, target_block): (&BlockTable, u32),
@@ -38,7 +38,10 @@ impl Split {
         let (mut first_key, mut first_token) = (0, start);
         for key in 0..held.len() as u32 {
             let edge = split.extent.tokens_of_key(key).end;
-            if edge != end && !edge.is_multiple_of(target_block) {
+            let ends_a_row = |it: &Component| edge.is_multiple_of(it.retention().row_tokens());
+            let ends_all =
+                edge.is_multiple_of(target_block) && model.components().iter().all(ends_a_row);
+            if edge != end && !ends_all {
                 continue;
             }
             let stored = held[first_key as usize..=key as usize].iter().all(|&held| held);
@@ -59,9 +62,9 @@ impl Split {
             let remote = |slots: &super::SlotList| {
                 split.remote_blocks.iter().map(|&at| slots[at as usize]).collect()
             };
-            match component.retention() {
-                Retention::Paged => slots.as_ref().map(remote),
-                _ => slots.clone().filter(|_| wants_state),
+            match component.retention().is_paged() {
+                true => slots.as_ref().map(remote),
+                false => slots.clone().filter(|_| wants_state),
             }
         });
         let remote = BlockTable {

@@ -143,13 +143,13 @@ impl Rank {
         let planes = planes(&MODEL, &shard, &spec).expect("the pool is valid");
         let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
         let buffer = 0..spec.bytes(&MODEL, &shard).expect("the pool is valid");
-        let pool = arrange(&MODEL, &spec, &planes, &offsets, &[buffer]);
+        let pool = arrange((&MODEL, &shard), &spec, &planes, &offsets, &[buffer]);
         let layout = pool.expect("the pool is valid").layout;
         let extent =
             Extent { tokens: 0..TOKENS, source_block: BLOCK, target_block: block, windows_from: 0 };
         let slots = MODEL.components().iter().map(|component| {
             let (live, rows) =
-                (extent.live(component.retention()), layout.rows(component.retention()));
+                (extent.live(component.retention()), layout.slot_tokens(component.retention()));
             Some((live.start / rows..live.end.div_ceil(rows)).collect())
         });
         let keys = (0..TOKENS.div_ceil(BLOCK)).map(|key| [key as u8]).collect();

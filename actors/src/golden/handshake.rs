@@ -9,6 +9,7 @@ use super::hex::{Golden, every_variant};
 use super::{check_both_ways, encoded};
 use crate::fuzzing::handshake::{attachment, invitation, process, terms};
 use crate::peers::handshake::{Greeting, attach, greet, preamble};
+use crate::wire::codec::parse;
 use crate::wire::handshake::{Hello, PathState, UcxFailure};
 use crate::{Authentication, Cause, Component, Dtype, Model, Packing, Parallelism, Part};
 use crate::{Prover, Retention, Transport};
@@ -51,7 +52,38 @@ fn the_steps_of_version_2_keep_their_bytes() {
     let states =
         every_variant!(PathState { Waiting, Heard(RouteKind::Tcp), Failed(failure), NotRdma });
     check_both_ways(&mut golden, states);
+    let (plain, dealt) = (encoded(&hello()), encoded(&with_context()));
+    golden.compare("context", dealt.strip_prefix(&plain[..]).unwrap());
+    assert_eq!(parse::<Hello>(&dealt).unwrap().shard, with_context().shard);
     golden.finish();
+}
+
+#[tokio::test]
+async fn what_version_1_lacks_is_refused_by_name() {
+    let with_component = |retention, dtype| {
+        let parts = [Part::new("part", 4, 8, dtype)];
+        let model =
+            Model::new("new", 3, [Component::new("new", retention, [0], Packing::Row, parts)]);
+        Hello { model: Arc::new(model.unwrap()), ..hello() }
+    };
+    for (ours, feature) in [
+        (with_context(), "context parallelism"),
+        (with_component(Retention::Chunk { tokens: 8 }, Dtype::F16), "chunked attention"),
+        (with_component(Retention::Compressed { tokens: 4 }, Dtype::F16), "a compressed cache"),
+        (with_component(Retention::Paged, Dtype::Nvfp4), "a packed dtype"),
+    ] {
+        let heard = ["preamble", "challenge"].map(|name| Golden::new(GOLDEN).bytes(name)).concat();
+        let (mut socket, address) = (join(&heard[..], Vec::new()), ([127, 0, 0, 1], 1).into());
+        let greeted = greet(&mut socket, address, &Authentication::Loopback, &ours, true).await;
+        let cause = greeted.err().unwrap().cause.to_string();
+        assert!(cause.contains(&format!("version 1, which lacks {feature}")), "{cause}");
+    }
+}
+
+fn with_context() -> Hello {
+    let mut hello = hello();
+    hello.shard.parallelism = hello.shard.parallelism.context(4, 16);
+    hello
 }
 
 #[tokio::test]

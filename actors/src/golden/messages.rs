@@ -24,6 +24,8 @@ use crate::{Cause, Dtype, Lane, Mismatch, Packing, Retention, Strides, Transport
 const SESSION: SessionId = SessionId { incarnation: 0x0102_0304_0506_0708, counter: 300 };
 const SLICE: Slice = Slice::Paged { layers: 1..2, blocks: 3..400 };
 const VERSION_1_KINDS: usize = 10;
+const VERSION_1_DTYPES: usize = 6;
+const VERSION_1_RETENTIONS: usize = 3;
 const VERSION_1_LANES: usize = 3;
 
 #[test]
@@ -42,11 +44,24 @@ fn messages_keep_their_bytes() {
         &mut golden,
         every_variant!(Slice { Paged { layers: 1..2, blocks: 3..4 }, State }),
     );
-    check_both_ways(&mut golden, every_variant!(Dtype { F32, F16, Bf16, Fp8E4m3, Fp8E5m2, Int8 }));
+    check_both_ways(&mut golden, dtypes().into_iter().take(VERSION_1_DTYPES));
     check_both_ways(&mut golden, every_variant!(Packing { Attention, Row, Block }));
-    let retentions = every_variant!(Retention { Paged, Window { tokens: 5 }, State { rows: 6 } });
-    check_both_ways(&mut golden, retentions);
+    check_both_ways(&mut golden, retentions().into_iter().take(VERSION_1_RETENTIONS));
     golden.finish();
+}
+
+fn dtypes() -> [(&'static str, Dtype); 8] {
+    every_variant!(Dtype { F32, F16, Bf16, Fp8E4m3, Fp8E5m2, Int8, Fp8DsMla, Nvfp4 })
+}
+
+fn retentions() -> [(&'static str, Retention); 5] {
+    every_variant!(Retention {
+        Paged,
+        Window { tokens: 5 },
+        State { rows: 6 },
+        Chunk { tokens: 7 },
+        Compressed { tokens: 8 },
+    })
 }
 
 #[test]
@@ -54,6 +69,8 @@ fn the_messages_of_version_2_keep_their_bytes() {
     let mut golden = Golden::new(include_str!("messages-2.hex"));
     check_messages(&mut golden, 2, messages().into_iter().skip(VERSION_1_KINDS));
     check_both_ways(&mut golden, lanes().into_iter().skip(VERSION_1_LANES));
+    check_both_ways(&mut golden, dtypes().into_iter().skip(VERSION_1_DTYPES));
+    check_both_ways(&mut golden, retentions().into_iter().skip(VERSION_1_RETENTIONS));
     let mut windowed = request();
     Arc::make_mut(&mut windowed.table).windows_from = 48;
     let staged =
@@ -239,7 +256,12 @@ fn layout() -> Arc<PoolLayout> {
         PlaneLayout { span: 1, offset: 128, strides: Strides::new(4096, 512, 16).grouped(8, 240) },
     ];
     let components = vec![ComponentLayout { slots: 9, planes }];
-    Arc::new(PoolLayout { block_tokens: 16, spans: vec![70_000, 80_000], components })
+    Arc::new(PoolLayout {
+        block_tokens: 16,
+        split: Default::default(),
+        spans: vec![70_000, 80_000],
+        components,
+    })
 }
 
 fn request() -> RequestInfo {

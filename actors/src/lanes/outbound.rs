@@ -99,7 +99,7 @@ impl Outbound {
     pub(crate) fn turn_bytes(&self, slice: Option<&Slice>, layers: usize, is_alone: bool) -> u64 {
         let most = self.sender.turn_bytes(is_alone) as u64;
         let Some(Slice::Paged { layers: its_layers, blocks }) = slice else { return most };
-        let block_bytes = self.cost.bytes(&self.extent, 1, false);
+        let block_bytes = self.cost.block_bytes(&self.extent);
         most.min(block_bytes / layers.max(1) as u64 * (its_layers.len() * blocks.len()) as u64)
     }
 
@@ -115,7 +115,7 @@ impl Outbound {
 
     /// The most blocks in a slice of a share with this many `layers`, and the most layers.
     pub(crate) fn largest_slice(&self, layers: usize) -> [u32; 2] {
-        let block_bytes = self.cost.bytes(&self.extent, 1, false).max(1);
+        let block_bytes = self.cost.block_bytes(&self.extent).max(1);
         if self.summing.is_none() {
             return [self.sender.confirm_bytes().div_ceil(block_bytes) as u32, u32::MAX];
         }

@@ -86,6 +86,10 @@ pub(super) async fn greet_after_preamble(
     dialed: bool,
 ) -> Result<Greeting, Failure> {
     let version = admit(socket, address, authentication, dialed).await?;
+    if let Some(feature) = ours.beyond_version_1().filter(|_| version == 1) {
+        let reason = format!("{address} speaks wire version 1, which lacks {feature}; upgrade it");
+        return Err(Failure::refused(Refusal::Mismatch, reason));
+    }
     let theirs = swap(socket, ours).await?;
     let transport = agree(ours, &theirs)?;
     Ok(Greeting { version, theirs, transport })

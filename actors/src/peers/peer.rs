@@ -203,11 +203,12 @@ impl Peer {
     fn learn_pool(
         &mut self,
         id: u64,
-        pool: Announced,
+        mut pool: Announced,
         context: &mut Context<Self>,
     ) -> Result<(), Cause> {
         let (settings, connection) = (&self.local.settings, &self.connection);
         let ring = connection.outbox.latest_path();
+        Arc::make_mut(&mut pool.layout).split = connection.peer.shard.parallelism().context;
         pool.layout.check(&settings.model, &connection.peer.shard).map_err(refused)?;
         self.check_announcement(id)?;
         let mappings = watch::Sender::new(());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::PoolCore;
 use super::slot_state::Access;
 use crate::Error;
-use crate::formatter::{Retention, SlotTable};
+use crate::formatter::SlotTable;
 
 /// Slots held until this is dropped.
 #[derive(Debug)]
@@ -74,7 +74,7 @@ impl Lease {
     /// Gives back the first `blocks` paged slots of a delivery, and quarantines the others.
     pub(crate) fn quarantine_after(&mut self, blocks: usize) {
         for (index, list) in self.slots.iter_mut().enumerate() {
-            let paged = self.pool.model.components()[index].retention() == Retention::Paged;
+            let paged = self.pool.model.components()[index].retention().is_paged();
             let (list, states) = (list.get_or_insert_default(), &self.pool.states[index]);
             let returned = if paged { blocks.min(list.len()) } else { 0 };
             list.drain(..returned).for_each(|slot| states[slot as usize].leave(self.access));

@@ -13,7 +13,7 @@ use smallvec::smallvec;
 use crate::Error;
 pub use crate::SlotUse;
 use crate::formatter::layout::{Aliases, PoolLayout};
-use crate::formatter::{BlockTable, Model, Plan, Retention, SlotTable};
+use crate::formatter::{BlockTable, Model, Plan, SlotTable};
 pub use lease::Lease;
 pub use slot_state::Access;
 use slot_state::SlotState;
@@ -71,9 +71,14 @@ impl PoolCore {
         &self.region
     }
 
-    /// Tokens in a block.
+    /// The prompt's tokens that a block spans.
     pub fn block_tokens(&self) -> u32 {
         self.layout.block_tokens
+    }
+
+    /// How many of those a slot holds.
+    pub fn held_tokens(&self) -> u32 {
+        self.layout.block_tokens / self.layout.split.ranks
     }
 
     /// The index of the component called `name`.
@@ -122,7 +127,7 @@ impl PoolCore {
         let mut components =
             self.model.components().iter().zip(&self.layout.components).zip(&table.slots);
         components.all(|((component, layout), slots)| {
-            let arrived = slots.is_some() && (whole || component.retention() == Retention::Paged);
+            let arrived = slots.is_some() && (whole || component.retention().is_paged());
             arrived || layout.planes.is_empty()
         })
     }

@@ -219,12 +219,12 @@ impl Join {
         Some((blocks, Some(cause)))
     }
 
-    /// Books the committed `blocks`, of which the store gave `tokens` and peers the rest. A fetch
-    /// hands its claims to the caller. Returns the store's bytes.
+    /// Books the committed `blocks`, with all their `tokens` and those that peers gave. A fetch hands
+    /// its claims to the caller. Returns the store's bytes.
     pub(crate) fn commit(
         &mut self,
         responder: &mut Responder,
-        (blocks, tokens, is_whole): (u32, usize, bool),
+        (blocks, tokens, is_whole): (u32, [Range<u32>; 2], bool),
         (remote_blocks, bytes): (u32, u64),
     ) -> u64 {
         let remote =
@@ -232,7 +232,8 @@ impl Join {
         let local = match &mut self.part {
             Part::Deliver { cost, .. } => {
                 let state_bytes = if is_whole && self.has_state { cost.state_bytes } else { 0 };
-                cost.token_bytes * tokens as u64 + state_bytes
+                let [all, of_peers] = tokens.map(|tokens| cost.of_tokens(tokens));
+                all - of_peers + state_bytes
             }
             Part::Fetch { hold, claim, .. } => {
                 let kept = hold.commit_fetch(blocks, remote, &mut self.stats);

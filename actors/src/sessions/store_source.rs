@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::host_slots::in_host_slots;
 use super::offer::OfferUpdate;
-use crate::formatter::BlockTable;
+use crate::formatter::{BlockTable, Cost};
 use crate::ledger::{Path, StoreStats, Traffic};
 use crate::peers::Inbox;
 use crate::pool::{Lease, PoolCore};
@@ -91,9 +91,9 @@ impl StoreSource {
         }
     }
 
-    /// Every token before `token` has left the store's memory (S4), at `token_bytes` each.
+    /// Every token before `token` has left the store's memory (S4), at this `cost`.
     /// The time since sending `began` that is not yet booked counts as the host tier's.
-    pub(super) fn sent_until(&self, token: u32, token_bytes: u64, began: Instant) {
+    pub(super) fn sent_until(&self, token: u32, cost: &Cost, began: Instant) {
         let mut feed = self.0.borrow_mut();
         let Some(Feed { store, wanted, provided, windows, sent, booked, stats, .. }) =
             feed.as_mut()
@@ -106,7 +106,7 @@ impl StoreSource {
             // Those of other tiers were booked when they were staged.
             if let Done::InHost(_) = provided[keys] {
                 moved.blocks += 1;
-                moved.bytes += extent.tokens_of_key(keys as u32).len() as u64 * token_bytes;
+                moved.bytes += cost.of_tokens(extent.tokens_of_key(keys as u32));
                 moved.time = began.elapsed().saturating_sub(*booked);
             }
             keys += 1;

@@ -35,6 +35,7 @@ struct Area {
 #[derive(Debug)]
 pub(super) struct Checkpoints {
     areas: Vec<Area>,
+    /// The tokens in one slot of a window.
     block_tokens: u32,
     slot_bytes: u64,
     components: usize,
@@ -49,8 +50,11 @@ pub(super) struct Checkpoints {
 impl Checkpoints {
     /// `None` if this rank holds no window and no state. The buffers lie from `start` on.
     pub(super) fn new(block: &StoredBlock, shapes: Digest, start: u64) -> Option<Self> {
+        let block_tokens = block.tokens / block.split.ranks;
         let slots = |state: &StoredState| match state.retention {
-            Retention::Window { tokens } => tokens.div_ceil(block.tokens) + 1,
+            Retention::Window { tokens } | Retention::Chunk { tokens } => {
+                tokens.div_ceil(block_tokens) + 1
+            }
             _ => 1,
         };
         let bytes: u64 = block.states.iter().map(|it| it.stride * u64::from(slots(it))).sum();
@@ -62,8 +66,7 @@ impl Checkpoints {
             Area { state: state.clone(), start, slots_a_buffer }
         };
         let areas: Vec<_> = block.states.iter().map(area).collect();
-        let (block_tokens, slot_bytes, components) =
-            (block.tokens, block.slot_bytes, block.component_count());
+        let (slot_bytes, components) = (block.slot_bytes, block.component_count());
         (!areas.is_empty()).then_some(Self {
             areas,
             block_tokens,

@@ -15,7 +15,7 @@ use crate::formatter::layout::StoredBlock;
 use crate::formatter::{Cost, Cursor, Extent, Plan, Share, Side, Slice, SlotTable};
 use crate::ledger::Traffic;
 use crate::pool::PoolCore;
-use crate::{Cause, Retention, Shard, Tier};
+use crate::{Cause, Shard, Tier};
 
 #[derive(Debug)]
 pub(super) struct Media {
@@ -144,8 +144,7 @@ impl Media {
         let [first, last] =
             [tokens.start, tokens.end - 1].map(|at| ((at - table.tokens.start) / block) as usize);
         let paged = table.slots.iter().zip(pool.model.components());
-        let paged =
-            paged.map(|(slots, it)| slots.as_ref().filter(|_| it.retention() == Retention::Paged));
+        let paged = paged.map(|(slots, it)| slots.as_ref().filter(|_| it.retention().is_paged()));
         let in_pool: SlotTable = paged.map(|slots| Some(slots?[first..=last].into())).collect();
         let in_store = smallvec![Some(smallvec![slot]); in_pool.len()];
         let extent = Extent {
@@ -191,8 +190,8 @@ impl Media {
     }
 
     pub(super) fn part_of_block(&self, leased: &Leased, key: u32, time: Duration) -> Traffic {
-        let tokens = leased.table.extent(self.block.tokens).tokens_of_key(key).len() as u64;
-        Traffic { blocks: 1, bytes: tokens * self.cost(leased).token_bytes, time }
+        let tokens = leased.table.extent(self.block.tokens).tokens_of_key(key);
+        Traffic { blocks: 1, bytes: self.cost(leased).of_tokens(tokens), time }
     }
 
     /// The bytes of the components that the table names.

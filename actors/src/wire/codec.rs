@@ -76,19 +76,22 @@ impl<T: Wire, Context> Decode<Context> for Adapter<T> {
 
 /// Encodes each struct as its fields, in the order listed. A value that is read must pass the
 /// method named after `where`. A field after `except` is not sent, and is read as its default.
+/// The two methods after `then` write and read what a later version has added at the end.
 macro_rules! structs {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? }
-        $(except $absent:ident)? $(where $check:ident)?;)*) => {const _: () = {
+        $(except $absent:ident)? $(where $check:ident)? $(then $write:ident, $read:ident)?;)*) => {const _: () = {
         use bincode::error::{DecodeError, EncodeError};
         use bincode::{de::Decoder, enc::Encoder};
         $(impl $crate::wire::codec::Wire for $name {
             fn write(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
                 $(<$type>::write(&self.$field, to)?;)*
+                $(self.$write(to)?;)?
                 Ok(())
             }
 
             fn read(from: &mut impl Decoder) -> Result<Self, DecodeError> {
                 let value = Self { $($field: <$type>::read(from)?,)* $($absent: Default::default())? };
+                $(let value = value.$read(from)?;)?
                 $(value.$check().map_err(|_| DecodeError::Other("invalid"))?;)?
                 Ok(value)
             }

@@ -2,9 +2,14 @@
 
 use std::sync::Arc;
 
+use bincode::de::read::Reader;
+use bincode::de::{Decode, Decoder};
+use bincode::enc::{Encode, Encoder};
+use bincode::error::{DecodeError, EncodeError};
 use kvferry_transports::{Invitation, ProcessIdentity, RouteKind, TransportError};
 
-use crate::{Model, Shard, Transport};
+use crate::formatter::TokenSplit;
+use crate::{Component, Dtype, Model, Retention, Shard, Transport};
 
 /// The first step: what an engine says about itself.
 pub(crate) struct Hello {
@@ -16,6 +21,39 @@ pub(crate) struct Hello {
     pub(crate) checksums: bool,
     /// The transports that it accepts, best first.
     pub(crate) transports: Vec<Transport>,
+}
+
+impl Hello {
+    /// What it has that wire version 1 cannot express.
+    pub(crate) fn beyond_version_1(&self) -> Option<&'static str> {
+        let components = self.model.components();
+        let mut dtypes = components.iter().flat_map(|it| it.parts()).map(|part| part.dtype());
+        let kind = |component: &Component| match component.retention() {
+            Retention::Chunk { .. } => Some("chunked attention"),
+            Retention::Compressed { .. } => Some("a compressed cache"),
+            _ => None,
+        };
+        let has_context = self.shard.parallelism.context != TokenSplit::NONE;
+        (has_context.then_some("context parallelism"))
+            .or_else(|| components.iter().find_map(kind))
+            .or_else(|| dtypes.any(Dtype::is_packed).then_some("a packed dtype"))
+    }
+
+    /// Nothing is added without context parallelism, so that version 1's bytes stay as they are.
+    pub(super) fn write_context(&self, to: &mut impl Encoder) -> Result<(), EncodeError> {
+        match self.shard.parallelism.context {
+            TokenSplit::NONE => Ok(()),
+            TokenSplit { ranks, interleave } => (ranks, interleave).encode(to),
+        }
+    }
+
+    pub(super) fn read_context(mut self, from: &mut impl Decoder) -> Result<Self, DecodeError> {
+        if from.reader().peek_read(1).is_some() {
+            let (ranks, interleave) = Decode::decode(from)?;
+            self.shard.parallelism.context = TokenSplit { ranks, interleave };
+        }
+        Ok(self)
+    }
 }
 
 /// The last step of wire version 1.

@@ -30,9 +30,10 @@ structs! {
         process: Option<ProcessIdentity>,
         checksums: bool,
         transports: Vec<Transport>,
-    };
+    } then write_context, read_context;
     Attach { duplicate: bool, ucx: Option<Invitation> };
-    Model { name: String, revision: String, layers: u32, components: Vec<Component> } where check;
+    Model { name: String, revision: String, layers: u32, components: Vec<Component> }
+        except kv_dtype where check;
     Component {
         name: String,
         retention: Retention,
@@ -42,13 +43,21 @@ structs! {
     };
     Part { name: String, heads: u32, head_dim: u32, dtype: Dtype };
     Shard { parallelism: Parallelism, rank: u32 };
-    Parallelism { tp: u32, pp: u32, dp: u32, stage_layers: Option<Vec<u32>> };
+    Parallelism { tp: u32, pp: u32, dp: u32, stage_layers: Option<Vec<u32>> } except context;
 }
 enums! {
     Transport { 0 => Ucx, 1 => Tcp };
-    Retention { 0 => Paged, 1 => Window { tokens: u32 }, 2 => State { rows: u32 } };
+    // Only a peer of version 2 is told of the last two retentions and the last two dtypes.
+    Retention {
+        0 => Paged,
+        1 => Window { tokens: u32 },
+        2 => State { rows: u32 },
+        3 => Chunk { tokens: u32 },
+        4 => Compressed { tokens: u32 },
+    };
     Packing { 0 => Attention, 1 => Row, 2 => Block };
-    Dtype { 0 => F32, 1 => F16, 2 => Bf16, 3 => Fp8E4m3, 4 => Fp8E5m2, 5 => Int8 };
+    Dtype { 0 => F32, 1 => F16, 2 => Bf16, 3 => Fp8E4m3, 4 => Fp8E5m2, 5 => Int8,
+        6 => Fp8DsMla, 7 => Nvfp4 };
 }
 
 // What follows the handshake.
@@ -125,7 +134,8 @@ structs! {
     BlockTable { keys: Keys, key_tokens: u32, tokens: Range<u32>, slots: SlotTable }
         except windows_from;
     Keys { bytes: KeyBytes, lengths: KeyLengths };
-    PoolLayout { block_tokens: u32, spans: Vec<u64>, components: Vec<ComponentLayout> };
+    PoolLayout { block_tokens: u32, spans: Vec<u64>, components: Vec<ComponentLayout> }
+        except split;
     ComponentLayout { slots: u32, planes: Vec<PlaneLayout> };
     PlaneLayout { span: u32, offset: u64, strides: Strides };
     Strides { slot: u64, head: u64, token: u64, group: u64, group_elements: Option<u32> };

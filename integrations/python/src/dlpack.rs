@@ -79,6 +79,7 @@ pub(crate) fn code_of(dtype: Dtype) -> (u8, u32) {
         Dtype::Bf16 => 4,
         Dtype::Fp8E4m3 => 10,
         Dtype::Fp8E5m2 => 12,
+        Dtype::Fp8DsMla | Dtype::Nvfp4 => UNSIGNED,
         _ => SIGNED,
     };
     (code, 8 * dtype.bytes())

@@ -45,7 +45,8 @@ impl Engine {
 impl Engine {
     #[new]
     #[pyo3(signature = (
-        model, *, tp = 1, pp = 1, dp = 1, stage_layers = None, rank = 0, listen = None,
+        model, *, tp = 1, pp = 1, dp = 1, cp = 1, interleave = 1, stage_layers = None, rank = 0,
+        listen = None,
         advertise = None, ports = None, http = None, secret = None, secret_file = None,
         insecure = false, tls = None, transport = None, lane = None, checksums = false,
         timeout = None, max_sessions = None, copy_threads = None, tcp_streams = None,
@@ -59,6 +60,8 @@ impl Engine {
         tp: u32,
         pp: u32,
         dp: u32,
+        cp: u32,
+        interleave: u32,
         stage_layers: Option<Vec<u32>>,
         rank: u32,
         listen: Option<&str>,
@@ -92,9 +95,8 @@ impl Engine {
                 "give only one of `secret`, `secret_file` and `insecure`",
             ));
         }
-        let group = stage_layers
-            .into_iter()
-            .fold(Parallelism::new(tp, pp).attention_dp(dp), Parallelism::stage_layers);
+        let group = Parallelism::new(tp, pp).attention_dp(dp).context(cp, interleave);
+        let group = stage_layers.into_iter().fold(group, Parallelism::stage_layers);
         let shard = group.shard(&model.0, rank).map_err(exception)?;
         let transport =
             transport.map(|it| choice("transport", it, &[Transport::Ucx, Transport::Tcp]));

@@ -28,20 +28,28 @@ pub(crate) struct Component(kvferry::Component);
 #[pymethods]
 impl Component {
     #[new]
-    #[pyo3(signature = (name, layers, parts, *, window = None, state_rows = None, packing = "row"))]
+    #[pyo3(signature = (name, layers, parts, *, window = None, chunk = None, tokens_per_row = None, state_rows = None, packing = "row"))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         name: &str,
         layers: Vec<u32>,
         parts: Vec<PyRef<'_, Part>>,
         window: Option<u32>,
+        chunk: Option<u32>,
+        tokens_per_row: Option<u32>,
         state_rows: Option<u32>,
         packing: &str,
     ) -> PyResult<Self> {
-        let retention = match (window, state_rows) {
-            (None, None) => Retention::Paged,
-            (Some(tokens), None) => Retention::Window { tokens },
-            (None, Some(rows)) => Retention::State { rows },
-            _ => return Err(ModelError::new_err("give `window` or `state_rows`, not both")),
+        let retention = match (window, chunk, tokens_per_row, state_rows) {
+            (None, None, None, None) => Retention::Paged,
+            (Some(tokens), None, None, None) => Retention::Window { tokens },
+            (None, Some(tokens), None, None) => Retention::Chunk { tokens },
+            (None, None, Some(tokens), None) => Retention::Compressed { tokens },
+            (None, None, None, Some(rows)) => Retention::State { rows },
+            _ => {
+                let kinds = "`window`, `chunk`, `tokens_per_row` and `state_rows`";
+                return Err(ModelError::new_err(format!("give only one of {kinds}")));
+            }
         };
         let packing = match packing {
             "attention" => Packing::Attention,
@@ -114,6 +122,11 @@ impl Model {
     #[getter]
     fn components(&self) -> Vec<Component> {
         self.0.components().iter().cloned().map(Component).collect()
+    }
+
+    #[getter]
+    fn kv_dtype(&self) -> Option<(String, &str)> {
+        self.0.kv_dtype().map(|(dtype, source)| (dtype.to_string(), source))
     }
 
     #[getter]

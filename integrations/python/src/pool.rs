@@ -18,6 +18,11 @@ impl Pool {
     }
 
     #[getter]
+    fn key_tokens(&self) -> PyResult<u32> {
+        Ok(self.0.get()?.key_tokens())
+    }
+
+    #[getter]
     fn device(&self) -> PyResult<Option<u32>> {
         Ok(self.0.get()?.device())
     }

@@ -59,11 +59,14 @@ fn describe(
                 |axis: usize| view.shape.get(axis).and_then(|&it| it.try_into().ok()).unwrap_or(0);
             let rows = match component.retention() {
                 Retention::State { rows } => rows,
+                Retention::Compressed { tokens } => {
+                    block_tokens.get_or_insert(tokens.saturating_mul(length(2))).div_ceil(tokens)
+                }
                 _ => *block_tokens.get_or_insert(length(2)),
             };
             let counts = [
                 *slots.entry(component.name()).or_insert(length(0)),
-                shard.heads(part).len() as u32,
+                shard.heads_in(component.retention(), part).len() as u32,
                 rows,
             ];
             if view.device != device {

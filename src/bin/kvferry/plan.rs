@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::Failure;
 use crate::failure::print;
-use crate::spec::{Shape, Spec};
+use crate::spec::{Shape, Spec, kv_dtype};
 
 /// With runs shorter than this, a copy spends much of its time between runs.
 const SHORT_RUN: u64 = 1024;
@@ -83,6 +83,8 @@ impl Report<'_> {
         json!({
             "model": self.shape.model,
             "model_type": self.model.name(),
+            "kv_dtype": self.model.kv_dtype().map(|(dtype, _)| dtype.to_string()),
+            "kv_dtype_source": self.model.kv_dtype().map(|(_, source)| source),
             "tokens": self.shape.tokens,
             "prefill": self.shape.prefill,
             "decode": self.shape.decode,
@@ -104,6 +106,7 @@ impl Report<'_> {
         let (tokens, total) = (commas(shape.tokens.into()), plan.total_bytes);
         let mut lines = vec![
             format!("model    {name}, {layers} layers, {cache}"),
+            format!("dtype    {}", kv_dtype(model)),
             format!("prefill  {}", shape.prefill),
             format!("decode   {}", shape.decode),
             format!("tokens   {tokens}"),
@@ -152,7 +155,11 @@ impl Report<'_> {
             enough
                 .then(|| format!(" With {change} on both sides they would average {}.", size(then)))
         });
-        let none = || " Neither hnd nor larger blocks would bring them that far.".into();
+        let cuts_blocks = |spec: &&Spec| spec.cp() > 1 && spec.interleave() < spec.block();
+        let none = || match [&self.shape.prefill, &self.shape.decode].iter().any(cuts_blocks) {
+            true => " A run ends with each turn of a context rank, so try interleave=block.".into(),
+            false => " Neither hnd nor larger blocks would bring them that far.".into(),
+        };
         let (now, remedy) = (size(now), remedy.unwrap_or_else(none));
         Some(format!("Slow: runs average {now}, and copies lose speed below 1 KiB.{remedy}"))
     }

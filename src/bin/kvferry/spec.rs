@@ -8,8 +8,7 @@ use clap::Args;
 use kvferry::{Dtype, Error, Layout, Model, Parallelism};
 use serde::{Deserialize, Serialize};
 
-const KEYS: &str =
-    "tp, pp, dp, block, layout, layers or memory, as in `tp=2,pp=2,block=16,layout=nhd`";
+const KEYS: &str = "tp, pp, dp, cp, interleave, block, layout, layers or memory, as in `tp=2,pp=2,block=16,layout=nhd`";
 
 /// What is moved, and between which groups.
 #[derive(Args, Clone, Debug)]
@@ -17,13 +16,15 @@ pub(crate) struct Shape {
     /// A preset's name, or the path of a Hugging Face config.json or of its folder
     #[arg(long, value_name = "NAME|PATH", default_value = "qwen3-0.6b")]
     pub(crate) model: String,
-    /// The type of K and V, if not the model's own: fp32, fp16, bf16, fp8, fp8_e5m2 or int8
+    /// The type of K and V, if not the model's own: fp32, fp16, bf16, fp8, fp8_e5m2, int8,
+    /// fp8_ds_mla or nvfp4
     #[arg(long, value_name = "DTYPE")]
     pub(crate) kv_dtype: Option<Dtype>,
     /// Tokens in a request
     #[arg(long, value_name = "N", default_value_t = 448, value_parser = count)]
     pub(crate) tokens: u32,
     /// The source group, such as tp=2,pp=2,block=16,layout=nhd; also dp=2 (attention DP),
+    /// cp=2 (context parallelism) with interleave=1 or interleave=block (tokens dealt at a time),
     /// layers=10+22 (layers a stage), and memory=cuda or memory=cuda:0+1 (GPUs, dealt in turn)
     #[arg(long, value_name = "SPEC", default_value_t)]
     pub(crate) prefill: Spec,
@@ -44,6 +45,11 @@ impl Shape {
     }
 }
 
+/// The dtype of K and V and where it came from, for a report.
+pub(crate) fn kv_dtype(model: &Model) -> String {
+    model.kv_dtype().map(|(dtype, source)| format!("{dtype} ({source})")).unwrap_or_default()
+}
+
 /// One group of ranks. Whether it fits a model is checked when a shard is taken from it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -51,6 +57,9 @@ pub(crate) struct Spec {
     tp: u32,
     pp: u32,
     dp: u32,
+    cp: u32,
+    /// `None` is a whole block.
+    interleave: Option<u32>,
     block: u32,
     layout: Layout,
     layers: Option<Vec<u32>>,
@@ -61,6 +70,7 @@ pub(crate) struct Spec {
 impl Spec {
     pub(crate) fn parallelism(&self) -> Parallelism {
         let even = Parallelism::new(self.tp, self.pp).attention_dp(self.dp);
+        let even = even.context(self.cp, self.interleave());
         match &self.layers {
             Some(layers) => even.stage_layers(layers.iter().copied()),
             None => even,
@@ -69,6 +79,19 @@ impl Spec {
 
     pub(crate) fn block(&self) -> u32 {
         self.block
+    }
+
+    /// The prompt's tokens that a block spans over all the context ranks.
+    pub(crate) fn key_tokens(&self) -> u32 {
+        self.block.saturating_mul(self.cp)
+    }
+
+    pub(crate) fn cp(&self) -> u32 {
+        self.cp
+    }
+
+    pub(crate) fn interleave(&self) -> u32 {
+        self.interleave.unwrap_or(self.block)
     }
 
     pub(crate) fn layout(&self) -> Layout {
@@ -85,6 +108,10 @@ impl Spec {
             "tp" => self.tp = count(value)?,
             "pp" => self.pp = count(value)?,
             "dp" => self.dp = count(value)?,
+            "cp" => self.cp = count(value)?,
+            "interleave" => {
+                self.interleave = (value != "block").then(|| count(value)).transpose()?
+            }
             "block" => self.block = count(value)?,
             "layout" => {
                 self.layout = value.replace('_', "-").parse().map_err(|_| {
@@ -119,6 +146,8 @@ impl Default for Spec {
             tp: 1,
             pp: 1,
             dp: 1,
+            cp: 1,
+            interleave: Some(1),
             block: 16,
             layout: Layout::Nhd,
             layers: None,
@@ -153,9 +182,17 @@ impl FromStr for Spec {
             }
             spec.pp = stages;
         }
-        let Self { tp, pp, dp, .. } = spec;
-        if tp.checked_mul(pp).is_none() {
-            return Err(format!("tp={tp} and pp={pp} make too many ranks; use fewer"));
+        let (Self { tp, pp, dp, cp, block, .. }, interleave) = (&spec, spec.interleave());
+        if tp.checked_mul(*pp).and_then(|ranks| ranks.checked_mul(*cp)).is_none() {
+            return Err(format!("tp={tp}, pp={pp} and cp={cp} make too many ranks; use fewer"));
+        }
+        if seen.contains(&"interleave") && !seen.contains(&"cp") {
+            return Err("`interleave` deals tokens to context ranks; add cp=2 or more".into());
+        }
+        if block % interleave != 0 {
+            return Err(format!(
+                "interleave={interleave} must divide block={block}; change either"
+            ));
         }
         if tp % dp != 0 {
             return Err(format!(
@@ -171,6 +208,9 @@ impl fmt::Display for Spec {
         write!(f, "tp={},pp={}", self.tp, self.pp)?;
         if self.dp > 1 {
             write!(f, ",dp={}", self.dp)?;
+        }
+        if self.cp > 1 {
+            write!(f, ",cp={},interleave={}", self.cp, self.interleave())?;
         }
         write!(f, ",block={},layout={}", self.block, self.layout)?;
         let joined = |list: &[u32]| list.iter().map(u32::to_string).collect::<Vec<_>>().join("+");
@@ -228,9 +268,22 @@ mod tests {
     }
 
     #[test]
+    fn context_ranks_take_one_token_each_unless_told() {
+        for (text, interleave) in
+            [("cp=4", 1), ("interleave=8,cp=4", 8), ("cp=4,interleave=block", 16)]
+        {
+            let spec: Spec = text.parse().unwrap();
+            assert_eq!(spec.parallelism(), Parallelism::default().context(4, interleave));
+            assert_eq!(spec.to_string().parse::<Spec>().unwrap().parallelism(), spec.parallelism());
+        }
+    }
+
+    #[test]
     fn says_what_is_wrong() {
         for (text, words) in [
-            ("cp=2", "`cp=2`: unknown key; use tp"),
+            ("ep=2", "`ep=2`: unknown key; use tp"),
+            ("interleave=2", "add cp=2"),
+            ("cp=2,interleave=5", "must divide block=16"),
             ("tp2", "not KEY=VALUE"),
             ("tp=2 pp=2", "commas"),
             ("tp=2,TP=2", "twice"),

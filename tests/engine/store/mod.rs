@@ -21,3 +21,4 @@ mod serving;
 mod shapes;
 mod sharing;
 mod telemetry;
+mod token_axis;

@@ -7,6 +7,7 @@ mod stored;
 
 use serde::{Deserialize, Serialize};
 
+use super::rows::{TokenSplit, slot_tokens};
 use super::{Model, Part, Retention, Shard};
 use crate::{Error, limits};
 pub use named::Layout;
@@ -56,7 +57,10 @@ impl Strides {
 /// A pool's geometry: all that the planner needs, and what a target tells its sources.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PoolLayout {
+    /// The prompt's tokens that a block spans, of which a context rank holds only its share.
     pub(crate) block_tokens: u32,
+    /// It is that of the pool's shard, so the wire leaves it out.
+    pub(crate) split: TokenSplit,
     /// The length of each span of the pool's region.
     pub(crate) spans: Vec<u64>,
     pub(crate) components: Vec<ComponentLayout>,
@@ -78,14 +82,16 @@ pub(crate) struct PlaneLayout {
 }
 
 impl PoolLayout {
-    /// Tokens, or rows, in one slot of a component.
-    pub(crate) fn rows(&self, retention: Retention) -> u32 {
-        rows(retention, self.block_tokens)
+    /// The prompt's tokens, or the rows of state, that one slot of a component spans.
+    pub(crate) fn slot_tokens(&self, retention: Retention) -> u32 {
+        slot_tokens(retention, self.block_tokens, self.split)
     }
 
     /// Checks that a peer's layout has every plane of its shard, inside its spans (S6).
     pub(crate) fn check(&self, model: &Model, shard: &Shard) -> Result<(), Error> {
         let mut fits = (1..=limits::TOKENS).contains(&(self.block_tokens as usize))
+            && self.split == shard.parallelism().context
+            && self.block_tokens.is_multiple_of(self.split.ranks * self.split.interleave)
             && self.components.len() == model.components().len()
             && self.spans.len()
                 <= self.components.iter().map(|it| it.planes.len()).sum::<usize>().max(1);
@@ -94,8 +100,8 @@ impl PoolLayout {
             let layers = if layout.slots == 0 { 0 } else { shard.layers_of(component).len() };
             fits &= layout.planes.len() == layers * parts.len();
             for (plane, part) in layout.planes.iter().zip(parts.iter().cycle()) {
-                let (heads, rows) =
-                    (shard.heads(part).len() as u32, self.rows(component.retention()));
+                let heads = shard.heads_in(component.retention(), part).len() as u32;
+                let rows = rows(component.retention(), self.block_tokens / self.split.ranks);
                 let shape = Shape::new(part, [layout.slots, heads, rows], plane.strides)?;
                 let span = self.spans.get(plane.span as usize).filter(|&&len| len <= MAX_BYTES);
                 fits &= span.is_some_and(|&len| plane.offset.saturating_add(shape.extent()) <= len);
@@ -114,18 +120,30 @@ pub(super) fn one_buffer(
     let planes = planes(model, shard, spec)?;
     let offsets: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
     let len = planes.iter().map(|plane| plane.offset + plane.extent()).max().unwrap_or(0);
-    Ok(arrange(model, spec, &planes, &offsets, std::slice::from_ref(&(0..len)))?.layout)
+    Ok(arrange((model, shard), spec, &planes, &offsets, std::slice::from_ref(&(0..len)))?.layout)
 }
 
-fn check_block_tokens(tokens: u32) -> Result<(), Error> {
-    if (1..=limits::BLOCKS).contains(&(tokens as usize)) {
-        return Ok(());
+/// The prompt's tokens that a block spans, where one slot holds `tokens` of them.
+fn block_span(tokens: u32, shard: &Shard) -> Result<u32, Error> {
+    let TokenSplit { ranks, interleave } = shard.parallelism().context;
+    let most = limits::BLOCKS as u32 / ranks;
+    if !(1..=most).contains(&tokens) {
+        return Err(Error::Pool(format!("a block must hold 1 to {most} tokens")));
     }
-    Err(Error::Pool(format!("a block must hold 1 to {} tokens", limits::BLOCKS)))
+    if !tokens.is_multiple_of(interleave) {
+        return Err(Error::Pool(format!(
+            "the interleave of {interleave} tokens must divide the block size, which is {tokens}"
+        )));
+    }
+    Ok(tokens * ranks)
 }
 
-fn rows(retention: Retention, block_tokens: u32) -> u32 {
-    if let Retention::State { rows } = retention { rows } else { block_tokens }
+/// The rows in a slot that holds `tokens`.
+fn rows(retention: Retention, tokens: u32) -> u32 {
+    match retention {
+        Retention::State { rows } => rows,
+        _ => tokens.div_ceil(retention.row_tokens()),
+    }
 }
 
 /// One plane as nested axes that provably do not overlap one another.

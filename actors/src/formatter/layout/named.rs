@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use super::{MAX_BYTES, Strides};
 use crate::Error;
-use crate::formatter::{Component, Packing, Retention, Shard};
+use crate::formatter::{Component, Packing, Shard};
 
 /// A memory order, given as axes from outermost to innermost: Layer, Part (K or V), Block, Token,
 /// Head, and the head's Dimension. Any other order can be registered by its [`Strides`].
@@ -95,7 +95,10 @@ impl Layout {
                     }
                     'L' => (layer_stride, shard.layers_of(component).len() as u32),
                     'B' => (&mut strides.slot, slots),
-                    'H' => (&mut strides.head, shard.heads(part).len() as u32),
+                    'H' => (
+                        &mut strides.head,
+                        shard.heads_in(component.retention(), part).len() as u32,
+                    ),
                     'T' => (&mut strides.token, rows),
                     _ => {
                         let Some(elements) = groups[index] else { continue };
@@ -125,7 +128,7 @@ impl Layout {
 
     fn axes(self, component: &Component) -> &'static str {
         let attention = self.entry().2;
-        let paged = component.retention() == Retention::Paged;
+        let paged = component.retention().is_paged();
         match (component.packing(), attention.starts_with('B')) {
             (Packing::Attention, _) => attention,
             (Packing::Row, _) if self == Self::Candle && paged => "LPBTHD",

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use kvferry_transports::memory::{Place, Strided};
 
-use super::{ComponentLayout, Plane, PlaneLayout, PoolLayout, PoolSpec, Shape};
+use super::{ComponentLayout, Plane, PlaneLayout, PoolLayout, PoolSpec, Shape, block_span};
 use crate::Error;
 use crate::errors::check_limit;
-use crate::formatter::Model;
+use crate::formatter::{Model, Shard};
 
 /// Bounds the work of the proof for planes that interleave.
 const MAX_INTERLEAVED_RUNS: usize = 1 << 22;
@@ -40,7 +40,7 @@ pub struct Arrangement {
 /// Arranges `planes`, in the order that [`planes`](super::planes) gives, at `addresses`. They may
 /// lie in `buffers`, in rising order; otherwise each set of planes that interleave gets a span.
 pub fn arrange(
-    model: &Model,
+    (model, shard): (&Model, &Shard),
     spec: &PoolSpec,
     planes: &[Plane],
     addresses: &[u64],
@@ -112,7 +112,8 @@ pub fn arrange(
         Ok(ComponentLayout { slots: spec.slots_of(component)?, planes: planes.collect() })
     };
     let layout = PoolLayout {
-        block_tokens: spec.block_tokens,
+        block_tokens: block_span(spec.block_tokens, shard)?,
+        split: shard.parallelism().context,
         spans: spans.iter().map(|span| span.end - span.start).collect(),
         components: model.components().iter().map(component).collect::<Result<_, Error>>()?,
     };

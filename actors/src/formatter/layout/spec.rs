@@ -21,7 +21,7 @@ pub struct PoolSpec {
 }
 
 impl PoolSpec {
-    /// A pool of `slots` blocks, each of `block_tokens` tokens.
+    /// A pool of `slots` blocks, each of which holds `block_tokens` tokens on this rank.
     pub fn new(slots: u32, block_tokens: u32) -> Self {
         Self {
             slots,
@@ -103,7 +103,7 @@ pub struct Plane {
     pub heads: Range<u32>,
     /// The number of slots.
     pub slots: u32,
-    /// Tokens in a slot, or rows for recurrent state.
+    /// Tokens in a slot, or rows for a compressed component and for recurrent state.
     pub rows: u32,
     /// Where the plane starts when the whole pool is one buffer in the spec's layout.
     pub offset: u64,
@@ -130,7 +130,7 @@ pub fn device_of(spec: &PoolSpec) -> Option<u32> {
 /// The planes of `shard` in one dense buffer, by component, layer and part.
 pub fn planes(model: &Model, shard: &Shard, spec: &PoolSpec) -> Result<Vec<Plane>, Error> {
     shard.check(model)?;
-    super::check_block_tokens(spec.block_tokens)?;
+    super::block_span(spec.block_tokens, shard)?;
     let known = |name: &str| model.components().iter().any(|component| component.name() == name);
     if let Some((name, _)) = spec.component_slots.iter().find(|(name, _)| !known(name)) {
         return Err(Error::NotHeld(format!("component `{name}`")));
@@ -146,7 +146,7 @@ pub fn planes(model: &Model, shard: &Shard, spec: &PoolSpec) -> Result<Vec<Plane
                     component: component.name().into(),
                     layer,
                     part: part.clone(),
-                    heads: shard.heads(part),
+                    heads: shard.heads_in(component.retention(), part),
                     slots,
                     rows,
                     offset: start + offset + index * step,

@@ -3,7 +3,7 @@
 use super::named::Dense;
 use super::{ComponentLayout, Layout, PlaneLayout, PoolLayout, Strides};
 use crate::Error;
-use crate::formatter::{Model, Retention, Shard};
+use crate::formatter::{Model, Retention, Shard, TokenSplit};
 
 const COMPONENT_ALIGNMENT: u64 = 64;
 /// Direct I/O moves whole sectors, and is fastest in whole pages.
@@ -15,7 +15,9 @@ const PAGED_FROM: u64 = 256 << 10;
 /// One block of every paged component that a rank holds. The disk format fixes this arrangement.
 #[derive(Debug)]
 pub(crate) struct StoredBlock {
+    /// The prompt's tokens that it spans.
     pub(crate) tokens: u32,
+    pub(crate) split: TokenSplit,
     pub(crate) bytes: u64,
     /// `bytes`, padded.
     pub(crate) slot_bytes: u64,
@@ -41,13 +43,13 @@ impl StoredBlock {
         (tokens, layout): (u32, Layout),
     ) -> Result<Self, Error> {
         shard.check(model)?;
-        super::check_block_tokens(tokens)?;
+        let (span, split) = (super::block_span(tokens, shard)?, shard.parallelism().context);
         let (mut components, mut states, mut bytes, mut end) = (Vec::new(), Vec::new(), 0, 0_u64);
         for (index, component) in model.components().iter().enumerate() {
             let (retention, layers) = (component.retention(), shard.layers_of(component).len());
             let lay_out =
                 |it: Layout| it.lay_out(component, shard, [1, super::rows(retention, tokens)]);
-            if retention == Retention::Paged {
+            if retention.is_paged() {
                 let (dense, start) = (lay_out(layout)?, end.next_multiple_of(COMPONENT_ALIGNMENT));
                 components.push(Some(planes(&dense, layers, start)));
                 (bytes, end) = (bytes + dense.bytes, start + dense.bytes);
@@ -64,7 +66,7 @@ impl StoredBlock {
         let slot_bytes = end.max(1).next_multiple_of(if end < PAGED_FROM { SECTOR } else { PAGE });
         let alignment = PAGE.min(1 << slot_bytes.trailing_zeros());
         states.iter_mut().for_each(|it| it.stride = it.stride.next_multiple_of(alignment));
-        Ok(Self { tokens, bytes, slot_bytes, components, states })
+        Ok(Self { tokens: span, split, bytes, slot_bytes, components, states })
     }
 
     pub(crate) fn component_count(&self) -> usize {
@@ -95,7 +97,7 @@ impl StoredBlock {
             let planes = spaced(&state.planes, start, state.stride);
             components[state.component] = ComponentLayout { slots, planes };
         }
-        PoolLayout { block_tokens: self.tokens, spans: vec![bytes], components }
+        PoolLayout { block_tokens: self.tokens, split: self.split, spans: vec![bytes], components }
     }
 }
 

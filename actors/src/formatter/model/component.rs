@@ -38,6 +38,39 @@ pub enum Retention {
         /// Rows in the slot, which stand where tokens would: a convolution's taps, or else 1.
         rows: u32,
     },
+    /// The chunk that the prompt's last token lies in, with slots as for a window. Chunks start at
+    /// multiples of their length.
+    Chunk {
+        /// A chunk's length.
+        tokens: u32,
+    },
+    /// One row for each whole group of tokens, in the slot of the block in which the group ends.
+    Compressed {
+        /// The tokens in a group.
+        tokens: u32,
+    },
+}
+
+impl Retention {
+    /// Whether it grows with the prompt, and so takes one slot for each block.
+    pub fn is_paged(self) -> bool {
+        matches!(self, Self::Paged | Self::Compressed { .. })
+    }
+
+    /// The tokens that one row stands for.
+    pub fn row_tokens(self) -> u32 {
+        if let Self::Compressed { tokens } = self { tokens } else { 1 }
+    }
+
+    /// The most rows that a request has, unless it grows with the prompt.
+    pub(crate) fn most_rows(self) -> Option<u32> {
+        match self {
+            Self::Paged | Self::Compressed { .. } => None,
+            Self::Window { tokens: rows } | Self::Chunk { tokens: rows } | Self::State { rows } => {
+                Some(rows)
+            }
+        }
+    }
 }
 
 /// How a named [`Layout`](crate::Layout) arranges a component's parts.
@@ -125,9 +158,8 @@ impl Component {
         let inside = self.layers.last().is_some_and(|&last| last < model_layers);
         must(rising && inside, "layers", "a rising list of at least one of the model's layers")?;
         must((1..=MAX_PARTS).contains(&self.parts.len()), "parts", "between 1 and 16")?;
-        if let Retention::Window { tokens: rows } | Retention::State { rows } = self.retention {
-            must((1..=MAX_ROWS).contains(&rows), "retention", "between 1 and 2^24 rows")?;
-        }
+        let rows = self.retention.most_rows().unwrap_or(self.retention.row_tokens());
+        must((1..=MAX_ROWS).contains(&rows), "retention", "between 1 and 2^24 rows")?;
         let mut layer_bytes = 0;
         for (index, part) in self.parts.iter().enumerate() {
             check_name("part name", &part.name)?;

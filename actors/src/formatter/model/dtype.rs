@@ -23,6 +23,11 @@ pub enum Dtype {
     Fp8E5m2,
     /// 8-bit integer.
     Int8,
+    /// As a KV dtype, MLA's packed row: an fp8 latent, its scales and a bf16 rope. In a part, one
+    /// byte of such a row.
+    Fp8DsMla,
+    /// As a KV dtype, 4-bit floats with an fp8 scale for each 16. In a part, a pair of such values.
+    Nvfp4,
 }
 
 impl Dtype {
@@ -31,8 +36,12 @@ impl Dtype {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::Fp8E4m3 | Self::Fp8E5m2 | Self::Int8 => 1,
+            Self::Fp8E4m3 | Self::Fp8E5m2 | Self::Int8 | Self::Fp8DsMla | Self::Nvfp4 => 1,
         }
+    }
+
+    pub(crate) fn is_packed(self) -> bool {
+        matches!(self, Self::Fp8DsMla | Self::Nvfp4)
     }
 }
 
@@ -45,6 +54,8 @@ impl fmt::Display for Dtype {
             Self::Fp8E4m3 => "fp8_e4m3",
             Self::Fp8E5m2 => "fp8_e5m2",
             Self::Int8 => "int8",
+            Self::Fp8DsMla => "fp8_ds_mla",
+            Self::Nvfp4 => "nvfp4",
         })
     }
 }
@@ -61,9 +72,13 @@ impl FromStr for Dtype {
             "fp8" | "fp8_e4m3" | "float8_e4m3fn" => Ok(Self::Fp8E4m3),
             "fp8_e5m2" | "float8_e5m2" => Ok(Self::Fp8E5m2),
             "int8" | "i8" => Ok(Self::Int8),
+            "fp8_ds_mla" => Ok(Self::Fp8DsMla),
+            "nvfp4" | "fp4_e2m1" | "float4_e2m1fn_x2" => Ok(Self::Nvfp4),
             _ => Err(ModelError::Invalid {
                 field: "dtype".into(),
-                expected: format!("fp32, fp16, bf16, fp8, fp8_e5m2 or int8, not `{text}`"),
+                expected: format!(
+                    "fp32, fp16, bf16, fp8, fp8_e5m2, int8, fp8_ds_mla or nvfp4, not `{text}`"
+                ),
             }),
         }
     }

@@ -26,6 +26,23 @@ pub struct Model {
     pub(crate) revision: String,
     pub(crate) layers: u32,
     pub(crate) components: Vec<Component>,
+    #[serde(skip)]
+    pub(crate) kv_dtype: KvDtype,
+}
+
+/// The KV dtype that a model was read with, and where that came from.
+#[derive(Debug, Clone, Default, Eq)]
+pub(crate) struct KvDtype(Option<(Dtype, String)>);
+
+/// The components alone decide whether two models are the same.
+impl PartialEq for KvDtype {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl KvDtype {
+    const GIVEN: &str = "given";
 }
 
 /// A model as it was read, from a peer or a user's file.
@@ -40,7 +57,7 @@ struct Unchecked {
 impl Unchecked {
     fn checked(self) -> Result<Model, ModelError> {
         let Self { name, revision, layers, components } = self;
-        let model = Model { name, revision, layers, components };
+        let model = Model { name, revision, layers, components, kv_dtype: KvDtype::default() };
         model.check().map(|()| model)
     }
 }
@@ -58,8 +75,9 @@ impl Model {
         layers: u32,
         components: impl IntoIterator<Item = Component>,
     ) -> Result<Self, ModelError> {
-        let components = components.into_iter().collect();
-        let model = Self { name: name.into(), revision: String::new(), layers, components };
+        let (components, kv_dtype) = (components.into_iter().collect(), KvDtype::default());
+        let model =
+            Self { name: name.into(), revision: String::new(), layers, components, kv_dtype };
         model.check()?;
         Ok(model)
     }
@@ -92,19 +110,23 @@ impl Model {
         &self.components
     }
 
-    /// Bytes a token, in one whole copy of the components that grow with the prompt.
-    pub fn bytes_per_token(&self) -> u64 {
-        let paged = self.components.iter().filter(|c| c.retention() == Retention::Paged);
-        paged.map(Component::row_bytes).sum()
+    /// For a preset or a config, the dtype of K and V and where it came from: `given`, a default, or
+    /// the name of a field.
+    pub fn kv_dtype(&self) -> Option<(Dtype, &str)> {
+        self.kv_dtype.0.as_ref().map(|(dtype, source)| (*dtype, source.as_str()))
     }
 
-    /// Bytes a request, in one whole copy of the full windows and the recurrent state.
+    /// Bytes a token, in one whole copy of the components that grow with the prompt. A compressed
+    /// component counts with its mean, rounded up.
+    pub fn bytes_per_token(&self) -> u64 {
+        let paged = self.components.iter().filter(|c| c.retention().is_paged());
+        paged.map(|c| c.row_bytes().div_ceil(c.retention().row_tokens().into())).sum()
+    }
+
+    /// Bytes a request, in one whole copy of the full windows and chunks and the recurrent state.
     pub fn state_bytes(&self) -> u64 {
-        let rows = |component: &Component| match component.retention() {
-            Retention::Paged => 0,
-            Retention::Window { tokens: rows } | Retention::State { rows } => u64::from(rows),
-        };
-        self.components.iter().map(|c| rows(c) * c.row_bytes()).sum()
+        let rows = |component: &Component| component.retention().most_rows().unwrap_or(0);
+        self.components.iter().map(|c| u64::from(rows(c)) * c.row_bytes()).sum()
     }
 
     /// Also run on every model that an engine starts with, since its revision is set later.

@@ -1,14 +1,16 @@
 //! Well-known models by name. Each equals what its published `config.json` gives.
 
 use super::shapes::{self, GatedDeltaNet, Heads, Mamba2};
-use super::{Component, Dtype, Model, ModelError};
+use super::{Component, Dtype, KvDtype, Model, ModelError, Retention};
+
+type Components = Result<Vec<Component>, ModelError>;
 
 struct Preset {
     name: &'static str,
     model_type: &'static str,
     layers: u32,
     /// Takes the layer count and the KV dtype.
-    components: fn(u32, Dtype) -> Vec<Component>,
+    components: fn(u32, Dtype) -> Components,
 }
 
 const PRESETS: &[Preset] = &[
@@ -44,49 +46,56 @@ impl Model {
 
 pub(super) fn find(name: &str, kv_dtype: Option<Dtype>) -> Option<Result<Model, ModelError>> {
     let preset = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name))?;
-    let components = (preset.components)(preset.layers, kv_dtype.unwrap_or(Dtype::Bf16));
-    Some(Model::new(preset.model_type, preset.layers, components))
+    let given = kv_dtype.map(|dtype| (dtype, KvDtype::GIVEN));
+    let (dtype, source) = given.unwrap_or((Dtype::Bf16, "the preset's default"));
+    let kv_dtype = KvDtype(Some((dtype, source.into())));
+    let model = |components| Model::new(preset.model_type, preset.layers, components);
+    Some(
+        (preset.components)(preset.layers, dtype)
+            .and_then(model)
+            .map(|it| Model { kv_dtype, ..it }),
+    )
 }
 
-fn dense<const KV_HEADS: u32, const HEAD_DIM: u32>(layers: u32, kv: Dtype) -> Vec<Component> {
-    vec![Component::attention(0..layers, KV_HEADS, HEAD_DIM, kv)]
+fn dense<const KV_HEADS: u32, const HEAD_DIM: u32>(layers: u32, kv: Dtype) -> Components {
+    Ok(vec![Heads::new(KV_HEADS, HEAD_DIM).attention((0..layers).collect(), kv)?])
 }
 
-fn deepseek_v3(layers: u32, kv: Dtype) -> Vec<Component> {
-    vec![shapes::mla((0..layers).collect(), 512, 64, kv)]
+fn deepseek_v3(layers: u32, kv: Dtype) -> Components {
+    Ok(vec![shapes::mla((0..layers).collect(), [512, 64], kv)?])
 }
 
-fn deepseek_v3_2(layers: u32, kv: Dtype) -> Vec<Component> {
-    let mut components = deepseek_v3(layers, kv);
-    components.push(shapes::indexer((0..layers).collect(), 128));
-    components
+fn deepseek_v3_2(layers: u32, kv: Dtype) -> Components {
+    let mut components = deepseek_v3(layers, kv)?;
+    components.push(shapes::indexer(Retention::Paged, (0..layers).collect(), 128));
+    Ok(components)
 }
 
-fn gpt_oss(layers: u32, kv: Dtype) -> Vec<Component> {
+fn gpt_oss(layers: u32, kv: Dtype) -> Components {
     let (sliding, full) = (0..layers).partition(|layer| layer % 2 == 0);
-    let heads = Heads { count: 8, key_dim: 64, value_dim: 64, dtype: kv };
-    vec![heads.attention(full), heads.window(sliding, 128)]
+    let (heads, window) = (Heads::new(8, 64), Retention::Window { tokens: 128 });
+    Ok(vec![heads.attention(full, kv)?, heads.component("window", window, sliding, kv)?])
 }
 
-fn qwen3_5(layers: u32, kv: Dtype) -> Vec<Component> {
+fn qwen3_5(layers: u32, kv: Dtype) -> Components {
     let (full, linear): (Vec<_>, _) = (0..layers).partition(|layer| layer % 4 == 3);
     let net = GatedDeltaNet { key_heads: 16, key_dim: 128, value_heads: 32, value_dim: 128 };
-    vec![
-        Component::attention(full, 2, 256, kv),
+    Ok(vec![
+        Heads::new(2, 256).attention(full, kv)?,
         net.state(&linear, Dtype::F32),
         net.conv(&linear, 3, Dtype::Bf16),
-    ]
+    ])
 }
 
-fn nemotron(_layers: u32, kv: Dtype) -> Vec<Component> {
+fn nemotron(_layers: u32, kv: Dtype) -> Components {
     let layers =
         [0, 2, 4, 7, 9, 11, 14, 16, 18, 21, 23, 25, 28, 30, 32, 35, 37, 39, 41, 44, 46, 48, 50];
     let mamba = Mamba2 { heads: 64, head_dim: 64, groups: 8, state_size: 128 };
-    vec![
-        Component::attention([5, 12, 19, 26, 33, 42], 2, 128, kv),
+    Ok(vec![
+        Heads::new(2, 128).attention(vec![5, 12, 19, 26, 33, 42], kv)?,
         mamba.state(&layers, Dtype::F32),
         mamba.conv(&layers, 3, Dtype::Bf16),
-    ]
+    ])
 }
 
 #[cfg(test)]
@@ -113,6 +122,16 @@ mod tests {
             (name, model.bytes_per_token(), model.state_bytes())
         });
         assert_eq!(sizes.collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn packed_dtypes_count_their_scales() {
+        let bytes = |name, dtype| Model::load(name, Some(dtype)).map(|it| it.bytes_per_token());
+        assert_eq!(bytes("deepseek-v3.2", Dtype::Fp8DsMla).unwrap(), 61 * (656 + 132));
+        assert_eq!(bytes("deepseek-v3", Dtype::Nvfp4).unwrap(), 61 * (288 + 36));
+        assert_eq!(bytes("llama-3.1-8b", Dtype::Nvfp4).unwrap(), 32 * 2 * 8 * (64 + 8));
+        assert!(bytes("llama-3.1-8b", Dtype::Fp8DsMla).unwrap_err().to_string().contains("MLA"));
+        assert!(bytes("tiny", Dtype::Nvfp4).unwrap_err().to_string().contains("groups of 16"));
     }
 
     #[test]

@@ -39,7 +39,11 @@ impl Memory {
             let tensor = Tensor {
                 parts: component.parts(),
                 layers: group.layers(rank, component),
-                heads: component.parts().iter().map(|part| group.heads(rank, part)).collect(),
+                heads: component
+                    .parts()
+                    .iter()
+                    .map(|part| group.heads(rank, component, part))
+                    .collect(),
                 slots: slots[index],
                 rows: group.rows(component),
             };
@@ -146,7 +150,8 @@ fn axes(layout: Layout, component: &Component) -> &'static str {
         Layout::Candle => "L2BH/Tx",
     };
     let one_tensor = attention.starts_with('B');
-    let two_tensors = layout == Layout::Candle && component.retention() == Retention::Paged;
+    let grows = matches!(component.retention(), Retention::Paged | Retention::Compressed { .. });
+    let two_tensors = layout == Layout::Candle && grows;
     match component.packing() {
         Packing::Attention => attention,
         Packing::Row if two_tensors => "L2BTHD",

@@ -66,7 +66,7 @@ fn check(rng: &mut Rng, case: &Case, device: Option<&'static Device>, ways: &[Wa
     let held = source.tokens.end.saturating_sub(start) / target.block * target.block;
     let reached = if source.tokens.end >= end { end } else { start + held };
     let arrives = |retention, token| match retention {
-        Retention::Paged => token < reached,
+        Retention::Paged | Retention::Compressed { .. } => token < reached,
         _ => source.tokens.end == end,
     };
 
@@ -115,10 +115,11 @@ struct Rank {
 impl Rank {
     fn new(rng: &mut Rng, case: &Case, group: &Group, rank: u32, named: &[bool]) -> Self {
         let (model, key_tokens) = (&case.model, case.source.block);
-        let mut spec = PoolSpec::new(1, group.block).layout(group.layout.unwrap_or_default());
+        let mut spec =
+            PoolSpec::new(1, group.block / group.cp).layout(group.layout.unwrap_or_default());
         let (mut sizes, mut slots) = (Vec::new(), SlotTable::new());
         for (component, named) in model.components().iter().zip(named) {
-            let needed = blocks_of(group.live(component), group.rows(component)).len();
+            let needed = blocks_of(group.live(component), group.span(component)).len();
             let mut free: Vec<u32> = (0..needed as u32 + rng.u32(..3)).collect();
             rng.shuffle(&mut free);
             spec = spec.component_slots(component.name(), free.len() as u32);
@@ -136,7 +137,7 @@ impl Rank {
         }
         let addresses: Vec<_> = planes.iter().map(|plane| plane.offset).collect();
         let buffer = rng.bool().then_some(0..memory.len as u64);
-        let pool = arrange(model, &spec, &planes, &addresses, buffer.as_slice()).unwrap();
+        let pool = arrange((model, &shard), &spec, &planes, &addresses, buffer.as_slice()).unwrap();
         pool.layout.check(model, &shard).unwrap();
 
         let keys = blocks_of(group.tokens.clone(), key_tokens).map(u32::to_le_bytes).collect();
@@ -163,8 +164,10 @@ impl Rank {
             let component = &model.components()[at.component];
             let mut slots = self.table.slots[at.component].iter().flatten();
             let Some(nth) = slots.position(|&slot| slot == at.slot) else { continue };
-            let (live, rows) = (group.live(component), group.rows(component));
-            let token = (live.start / rows + nth as u32) * rows + at.row;
+            let live = group.live(component);
+            let block = live.start / group.span(component) + nth as u32;
+            let mut held = group.held(self.shard.rank(), component, block);
+            let Some(token) = held.nth(at.row as usize) else { continue };
             if live.contains(&token) && present(component.retention(), token) {
                 let name =
                     [at.component as u32, at.layer, at.part as u32, at.head, token, at.index];

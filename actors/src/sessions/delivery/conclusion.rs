@@ -4,7 +4,7 @@
 //! scatters packed chunks. The verdict waits for both. That of a fetch waits for the store to enter
 //! its blocks.
 
-use super::{GRACE, Leg, TargetInput, TargetSession};
+use super::{GRACE, TargetInput, TargetSession};
 use crate::actor::Context;
 use crate::formatter::Cost;
 use crate::ledger::Point;
@@ -135,7 +135,7 @@ impl TargetSession {
         let table = self.join.as_ref().map_or(of_peers, |join| &join.table);
         let of_peers = of_peers.extent(self.extent.target_block);
         let usable = !is_fetch && lease.pool().is_usable(table, whole);
-        let tokens = table.extent(self.extent.target_block).tokens_of(0..blocks).len();
+        let tokens = table.extent(self.extent.target_block).tokens_of(0..blocks);
         if quarantine {
             // A fetch leases only the slots that peers write.
             lease.quarantine_after(if is_fetch { remote_blocks } else { blocks } as usize);
@@ -146,12 +146,8 @@ impl TargetSession {
         }
         let received = self.cost().bytes(&of_peers, remote_blocks, whole);
         let local = self.join.as_mut().map_or(0, |join| {
-            let remote_tokens = of_peers.tokens_of(0..remote_blocks).len();
-            join.commit(
-                &mut self.responder,
-                (blocks, tokens - remote_tokens, whole),
-                (remote_blocks, received),
-            )
+            let tokens = [tokens.clone(), of_peers.tokens_of(0..remote_blocks)];
+            join.commit(&mut self.responder, (blocks, tokens, whole), (remote_blocks, received))
         });
         self.join.take_if(|_| !quarantine);
         let transmissions: Vec<_> = self.transmissions().collect();
@@ -160,7 +156,7 @@ impl TargetSession {
             outcome.transmissions = transmissions;
             (outcome.bytes, outcome.discarded_bytes) =
                 (received + local, written.saturating_sub(received));
-            outcome.usable_tokens = if usable { tokens as u32 } else { 0 };
+            outcome.usable_tokens = if usable { tokens.len() as u32 } else { 0 };
             outcome.payload = if whole { std::mem::take(&mut self.payload.1) } else { Vec::new() };
         });
     }
@@ -178,13 +174,10 @@ impl TargetSession {
 
     /// What all the sources together send. It is the same in every attempt that has planned its legs.
     pub(super) fn cost(&self) -> Cost {
-        let add = |sum: Cost, leg: &Leg| Cost {
-            token_bytes: sum.token_bytes + leg.cost.token_bytes,
-            state_bytes: sum.state_bytes + leg.cost.state_bytes,
-        };
-        let earlier = self.search.as_ref().map(|search| search.earlier.cost);
-        let latest = self.legs.iter().fold(Cost::default(), add);
-        earlier.filter(|_| latest == Cost::default()).unwrap_or(latest)
+        let mut latest = Cost::default();
+        self.legs.iter().for_each(|leg| latest += &leg.cost);
+        let search = self.search.as_ref().filter(|_| latest == Cost::default());
+        search.map_or(latest, |search| search.earlier.cost.clone())
     }
 
     fn lift_quarantine(&mut self) {

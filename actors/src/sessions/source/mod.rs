@@ -395,7 +395,7 @@ impl SourceSession {
         }
         if let Some((store, began)) = self.store_source.as_ref().zip(leg.began) {
             let sent = outbound.extent.tokens_of(0..self.machine.written(index).0);
-            store.sent_until(sent.end, outbound.cost.token_bytes, began);
+            store.sent_until(sent.end, &outbound.cost, began);
         }
     }
 

@@ -6,6 +6,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::DiskError;
+use crate::formatter::TokenSplit;
 use crate::formatter::layout::StoredBlock;
 use crate::{Component, Layout, Model, Packing, Retention, Shard};
 
@@ -22,7 +23,7 @@ impl Identity {
         block: &StoredBlock,
         layout: Layout,
     ) -> Self {
-        let paged = model.components().iter().filter(|it| it.retention() == Retention::Paged);
+        let paged = model.components().iter().filter(|it| it.retention().is_paged());
         let components = paged.map(|component| describe(component, shard));
         Self([
             ("model", model.name().into()),
@@ -69,7 +70,8 @@ impl Identity {
 /// The SHA-256 of what decides the bytes of a checkpoint, beyond the [`Identity`].
 pub(in crate::store) fn checkpoint_shapes(model: &Model, shard: &Shard) -> [u8; 32] {
     let shape = |component: &Component| match component.retention() {
-        Retention::Paged => String::new(),
+        Retention::Paged | Retention::Compressed { .. } => String::new(),
+        Retention::Chunk { tokens } => format!("chunk {tokens} {}\0", describe(component, shard)),
         Retention::Window { tokens } => format!("window {tokens} {}\0", describe(component, shard)),
         Retention::State { rows } => format!("state {rows} {}\0", describe(component, shard)),
     };
@@ -79,8 +81,12 @@ pub(in crate::store) fn checkpoint_shapes(model: &Model, shard: &Shard) -> [u8; 
 fn describe(component: &Component, shard: &Shard) -> String {
     let layers: Vec<_> = shard.layers_of(component).iter().map(u32::to_string).collect();
     let parts = component.parts().iter().map(|part| {
-        let (name, heads, dim, dtype) =
-            (part.name(), shard.heads(part), part.head_dim(), part.dtype());
+        let (name, heads, dim, dtype) = (
+            part.name(),
+            shard.heads_in(component.retention(), part),
+            part.head_dim(),
+            part.dtype(),
+        );
         format!(" {name}[{}..{}]x{dim}:{dtype}", heads.start, heads.end)
     });
     let packing = match component.packing() {
@@ -88,5 +94,15 @@ fn describe(component: &Component, shard: &Shard) -> String {
         Packing::Row => "row",
         Packing::Block => "block",
     };
-    format!("{}({packing}){} in {}", component.name(), String::from_iter(parts), layers.join(","))
+    let (name, parts, layers) = (component.name(), String::from_iter(parts), layers.join(","));
+    let mut text = format!("{name}({packing}){parts} in {layers}");
+    // These two are left out where they are trivial, so that released folders keep their identity.
+    if let Retention::Compressed { tokens } = component.retention() {
+        text += &format!(", {tokens} tokens a row");
+    }
+    let stripe = shard.stripe(component.retention().is_paged());
+    if let (TokenSplit { ranks: ranks @ 2.., interleave }, index) = (stripe.split, stripe.index) {
+        text += &format!(", context rank {index} of {ranks} by {interleave}");
+    }
+    text
 }

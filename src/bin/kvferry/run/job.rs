@@ -50,7 +50,10 @@ pub(super) struct Placement<'a> {
     pub(super) component: &'a Component,
     /// The tokens, or rows of state, that the component keeps.
     pub(super) live: Range<u32>,
-    rows: u32,
+    /// How many of those a slot spans.
+    span: u32,
+    /// The context ranks that share those, how many tokens each takes at a time, and this one's turn.
+    dealing: [u32; 3],
     pub(super) slots: Vec<u32>,
 }
 
@@ -69,7 +72,7 @@ impl<'a> Job<'a> {
             if job.spec(side).device(0).is_some() {
                 args.engine.check_on_a_gpu()?;
             }
-            let blocks = shape.tokens.div_ceil(job.spec(side).block());
+            let blocks = shape.tokens.div_ceil(job.spec(side).key_tokens());
             if blocks.saturating_mul(job.wave()) > MAX_BLOCKS {
                 return Err(Failure::Input(format!(
                     "over the limit of {MAX_BLOCKS} blocks in flight; use fewer --tokens, larger \
@@ -156,23 +159,36 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn key_tokens(&self) -> u32 {
-        self.args.shape.prefill.block()
+        self.args.shape.prefill.key_tokens()
     }
 
     pub(super) fn slots(&self, side: Side, component: &Component) -> u32 {
-        self.placement(side, component).1 * self.wave() + SPARE_SLOTS
+        self.placement((side, 0), component).1 * self.wave() + SPARE_SLOTS
     }
 
     /// A placement without its slots, and how many it needs.
-    fn placement<'c>(&self, side: Side, component: &'c Component) -> (Placement<'c>, u32) {
-        let (tokens, block) = (self.args.shape.tokens, self.spec(side).block());
-        let (live, rows) = match component.retention() {
-            Retention::Window { tokens: window } => (tokens.saturating_sub(window)..tokens, block),
+    fn placement<'c>(
+        &self,
+        (side, rank): (Side, u32),
+        component: &'c Component,
+    ) -> (Placement<'c>, u32) {
+        let (tokens, spec) = (self.args.shape.tokens, self.spec(side));
+        let (live, span) = match component.retention() {
+            Retention::Window { tokens: window } => {
+                (tokens.saturating_sub(window)..tokens, spec.block())
+            }
+            Retention::Chunk { tokens: chunk } => {
+                ((tokens - 1) / chunk * chunk..tokens, spec.block())
+            }
             Retention::State { rows } => (0..rows, rows),
-            _ => (0..tokens, block),
+            _ => (0..tokens, spec.key_tokens()),
         };
-        let slots = live.end.div_ceil(rows) - live.start / rows;
-        (Placement { component, live, rows, slots: Vec::new() }, slots)
+        let dealing = match component.retention().is_paged() {
+            true => [spec.cp(), spec.interleave(), rank % spec.cp()],
+            false => [1, 1, 0],
+        };
+        let slots = live.end.div_ceil(span) - live.start / span;
+        (Placement { component, live, span, dealing, slots: Vec::new() }, slots)
     }
 
     fn wave(&self) -> u32 {
@@ -201,7 +217,8 @@ impl<'a> Rank<'a> {
             let mut free: Vec<_> = (0..job.slots(side, component)).collect();
             random.shuffle(&mut free);
             for (_, placements) in &mut assigned {
-                let (placement, needed) = job.placement(side, component);
+                let (placement, needed) =
+                    job.placement((side, self.engine.shard().rank()), component);
                 let slots = free.split_off(free.len() - needed as usize);
                 placements.push(Placement { slots, ..placement });
             }
@@ -226,13 +243,13 @@ impl<'a> Rank<'a> {
 
 impl Placement<'_> {
     pub(super) fn is_paged(&self) -> bool {
-        self.component.retention() == Retention::Paged
+        self.component.retention().is_paged()
     }
 
     /// The slots that a prefix of `tokens` fills. Windows and state exist only at the very end.
     pub(super) fn slots_for(&self, tokens: u32, job: &Job<'_>) -> &[u32] {
         match self.is_paged() {
-            true => &self.slots[..tokens.div_ceil(self.rows) as usize],
+            true => &self.slots[..tokens.div_ceil(self.span) as usize],
             false if tokens == job.args.shape.tokens => &self.slots,
             false => &[],
         }
@@ -245,10 +262,15 @@ impl Placement<'_> {
         request: u32,
         index: usize,
     ) -> impl Fn(u32) -> Option<u64> {
-        let first = (self.live.start / self.rows + index as u32) * self.rows;
-        let key_tokens = job.key_tokens();
+        let first = (self.live.start / self.span + index as u32) * self.span;
+        let (key_tokens, row_tokens) = (job.key_tokens(), self.component.retention().row_tokens());
+        let [ranks, interleave, turn] = self.dealing;
+        let rows_a_turn = (interleave / row_tokens).max(1);
         move |row| {
-            let token = Some(first + row).filter(|token| self.live.contains(token))?;
+            let of_all_ranks = (row / rows_a_turn * ranks + turn) * rows_a_turn + row % rows_a_turn;
+            let last_token = (first / row_tokens + of_all_ranks + 1) * row_tokens - 1;
+            let is_here = |token: &u32| self.live.contains(token) && *token < first + self.span;
+            let token = Some(last_token).filter(is_here)?;
             Some(cache::hash([key(request, token / key_tokens), token.into()]))
         }
     }

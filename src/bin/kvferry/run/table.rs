@@ -13,6 +13,7 @@ pub(super) fn render(job: &Job<'_>, report: &Report) -> String {
             "model    {}, {} {requests} of {} tokens",
             shape.model, report.requests, shape.tokens
         ),
+        format!("dtype    {}", crate::spec::kv_dtype(&job.model)),
         format!("prefill  {}", shape.prefill),
         format!("decode   {}", shape.decode),
     ];

@@ -1,44 +1,15 @@
-//! The components of attention layers: K and V, windows, MLA and its indexer.
+//! The components of attention layers: K and V, windows, chunks and MLA.
 
-use super::super::shapes::{self, Heads, INDEXER_GROUP};
-use super::super::{Component, Dtype, ModelError};
+use super::super::shapes::{self, Heads};
+use super::super::{Component, Dtype, ModelError, Retention};
+use super::families::MIMO_V2;
 use super::fields::Fields;
-use super::layers::Layers;
+use super::heads;
+use super::layers::{Kind, Layers};
 
-const MAX_WINDOW: u32 = 1 << 24;
-const QUERY_HEADS: &[&str] = &["num_attention_heads", "n_head"];
-
-/// Model types that have a KV head for each query head unless they say otherwise. Many others
-/// default to a fixed number.
-const MULTI_HEAD: &[&str] = &[
-    "baichuan",
-    "bloom",
-    "codegen",
-    "gpt2",
-    "gpt_neox",
-    "gptj",
-    "internlm",
-    "llama",
-    "olmo",
-    "olmo2",
-    "opt",
-    "persimmon",
-    "phi",
-    "phi3",
-    "qwen",
-];
-/// Model types whose heads need not be `hidden_size / num_attention_heads` wide by default.
-#[rustfmt::skip]
-const OWN_HEAD_DIM: &[&str] = &[
-    "beam", "cwm", "ernie4_5", "flint", "glm", "glm4", "gpt_oss", "helium", "hy_v3", "internlm3",
-    "iquestcoder", "kolibri1", "laguna", "mellum", "minicpm5_moe", "minimax*", "ministral3",
-    "nemotron_h", "param2moe", "qwen3", "qwen3_5*", "qwen3_next", "qwen3_vl", "qwen3_vl_text",
-    "sarvam_moe", "seed_oss", "solar_open",
-];
+pub(super) const MAX_WINDOW: u32 = 1 << 24;
 /// Model types that use MLA even if their config does not say so.
 const LATENT: &[&str] = &["axk1", "deepseek_v2", "deepseek_v3*", "minicpm3", "sarvam_mla", "youtu"];
-/// Multimodal Gemma configs leave out the fields that equal these types' defaults.
-const GEMMA_2_AND_3: &[&str] = &["gemma2", "gemma3", "gemma3_text"];
 
 /// `dtype` is asked last, so that nobody is told to give one for a config that is then refused.
 pub(super) fn components(
@@ -47,24 +18,55 @@ pub(super) fn components(
     dtype: impl FnOnce() -> Result<Dtype, ModelError>,
 ) -> Result<Vec<Component>, ModelError> {
     if text.is_set("kv_lora_rank") {
-        return latent(text, layers, dtype);
+        return latent(text, layers, dtype).map(|mla| vec![mla]);
     }
     if text.is(LATENT) && !text.object.contains_key("kv_lora_rank") {
         return Err(text.missing("kv_lora_rank"));
     }
-    let (count, key_dim) = (kv_heads(text)?, head_dim(text)?);
-    let value_dim = text.size(&["v_head_dim"])?.unwrap_or(key_dim);
-    let heads = Heads { count, key_dim, value_dim, dtype: dtype()? };
-    let mut components = Vec::new();
-    if !layers.full.is_empty() {
-        components.push(heads.attention(layers.full.clone()));
+    let mut groups = Vec::new();
+    for (kind, name) in
+        [(Kind::Full, "attention"), (Kind::Sliding, "window"), (Kind::Chunked, "chunk")]
+    {
+        for (nth, (heads, layers)) in (1..).zip(by_shape(text, layers, kind)?) {
+            let name = if nth == 1 { name.into() } else { format!("{name}_{nth}") };
+            groups.push((name, retention(text, kind)?, heads, layers));
+        }
     }
-    if !layers.sliding.is_empty() {
-        let tokens = text.number("sliding_window", 1, MAX_WINDOW)?;
-        let tokens = tokens.ok_or_else(|| text.missing("sliding_window"))?;
-        components.push(heads.window(layers.sliding.clone(), tokens));
+    let dtype = dtype()?;
+    let groups = groups.into_iter();
+    groups.map(|(name, kept, heads, layers)| heads.component(&name, kept, layers, dtype)).collect()
+}
+
+/// The layers of one kind that have the same heads, in the order in which the shapes appear.
+fn by_shape(
+    text: &Fields,
+    layers: &Layers,
+    kind: Kind,
+) -> Result<Vec<(Heads, Vec<u32>)>, ModelError> {
+    let mut groups: Vec<(Heads, Vec<u32>)> = Vec::new();
+    for layer in layers.of(kind) {
+        let heads = heads::of_layer(&text.at(layer, layers.count()), layer, kind == Kind::Sliding)?;
+        match groups.iter_mut().find(|(known, _)| *known == heads) {
+            Some((_, members)) => members.push(layer),
+            None => groups.push((heads, vec![layer])),
+        }
     }
-    Ok(components)
+    Ok(groups)
+}
+
+fn retention(text: &Fields, kind: Kind) -> Result<Retention, ModelError> {
+    let length = |name, default: Option<u32>| {
+        text.number(name, 1, MAX_WINDOW)?.or(default).ok_or_else(|| text.missing(name))
+    };
+    Ok(match kind {
+        Kind::Chunked => Retention::Chunk { tokens: length("attention_chunk_size", Some(8192))? },
+        // The serving stacks read this name, and Transformers saves the other one token longer.
+        Kind::Sliding if text.is(MIMO_V2) && text.is_set("sliding_window_size") => {
+            Retention::Window { tokens: length("sliding_window_size", None)? }
+        }
+        Kind::Sliding => Retention::Window { tokens: length("sliding_window", None)? },
+        _ => Retention::Paged,
+    })
 }
 
 /// MLA caches one latent for all heads, whatever `num_key_value_heads` says.
@@ -72,70 +74,14 @@ fn latent(
     text: &Fields,
     layers: &Layers,
     dtype: impl FnOnce() -> Result<Dtype, ModelError>,
-) -> Result<Vec<Component>, ModelError> {
-    if !layers.sliding.is_empty() {
-        return Err(text.unsupported("sliding_window", "it is combined with MLA"));
-    }
-    let latent_dim = text.required_size(&["kv_lora_rank"])?;
-    let rope_dim = text.required_size(&["qk_rope_head_dim"])?;
-    let mut components = vec![shapes::mla(layers.full.clone(), latent_dim, rope_dim, dtype()?)];
-    let indexed = ["index_head_dim", "index_topk"].iter().any(|name| text.is_set(name));
-    if indexed || text.is(&["deepseek_v32"]) {
-        let key_dim = text.required_size(&["index_head_dim"])?;
-        if key_dim % INDEXER_GROUP != 0 {
-            let reason = format!("its keys do not fall into scaled groups of {INDEXER_GROUP}");
-            return Err(text.unsupported("index_head_dim", reason));
+) -> Result<Component, ModelError> {
+    for (kind, field) in
+        [(Kind::Sliding, "sliding_window"), (Kind::Chunked, "attention_chunk_size")]
+    {
+        if !layers.of(kind).is_empty() {
+            return Err(text.unsupported(field, "it is combined with MLA"));
         }
-        components.push(shapes::indexer(layers.full.clone(), key_dim));
     }
-    Ok(components)
-}
-
-fn kv_heads(text: &Fields) -> Result<u32, ModelError> {
-    let query_heads = || text.required_size(QUERY_HEADS);
-    let multi_query = text.flag("multi_query")?;
-    if text.is(&["falcon"]) && text.flag("new_decoder_architecture")? == Some(true) {
-        return text.size(&["num_kv_heads"])?.map_or_else(query_heads, Ok);
-    }
-    // These ignore a stated count: Falcon-7B says 71 and keeps one.
-    if text.is(&["falcon", "gpt_bigcode"]) {
-        return if multi_query.unwrap_or(true) { Ok(1) } else { query_heads() };
-    }
-    if text.flag("multi_query_attention")? == Some(true) {
-        return text.required_size(&["multi_query_group_num", "num_key_value_heads"]);
-    }
-    let stated = text.size(&["num_key_value_heads", "num_kv_heads"])?;
-    let heads = match (stated, multi_query) {
-        (None | Some(1), Some(true)) => 1,
-        (Some(_), Some(true)) => {
-            return Err(text.unsupported("multi_query", "it contradicts the count of KV heads"));
-        }
-        (Some(heads), _) => heads,
-        (None, _) if text.is(GEMMA_2_AND_3) => 4,
-        (None, _) if text.is(MULTI_HEAD) => query_heads()?,
-        (None, _) => return Err(text.missing("num_key_value_heads")),
-    };
-    if let Some(queries) = text.size(QUERY_HEADS)?.filter(|queries| queries % heads != 0) {
-        let expected = format!("a divisor of the {queries} attention heads, not {heads}");
-        return Err(text.invalid("num_key_value_heads", expected));
-    }
-    Ok(heads)
-}
-
-fn head_dim(text: &Fields) -> Result<u32, ModelError> {
-    if let Some(dim) = text.size(&["head_dim", "attention_head_dim", "kv_channels"])? {
-        return Ok(dim);
-    }
-    if text.is(&["gemma", "vaultgemma"]) || text.is(GEMMA_2_AND_3) {
-        return Ok(256);
-    }
-    if text.is(OWN_HEAD_DIM) {
-        return Err(text.missing("head_dim"));
-    }
-    let hidden = text.required_size(&["hidden_size", "n_embd", "n_embed"])?;
-    let heads = text.required_size(QUERY_HEADS)?;
-    if hidden % heads != 0 {
-        return Err(text.missing("head_dim"));
-    }
-    Ok(hidden / heads)
+    let dims = [text.required_size(&["kv_lora_rank"])?, text.required_size(&["qk_rope_head_dim"])?];
+    shapes::mla(layers.of(Kind::Full), dims, dtype()?)
 }

@@ -9,27 +9,27 @@ pub(super) type Object = Map<String, Value>;
 /// Bounds head counts and widths, so that the product of two fits a `u32`.
 const MAX_SIZE: u32 = u16::MAX as u32;
 
-/// One object of a config: the outer one, or the language model's inside it. Null means absent.
+/// One object of a config: the outer one, or one inside it. Null means absent.
 #[derive(Clone)]
 pub(super) struct Fields<'a> {
     pub(super) object: &'a Object,
     pub(super) model_type: &'a str,
-    prefix: &'static str,
+    prefix: String,
+    /// The layer whose entry is read from a list of sizes, and the number of layers.
+    layer: Option<(u32, u32)>,
 }
 
 impl<'a> Fields<'a> {
     pub(super) fn outer(object: &'a Object) -> Result<Self, ModelError> {
-        Self { object, model_type: "", prefix: "" }.with_own_type()
+        Self { object, model_type: "", prefix: String::new(), layer: None }.with_own_type()
     }
 
     /// The object that describes the decoder, which multimodal models nest.
     pub(super) fn language_model(&self) -> Result<Self, ModelError> {
         let mut text = self.clone();
-        for prefix in ["text_config.", "llm_config.", "language_config."] {
-            let name = prefix.trim_end_matches('.');
-            if let Some(value) = self.get(name) {
-                let object = value.as_object().ok_or_else(|| self.invalid(name, "an object"))?;
-                text = Self { object, model_type: self.model_type, prefix }.with_own_type()?;
+        for name in ["text_config", "llm_config", "language_config"] {
+            if let Some(inner) = self.child(name)? {
+                text = inner.with_own_type()?;
                 break;
             }
         }
@@ -37,6 +37,29 @@ impl<'a> Fields<'a> {
             return Err(self.missing("model_type"));
         }
         Ok(text)
+    }
+
+    pub(super) fn child(&self, name: &str) -> Result<Option<Self>, ModelError> {
+        self.get(name).map(|value| self.nested(name, value)).transpose()
+    }
+
+    /// The `attention` of a layer's entry in `block_configs`.
+    pub(super) fn attention_block(&self, layer: u32) -> Result<Self, ModelError> {
+        let name = format!("block_configs.{layer}");
+        let block = self.get("block_configs").and_then(|blocks| blocks.get(layer as usize));
+        let block = self.nested(&name, block.ok_or_else(|| self.missing(&name))?)?;
+        block.child("attention")?.ok_or_else(|| block.missing("attention"))
+    }
+
+    /// The same object, in which a list of sizes gives that of one of `count` layers.
+    pub(super) fn at(&self, layer: u32, count: u32) -> Self {
+        Self { layer: Some((layer, count)), ..self.clone() }
+    }
+
+    fn nested(&self, name: &str, value: &'a Value) -> Result<Self, ModelError> {
+        let object = value.as_object().ok_or_else(|| self.invalid(name, "an object"))?;
+        let prefix = format!("{}.", self.path(name));
+        Ok(Self { object, model_type: self.model_type, prefix, layer: None })
     }
 
     fn with_own_type(self) -> Result<Self, ModelError> {
@@ -72,11 +95,13 @@ impl<'a> Fields<'a> {
         self.get(name).map(|value| self.whole(name, value, min, max)).transpose()
     }
 
-    /// A head count or a width, under any of its `names`. A list that repeats one value for
-    /// every layer is that value.
+    /// A head count or a width, under any of its `names`. A list has one for each layer.
     pub(super) fn size(&self, names: &[&str]) -> Result<Option<u32>, ModelError> {
         self.agreed(names, |name| match self.get(name) {
             Some(Value::Array(list)) if !list.is_empty() => {
+                if let Some((layer, _)) = self.layer.filter(|it| it.1 as usize == list.len()) {
+                    return self.whole(name, &list[layer as usize], 1, MAX_SIZE).map(Some);
+                }
                 if list.iter().any(|value| value.as_f64() != list[0].as_f64()) {
                     return Err(self.unsupported(name, "it differs between layers"));
                 }
@@ -88,6 +113,36 @@ impl<'a> Fields<'a> {
 
     pub(super) fn required_size(&self, names: &[&str]) -> Result<u32, ModelError> {
         self.size(names)?.ok_or_else(|| self.missing(names[0]))
+    }
+
+    /// The first `count` entries of a list, or the letters of a string. The stacks index such a field
+    /// by layer, so more entries do no harm: they are often those of draft layers.
+    pub(super) fn by_layer<T>(
+        &self,
+        name: &str,
+        count: u32,
+        expected: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>, ModelError> {
+        let entries: Option<Vec<_>> = match self.get(name).filter(|value| is_set(value)) {
+            None => return Ok(None),
+            Some(Value::String(text)) => {
+                text.chars().take(count as usize).map(|it| read(&it.to_string().into())).collect()
+            }
+            Some(Value::Array(list)) => list.iter().take(count as usize).map(read).collect(),
+            Some(_) => None,
+        };
+        let wrong =
+            || self.invalid(name, format!("a list with {expected} for each of the {count} layers"));
+        entries.filter(|entries| entries.len() == count as usize).ok_or_else(wrong).map(Some)
+    }
+
+    /// Refuses any field that is set, apart from those that are `known`.
+    pub(super) fn refuse_others(&self, known: &[&str]) -> Result<(), ModelError> {
+        let other =
+            self.object.keys().find(|name| self.is_set(name) && !known.contains(&name.as_str()));
+        let reason = "kvferry does not know what it changes in a layer's cache";
+        other.map_or(Ok(()), |name| Err(self.unsupported(name, reason)))
     }
 
     /// Reads a field that has several names, and insists that those present agree.
@@ -121,7 +176,7 @@ impl<'a> Fields<'a> {
         ModelError::Unsupported { field: self.path(name), reason: reason.into() }
     }
 
-    fn path(&self, name: &str) -> String {
+    pub(super) fn path(&self, name: &str) -> String {
         format!("{}{}", self.prefix, shown(name))
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -12,21 +12,39 @@ use super::fields::Object;
 const MAX_BYTES: u64 = 16 << 20;
 const TOO_LARGE: &str = "it is larger than 16 MiB; give the model's config.json, not its weights";
 
-pub(super) fn read(given: &Path) -> Result<Object, ModelError> {
+/// ModelOpt saves its settings under this name, beside the config.
+pub(super) const QUANTISATION_FILE: &str = "hf_quant_config.json";
+
+/// The config that a path names, which may be its folder's.
+pub(super) fn locate(given: &Path) -> Result<PathBuf, ModelError> {
     let is_path = given.is_absolute() || given.extension().is_some_and(|end| end == "json");
     if !is_path && matches!(given.try_exists(), Ok(false)) {
         let (name, presets) = (given.display().to_string(), Model::presets().collect());
         return Err(ModelError::Unknown { name, presets });
     }
-    let path = if given.is_dir() { given.join("config.json") } else { given.to_owned() };
-    let bytes = read_bounded(&path).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
-            unreadable(&path, "there is no such file; give a config.json, its folder or a preset")
+    Ok(if given.is_dir() { given.join("config.json") } else { given.to_owned() })
+}
+
+/// The file that goes with `config`: `X_config.json` has `X_hf_quant_config.json`. A link that leads
+/// nowhere is an error, since a partial download must not change the dtype.
+pub(super) fn read_quantisation(config: &Path) -> Result<Option<Object>, ModelError> {
+    let prefix = config.file_name().and_then(|name| name.to_str()?.strip_suffix("config.json"));
+    let path = prefix.map(|prefix| config.with_file_name(format!("{prefix}{QUANTISATION_FILE}")));
+    path.filter(|path| path.symlink_metadata().is_ok()).map(|path| read(&path)).transpose()
+}
+
+pub(super) fn read(path: &Path) -> Result<Object, ModelError> {
+    let bytes = read_bounded(path).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound if path.is_symlink() => {
+            unreadable(path, "it is a link to a file that is gone; download it again")
         }
-        _ => unreadable(&path, error.to_string()),
+        io::ErrorKind::NotFound => {
+            unreadable(path, "there is no such file; give a config.json, its folder or a preset")
+        }
+        _ => unreadable(path, error.to_string()),
     })?;
-    let not_text = || unreadable(&path, "it is not UTF-8 or UTF-16 text; give a config.json");
-    parse(&decode(bytes).ok_or_else(not_text)?, &path)
+    let not_text = || unreadable(path, "it is not UTF-8 or UTF-16 text; give a config.json");
+    parse(&decode(bytes).ok_or_else(not_text)?, path)
 }
 
 pub(super) fn parse(text: &str, path: &Path) -> Result<Object, ModelError> {
@@ -103,6 +121,7 @@ mod tests {
     use std::process::Command;
 
     use super::*;
+    use crate::Dtype;
 
     const CONFIG: &str = r#"{"model_type": "llama", "torch_dtype": "float16",
         "num_hidden_layers": 3.0, "num_attention_heads": 4, "hidden_size": 32, "head_dim": null,
@@ -135,6 +154,33 @@ mod tests {
             assert_eq!(load(bytes).unwrap().bytes_per_token(), 3 * 2 * 32 * 2);
         }
         assert_eq!(Model::from_config_json(&windows, None).unwrap().layers(), 3);
+    }
+
+    #[test]
+    fn the_file_beside_a_config_can_quantise_its_cache() {
+        let folder = tempfile::tempdir().unwrap();
+        let [config, beside] = ["config.json", QUANTISATION_FILE].map(|it| folder.path().join(it));
+        fs::write(&config, CONFIG).unwrap();
+        fs::write(&beside, r#"{"quantization": {"kv_cache_quant_algo": "FP8"}}"#).unwrap();
+        for path in [folder.path(), &config] {
+            let model = Model::load(path, None).unwrap();
+            let source = "hf_quant_config.json: quantization.kv_cache_quant_algo";
+            assert_eq!(model.kv_dtype(), Some((Dtype::Fp8E4m3, source)));
+            assert_eq!(model.bytes_per_token(), 3 * 2 * 32);
+        }
+        fs::write(&beside, r#"{"quantization": {"kv_cache_quant_algo": null}}"#).unwrap();
+        assert_eq!(
+            Model::load(&config, None).unwrap().kv_dtype(),
+            Some((Dtype::F16, "torch_dtype"))
+        );
+
+        fs::write(&beside, "{").unwrap();
+        assert_unreadable(Model::load(&config, None), QUANTISATION_FILE);
+        fs::remove_file(&beside).unwrap();
+        std::os::unix::fs::symlink("absent", &beside).unwrap();
+        assert_unreadable(Model::load(&config, None), "a link");
+        let given = Model::load(&config, Some(Dtype::Bf16)).unwrap();
+        assert_eq!(given.kv_dtype(), Some((Dtype::Bf16, "given")));
     }
 
     #[test]

@@ -1,8 +1,11 @@
 //! Which layer keeps which kind of state.
 
+use serde_json::Value;
+
 use super::super::{MAX_LAYERS, ModelError};
-use super::fields::{Fields, shown};
-use super::recurrent::{GATED_DELTA_NETS, MAMBA2};
+use super::families::{GATED_DELTA_NETS, GEMMA_3N, GEMMA_4, KIMI_LINEAR, LLAMA_4, MAMBA2};
+use super::families::{MIMO_V2, MINIMAX_M3, NEMOTRON_NAS};
+use super::fields::{Fields, is_set, shown};
 
 /// Model types in which a `sliding_window` applies to every layer.
 const ALL_SLIDING: &[&str] = &["mistral", "ministral", "mixtral", "phi3", "phimoe", "starcoder2"];
@@ -25,42 +28,56 @@ const UPPER_SLIDING: &[&str] = &["qwen2", "qwen3", "qwen2_vl*", "qwen2_5_vl*"];
 const PERIODIC: &[(&[&str], u32)] = &[
     (&["gemma2", "gpt_oss", "vaultgemma"], 2),
     (&["cohere2", "olmo3"], 4),
+    (GEMMA_3N, 5),
     (&["gemma3", "gemma3_text"], 6),
+    (GEMMA_4, 6),
 ];
 
-/// A model's layers, sorted by what they keep.
-#[derive(Default)]
-pub(super) struct Layers {
-    pub(super) count: u32,
-    pub(super) full: Vec<u32>,
-    pub(super) sliding: Vec<u32>,
-    pub(super) recurrent: Vec<u32>,
-}
+/// What each of a model's layers keeps.
+pub(super) struct Layers(Vec<Kind>);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub(super) enum Kind {
     Full,
     Sliding,
+    Chunked,
     Recurrent,
+    /// It keeps nothing, or reads another layer's cache.
     Stateless,
 }
 
 impl Layers {
     pub(super) fn read(text: &Fields) -> Result<Self, ModelError> {
-        let kinds = kinds(text)?;
-        let mut layers = Self { count: kinds.len() as u32, ..Self::default() };
-        for (layer, kind) in (0..).zip(kinds) {
-            match kind {
-                Kind::Full => layers.full.push(layer),
-                Kind::Sliding => layers.sliding.push(layer),
-                Kind::Recurrent => layers.recurrent.push(layer),
-                Kind::Stateless => {}
-            }
-        }
-        if !layers.sliding.is_empty() && text.flag("use_sliding_window")? == Some(false) {
+        let mut kinds = kinds(text)?;
+        let count = kinds.len() as u32;
+        if kinds.contains(&Kind::Sliding) && text.flag("use_sliding_window")? == Some(false) {
             return Err(text.invalid("use_sliding_window", "true in a model with sliding layers"));
         }
-        Ok(layers)
+        let listed = flagged(text, "attn_type_list", count, [Kind::Recurrent, Kind::Full])?;
+        if listed.is_some_and(|kinds| kinds.contains(&Kind::Recurrent)) {
+            let reason = "a 0 is lightning attention, whose recurrent state kvferry does not know";
+            return Err(text.unsupported("attn_type_list", reason));
+        }
+        if text.is(GEMMA_4) {
+            // Transformers makes the last layer a global one, whatever the list says.
+            kinds[count as usize - 1] = Kind::Full;
+        }
+        let default = if text.is(GEMMA_3N) { 15 } else { 0 };
+        let shared = text.number("num_kv_shared_layers", 0, MAX_LAYERS)?.unwrap_or(default);
+        if shared >= count {
+            let reason = "every layer reads the cache of another model, so give that one's config";
+            return Err(text.unsupported("num_kv_shared_layers", reason));
+        }
+        kinds[(count - shared) as usize..].fill(Kind::Stateless);
+        Ok(Self(kinds))
+    }
+
+    pub(super) fn count(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    pub(super) fn of(&self, kind: Kind) -> Vec<u32> {
+        (0..self.count()).filter(|&layer| self.0[layer as usize] == kind).collect()
     }
 }
 
@@ -73,7 +90,7 @@ fn kinds(text: &Fields) -> Result<Vec<Kind>, ModelError> {
     let listed = text.agreed(&lists, |name| listed(text, name, count))?;
     match (listed, count) {
         (Some(kinds), _) => Ok(kinds),
-        (None, Some(count)) => implied(text, count),
+        (None, Some(count)) => of_family(text, count)?.map_or_else(|| implied(text, count), Ok),
         (None, None) => Err(text.missing(names[0])),
     }
 }
@@ -95,9 +112,15 @@ fn listed(text: &Fields, name: &str, count: Option<u32>) -> Result<Option<Vec<Ki
     let mamba2 = text.is(MAMBA2);
     let kind = |entry| match entry {
         "full_attention" | "attention" => Ok(Kind::Full),
-        "indexed_attention" if text.is_set("index_head_dim") => Ok(Kind::Full),
+        "indexed_attention" | "deepseek_sparse_attention" if text.is_set("index_head_dim") => {
+            Ok(Kind::Full)
+        }
+        "minimax_m3_sparse" if text.is(MINIMAX_M3) => Ok(Kind::Full),
+        "chunked_attention" if text.is(LLAMA_4) => Ok(chunked(text)),
         "sliding_attention" => Ok(Kind::Sliding),
-        "linear_attention" if mamba2 || text.is(GATED_DELTA_NETS) => Ok(Kind::Recurrent),
+        "linear_attention" if mamba2 || text.is(GATED_DELTA_NETS) || text.is(KIMI_LINEAR) => {
+            Ok(Kind::Recurrent)
+        }
         "*" if mamba2 => Ok(Kind::Full),
         "M" | "mamba" if mamba2 => Ok(Kind::Recurrent),
         "E" | "-" | "moe" | "mlp" if mamba2 => Ok(Kind::Stateless),
@@ -109,13 +132,71 @@ fn listed(text: &Fields, name: &str, count: Option<u32>) -> Result<Option<Vec<Ki
     entries.into_iter().map(kind).collect::<Result<_, _>>().map(Some)
 }
 
+/// The kinds that a list of the family's own gives.
+fn of_family(text: &Fields, count: u32) -> Result<Option<Vec<Kind>>, ModelError> {
+    if text.is(MIMO_V2) {
+        return flagged(text, "hybrid_layer_pattern", count, [Kind::Full, Kind::Sliding]);
+    }
+    let Some(config) = text.child("linear_attn_config")? else { return Ok(None) };
+    let Some(listed) = config.get("kda_layers") else { return Ok(None) };
+    let numbers = listed.as_array().and_then(|it| it.iter().map(Value::as_f64).collect());
+    let numbers: Vec<f64> =
+        numbers.ok_or_else(|| config.invalid("kda_layers", "a list of numbers"))?;
+    // This list counts the layers from 1.
+    let kind = |nth: u32| if numbers.contains(&nth.into()) { Kind::Recurrent } else { Kind::Full };
+    Ok(Some((1..=count).map(kind).collect()))
+}
+
+/// `kinds` are those of a 0 and of a 1.
+fn flagged(
+    text: &Fields,
+    name: &str,
+    count: u32,
+    kinds: [Kind; 2],
+) -> Result<Option<Vec<Kind>>, ModelError> {
+    let read = |entry: &Value| match entry.as_f64().or(entry.as_bool().map(f64::from))? {
+        0.0 => Some(kinds[0]),
+        1.0 => Some(kinds[1]),
+        _ => None,
+    };
+    text.by_layer(name, count, "0 or 1", read)
+}
+
+/// A chunk size of null switches the chunks off.
+fn chunked(text: &Fields) -> Kind {
+    let is_off = text.object.get("attention_chunk_size").is_some_and(|size| !is_set(size));
+    if is_off { Kind::Full } else { Kind::Chunked }
+}
+
+fn of_block(attention: &Fields) -> Result<Kind, ModelError> {
+    if attention.is_set("no_op") || attention.is_set("replace_with_linear") {
+        return Ok(Kind::Stateless);
+    }
+    attention.refuse_others(&["n_heads_in_group", "sparsify"]).map(|()| Kind::Full)
+}
+
 /// The kinds of a config that does not list them, by its model type's rule.
 fn implied(text: &Fields, count: u32) -> Result<Vec<Kind>, ModelError> {
     let periodic = |period: u32, other| {
         (1..=count).map(|nth| if nth % period == 0 { Kind::Full } else { other }).collect()
     };
-    if text.is(MAMBA2) {
-        return Err(text.missing("hybrid_override_pattern"));
+    for (types, field) in [(MAMBA2, "hybrid_override_pattern"), (MIMO_V2, "hybrid_layer_pattern")] {
+        if text.is(types) {
+            return Err(text.missing(field));
+        }
+    }
+    if text.is(KIMI_LINEAR) {
+        return Err(text.missing("linear_attn_config.kda_layers"));
+    }
+    if text.is(NEMOTRON_NAS) {
+        return (0..count).map(|layer| of_block(&text.attention_block(layer)?)).collect();
+    }
+    if text.is(LLAMA_4) {
+        // Only the layers with rotary embeddings attend in chunks.
+        let rotary = chunked(text);
+        let period = text.size(&["no_rope_layer_interval"])?.unwrap_or(4);
+        let listed = flagged(text, "no_rope_layers", count, [Kind::Full, rotary])?;
+        return Ok(listed.unwrap_or_else(|| periodic(period, rotary)));
     }
     if text.is(GATED_DELTA_NETS) {
         let period = text.size(&["full_attention_interval"])?;

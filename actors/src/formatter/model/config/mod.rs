@@ -5,9 +5,14 @@
 //! if it shapes the cache and that we do not read.
 
 mod attention;
+mod compressed;
 mod dtypes;
+mod families;
 mod fields;
 mod file;
+mod heads;
+mod indexers;
+mod kv_dtype;
 mod layers;
 mod recurrent;
 mod screen;
@@ -17,15 +22,16 @@ mod tests;
 use std::path::Path;
 
 use self::fields::{Fields, Object};
-use self::layers::Layers;
-use super::{Dtype, Model, ModelError, presets};
+use self::layers::{Kind, Layers};
+use super::{Dtype, KvDtype, Model, ModelError, presets};
 
 impl Model {
     /// Describes a [preset](Self::presets), named in any case, or the model of a Hugging Face
     /// `config.json`, given by its path or its folder's. A preset wins over a file or folder of
     /// the same name; write `./name` for those.
     ///
-    /// `kv_dtype` is as in [`from_config_json`](Self::from_config_json).
+    /// `kv_dtype` is as in [`from_config_json`](Self::from_config_json). Without it, an
+    /// `hf_quant_config.json` beside the config is read too.
     ///
     /// # Errors
     /// Fails if there is no such preset or file, if the file is not a regular file of at most
@@ -36,31 +42,52 @@ impl Model {
     ) -> Result<Model, ModelError> {
         let path = name_or_path.as_ref();
         let preset = path.to_str().and_then(|name| presets::find(name, kv_dtype));
-        preset.unwrap_or_else(|| derive(&file::read(path)?, kv_dtype))
+        preset.unwrap_or_else(|| {
+            let path = file::locate(path)?;
+            derive(&file::read(&path)?, kv_dtype, || file::read_quantisation(&path))
+        })
     }
 
     /// Describes the model of a Hugging Face `config.json`, given as text.
     ///
-    /// `kv_dtype` replaces the config's element type in the components `attention`, `window` and
-    /// `mla`. Indexer keys and recurrent state keep their own.
+    /// `kv_dtype` replaces the config's element type for K and V, and for MLA's latent. Indexer
+    /// keys and recurrent state keep their own.
     ///
     /// # Errors
     /// Fails if the text is not a JSON object, or if the cache's shape cannot be derived from it
     /// with certainty. The error names the field; [`new`](Self::new) describes any cache.
     pub fn from_config_json(text: &str, kv_dtype: Option<Dtype>) -> Result<Model, ModelError> {
-        derive(&file::parse(text, Path::new("<text>"))?, kv_dtype)
+        derive(&file::parse(text, Path::new("<text>"))?, kv_dtype, || Ok(None))
     }
 }
 
-fn derive(config: &Object, kv_dtype: Option<Dtype>) -> Result<Model, ModelError> {
+fn derive(
+    config: &Object,
+    given: Option<Dtype>,
+    quantisation: impl FnOnce() -> Result<Option<Object>, ModelError>,
+) -> Result<Model, ModelError> {
     let outer = Fields::outer(config)?;
     let text = outer.language_model()?;
     screen::check(&outer, &text)?;
-    let layers = Layers::read(&text)?;
-    let mut components = attention::components(&text, &layers, || {
-        kv_dtype.map_or_else(|| dtypes::kv(&outer, &text), Ok)
-    })?;
-    components.extend(recurrent::components(&outer, &text, &layers.recurrent)?);
+    let mut kv_dtype = KvDtype::default();
+    let choose = || {
+        let chosen = match given {
+            Some(dtype) => (dtype, KvDtype::GIVEN.into()),
+            None => kv_dtype::find((&outer, &text), quantisation()?)?,
+        };
+        Ok(kv_dtype.0.insert(chosen).0)
+    };
+    let (count, components) = if text.is(families::DEEPSEEK_V4) {
+        compressed::components(&text, choose)?
+    } else {
+        let layers = Layers::read(&text)?;
+        let indexers = indexers::components(&outer, &text, &layers)?;
+        let recurrent = recurrent::components(&outer, &text, &layers.of(Kind::Recurrent))?;
+        (
+            layers.count(),
+            [attention::components(&text, &layers, choose)?, indexers, recurrent].concat(),
+        )
+    };
     let name = if outer.model_type.is_empty() { text.model_type } else { outer.model_type };
-    Model::new(name, layers.count, components)
+    Model::new(name, count, components).map(|model| Model { kv_dtype, ..model })
 }

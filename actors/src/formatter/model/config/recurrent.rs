@@ -1,14 +1,10 @@
 //! The components of recurrent layers: their state, and their convolution's last inputs.
 
 use super::super::shapes::{GatedDeltaNet, Mamba2};
-use super::super::{Component, ModelError};
+use super::super::{Component, Dtype, ModelError};
 use super::dtypes;
+use super::families::{KIMI_LINEAR, MAMBA2};
 use super::fields::Fields;
-
-/// Model types whose `linear_attention` is a gated delta net. Others use the name for other state.
-pub(super) const GATED_DELTA_NETS: &[&str] = &["qwen3_next", "qwen3_5*"];
-/// Model types with Mamba2 layers that we can read.
-pub(super) const MAMBA2: &[&str] = &["nemotron_h"];
 
 const MAX_KERNEL: u32 = 1024;
 
@@ -29,8 +25,21 @@ pub(super) fn components(
             state_size: text.required_size(&["ssm_state_size", "mamba_state_dim"])?,
         };
         let taps = taps(text, &["conv_kernel", "mamba_d_conv"])?;
-        let dtype = dtypes::state(text, &["mamba_ssm_cache_dtype", "mamba_ssm_dtype"])?;
+        let dtype = dtypes::state(text, Some(Dtype::F32))?;
         return Ok(vec![mamba.state(layers, dtype), mamba.conv(layers, taps, conv_dtype)]);
+    }
+    if text.is(KIMI_LINEAR) {
+        let (config, [heads, dim, kernel]) = match text.child("linear_attn_config")? {
+            Some(config) => (config, ["num_heads", "head_dim", "short_conv_kernel_size"]),
+            None => {
+                (text.clone(), ["linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim"])
+            }
+        };
+        let (heads, dim) = (config.required_size(&[heads])?, config.required_size(&[dim])?);
+        let net =
+            GatedDeltaNet { key_heads: heads, key_dim: dim, value_heads: heads, value_dim: dim };
+        let (taps, dtype) = (taps(&config, &[kernel])?, dtypes::state(text, Some(Dtype::F32))?);
+        return Ok(vec![net.state(layers, dtype), net.conv(layers, taps, conv_dtype)]);
     }
     let net = GatedDeltaNet {
         key_heads: text.required_size(&["linear_num_key_heads"])?,
@@ -39,7 +48,7 @@ pub(super) fn components(
         value_dim: text.required_size(&["linear_value_head_dim"])?,
     };
     let taps = taps(text, &["linear_conv_kernel_dim"])?;
-    let dtype = dtypes::state(text, &["mamba_ssm_dtype", "mamba_ssm_cache_dtype"])?;
+    let dtype = dtypes::state(text, None)?;
     Ok(vec![net.state(layers, dtype), net.conv(layers, taps, conv_dtype)])
 }
 

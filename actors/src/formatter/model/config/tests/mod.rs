@@ -1,5 +1,7 @@
 //! Configs in, components or refusals out.
 
+mod families;
+
 use serde_json::{Value, json};
 
 use super::super::{Dtype, Model, ModelError, Packing, Retention};
@@ -124,7 +126,7 @@ fn kv_heads_follow_the_model_types_rule() {
     });
     assert_eq!(heads(chatglm), (4, 32));
     assert_refused(dense(json!({"num_key_value_heads": null})), "num_key_value_heads");
-    assert_refused(dense(json!({"num_key_value_heads": [2, 2, 4, 2]})), "num_key_value_heads");
+    assert_refused(dense(json!({"num_key_value_heads": [2, 2, 4]})), "num_key_value_heads");
     assert_refused(dense(json!({"num_key_value_heads": 3})), "num_key_value_heads");
     assert_refused(dense(json!({"num_kv_heads": 4})), "num_kv_heads");
     assert_refused(dense(json!({"multi_query": true})), "multi_query");
@@ -154,18 +156,51 @@ fn a_missing_dtype_asks_for_a_kv_dtype() {
 }
 
 #[test]
-fn a_quantised_cache_asks_for_a_kv_dtype() {
+fn a_checkpoints_scheme_sets_the_kv_dtype() {
+    let float = |bits| json!({"kv_cache_scheme": {"num_bits": bits, "type": "float"}});
+    let nested = json!({"quantization": {"kv_cache_quant_algo": "FP8"}});
+    for (name, scheme, dtype, field) in [
+        ("quantization_config", float(8), Dtype::Fp8E4m3, "kv_cache_scheme"),
+        ("compression_config", float(4), Dtype::Nvfp4, "kv_cache_scheme"),
+        ("quantization_config", nested, Dtype::Fp8E4m3, "quantization.kv_cache_quant_algo"),
+    ] {
+        let config = dense(json!({name: scheme, "head_dim": 16}));
+        let source = format!("{name}.{field}");
+        assert_eq!(derive(&config, None).unwrap().kv_dtype(), Some((dtype, &*source)));
+        assert_eq!(derive(&config, Some(Dtype::F16)).unwrap().bytes_per_token(), 512);
+    }
+}
+
+#[test]
+fn a_scheme_that_the_stacks_do_not_apply_asks_for_a_kv_dtype() {
     for (scheme, field) in [
-        (json!({"kv_cache_scheme": {"num_bits": 8}}), "kv_cache_scheme"),
-        (
-            json!({"quantization": {"kv_cache_quant_algo": "FP8"}}),
-            "quantization.kv_cache_quant_algo",
-        ),
+        (json!({"kv_cache_scheme": {"num_bits": 8, "type": "int"}}), "kv_cache_scheme"),
+        (json!({"kv_cache_quant_algo": "INT8"}), "kv_cache_quant_algo"),
+        (json!({"export": {"kv_cache_group": ["*k_proj"]}}), "export.kv_cache_group"),
+        (json!({"kv_cache_quant_algo": "NVFP4", "kv_cache_scheme": "FP8"}), "kv_cache_scheme"),
     ] {
         let config = dense(json!({"quantization_config": scheme}));
         assert_eq!(derive(&config, Some(Dtype::Fp8E4m3)).unwrap().bytes_per_token(), 128);
         assert_refused(config, &format!("quantization_config.{field}"));
     }
+}
+
+#[test]
+fn a_refusal_gives_the_true_reason() {
+    for (field, reason) in [
+        ("global_head_dim", "heads of another shape"),
+        ("hybrid_layer_pattern", "layers that differ"),
+        ("num_kv_shared_layers", "share a cache"),
+        ("compress_ratios", "one row for many tokens"),
+        ("linear_key_head_dim", "recurrent state"),
+        ("attention_chunk_size", "part of the prompt"),
+    ] {
+        let message = derive(&dense(json!({field: 1})), None).unwrap_err().to_string();
+        assert!(message.contains(reason), "{message}");
+    }
+    let constants =
+        json!({"activation_situ_linear_beta": 25.0, "layernorm_linear_attention_beta": 1});
+    assert!(derive(&dense(constants), None).is_ok());
 }
 
 #[test]
@@ -228,7 +263,7 @@ fn mla_keeps_one_latent_and_perhaps_indexer_keys() {
     let packings: Vec<_> = model.components().iter().map(|c| c.packing()).collect();
     assert_eq!(packings, [Packing::Row, Packing::Block]);
     assert_refused(with(indexed.clone(), json!({"index_head_dim": 96})), "index_head_dim");
-    assert_refused(with(indexed, json!({"index_topk_freq": 4})), "index_topk_freq");
+    assert_refused(with(indexed, json!({"index_topk_layers": 4})), "index_topk_layers");
     assert_refused(with(mla.clone(), json!({"model_type": "deepseek_v32"})), "index_head_dim");
     assert_refused(with(mla, json!({"qk_rope_head_dim": null})), "qk_rope_head_dim");
     assert_refused(dense(json!({"model_type": "deepseek_v3"})), "kv_lora_rank");
@@ -284,7 +319,7 @@ fn a_field_that_may_shape_the_cache_is_never_ignored() {
         ("layer_types", json!(vec!["chunked_attention"; 4])),
         ("layer_types", json!(vec!["linear_attention"; 4])),
         ("layer_types", json!(["full_attention"])),
-        ("model_type", json!("llama4_text")),
+        ("model_type", json!("mllama")),
         ("model_type", json!(null)),
     ] {
         assert_refused(dense(json!({field: value})), field);
@@ -295,7 +330,9 @@ fn a_field_that_may_shape_the_cache_is_never_ignored() {
 fn no_value_in_any_field_panics() {
     let values =
         json!([null, 0, -1, 1.5, 65_535, u32::MAX, u64::MAX, 1e300, "", "8", [], {}, true]);
-    for config in [dense(json!({})), gated_delta_net(), mamba2()] {
+    for config in
+        [dense(json!({})), gated_delta_net(), mamba2()].into_iter().chain(families::samples())
+    {
         for field in config.as_object().unwrap().keys() {
             for value in values.as_array().unwrap() {
                 if let Ok(model) = derive(&with(config.clone(), json!({field: value})), None) {
