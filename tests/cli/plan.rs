@@ -143,7 +143,7 @@ fn bad_input_exits_with_2_and_a_remedy() {
         ("--tokens 0", "at least 1"),
         ("--tokens 4294967295", "tokens a prompt"),
         ("--tokens 2000000 --decode block=1", "blocks a request"),
-        ("--prefill cp=2", "unknown key"),
+        ("--prefill ep=2", "unknown key"),
         ("--decode tp=3", "--decode tp=3"),
         ("--prefill tp=4294967295,dp=4294967295", "4096 ranks"),
         ("--prefill layers=10+10", "28 layers"),

@@ -212,7 +212,6 @@ fn a_bad_line_is_named_with_its_cause() {
         (r#"{"hash_ids": [0.5]}"#, "", "`hash_ids` holds 0.5;"),
         (r#"{"hash_ids": [1e30]}"#, "", "`hash_ids` holds 1e30;"),
         (r#"{"hash_ids": [null]}"#, "", "`hash_ids` holds null;"),
-        (r#"{"hash_ids": [4, 5, 4]}"#, "", "`hash_ids` holds 4 twice"),
         (&too_many, "", "`hash_ids` has 65537 ids, over the limit of 65536"),
         (&"x".repeat(17 << 20), "", "it is over the limit of 16 MiB"),
         (r#"{"hash_ids": [0]}"#, "--speed 1", "it has no `timestamp`"),

@@ -18,6 +18,8 @@ use crate::failure::say;
 
 /// How long ranks get to end by themselves before they are killed.
 const GRACE: Duration = Duration::from_secs(5);
+/// After Ctrl-C, a replay's ranks finish the requests that are under way, and report.
+const GRACE_TO_REPORT: Duration = Duration::from_secs(60);
 
 enum Event {
     Signal(i32),
@@ -99,7 +101,12 @@ impl Supervisor {
                 Some(Event::Signal(SIGCHLD)) => self.reap(labelled),
                 Some(Event::Signal(signal)) if self.stopping.is_none() => {
                     let forwarded = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
-                    self.stop(128 + signal as u8, forwarded);
+                    let reports = forwarded == Signal::INT && !labelled;
+                    self.stop(
+                        128 + signal as u8,
+                        forwarded,
+                        if reports { GRACE_TO_REPORT } else { GRACE },
+                    );
                 }
                 // A second Ctrl-C does not wait.
                 Some(Event::Signal(_) | Event::LauncherGone) | None => return,
@@ -114,13 +121,13 @@ impl Supervisor {
             };
             let (rank, _) = self.running.swap_remove(index);
             if self.stopping.is_none() && status.exit_status() != Some(0) {
-                self.stop(explain(rank, status, labelled), Signal::TERM);
+                self.stop(explain(rank, status, labelled), Signal::TERM, GRACE);
             }
         }
     }
 
-    fn stop(&mut self, status: u8, signal: Signal) {
-        self.stopping = Some((status, Instant::now() + GRACE));
+    fn stop(&mut self, status: u8, signal: Signal, grace: Duration) {
+        self.stopping = Some((status, Instant::now() + grace));
         for &(_, pid) in &self.running {
             let _ = kill_process_group(pid, signal);
         }

@@ -1,4 +1,4 @@
-//! What every process of a replay know: the requests, the sizes, and what each block holds.
+//! What every process of a replay knows: the requests, the sizes, and what each block holds.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -6,14 +6,12 @@ use std::time::Duration;
 use std::{env, fs};
 
 use kvferry::{
-    Component, DirectoryConfig, Error, Model, Parallelism, Pool, PoolSpec, Retention, Shard,
-    StoreConfig,
+    Component, DirectoryConfig, Error, Model, Parallelism, Pool, PoolSpec, Shard, StoreConfig,
 };
 
 use tempfile::TempDir;
 
-use super::block::{BLOCK_TOKENS, contents};
-use super::line::Key;
+use super::block::{Key, Naming, contents};
 use super::requests::{self, TracedRequest};
 use super::{Args, state};
 use crate::{Failure, cache};
@@ -36,8 +34,8 @@ pub(super) struct Job<'a> {
     pub(super) model: Model,
     pub(super) shard: Shard,
     pub(super) requests: Vec<TracedRequest>,
-    pub(super) blocks: u64,
-    pub(super) distinct_blocks: u64,
+    /// What is doubtful about the trace.
+    pub(super) warning: Option<&'static str>,
     /// The bytes that a block takes in a tier.
     pub(super) block_bytes: u64,
     /// The slots in each rank's pool.
@@ -50,28 +48,26 @@ pub(super) struct Job<'a> {
 impl<'a> Job<'a> {
     pub(super) fn new(args: &'a Args) -> Result<Self, Failure> {
         let model = Model::load(&args.model, args.kv_dtype).map_err(Error::from)?;
-        let model = model.with_revision(revision(&args.model));
+        let (revision, naming) = naming(args);
+        let model = model.with_revision(revision);
         if model.bytes_per_token() == 0 {
             let reason = "keeps nothing that grows with the prompt; choose another --model";
             return Err(Failure::Input(format!("`{}` {reason}", args.model)));
         }
         let shard = Parallelism::default().shard(&model, 0)?;
-        let block_bytes = StoreConfig::new(BLOCK_TOKENS).block_bytes(&model, &shard)?;
+        let block_bytes = StoreConfig::new(args.block_tokens).block_bytes(&model, &shard)?;
         check_tiers(args, block_bytes)?;
 
-        let requests = requests::read(&args.trace, (args.skip, args.requests), args.speed)
-            .map_err(|error| {
-                Failure::Input(format!("cannot replay {}: {error}", args.trace.display()))
-            })?;
-        let keys = || requests.iter().flat_map(|request| &request.keys);
-        let (blocks, distinct_blocks) =
-            (keys().count() as u64, keys().collect::<HashSet<_>>().len() as u64);
+        let (requests, warning) = requests::read(args, naming).map_err(|error| {
+            Failure::Input(format!("cannot replay {}: {error}", args.trace.display()))
+        })?;
+        let blocks: u64 = requests.iter().map(|request| request.keys.len() as u64).sum();
         let longest = requests.iter().map(|request| request.keys.len() as u64).fold(1, u64::max);
         let overlapping = args.speed.map_or(0, |_| blocks.min(OPEN_LOOP_POOL_BYTES / block_bytes));
         let slots = longest.max(overlapping) as u32;
-        let tokens = longest as u32 * BLOCK_TOKENS;
+        let tokens = longest as u32 * args.block_tokens;
         let checkpoint_bytes =
-            StoreConfig::new(BLOCK_TOKENS).checkpoint_bytes(&model, &shard, tokens)?;
+            StoreConfig::new(args.block_tokens).checkpoint_bytes(&model, &shard, tokens)?;
         let states = (OPEN_LOOP_POOL_BYTES / checkpoint_bytes.max(1)).clamp(1, MAX_IN_FLIGHT);
         let most_in_flight = args.speed.map_or(1, |_| states as u32);
         if let Some(late) = args.restart_after.iter().find(|&&it| it >= requests.len() as u64) {
@@ -85,8 +81,7 @@ impl<'a> Job<'a> {
             model,
             shard,
             requests,
-            blocks,
-            distinct_blocks,
+            warning,
             block_bytes,
             slots,
             most_in_flight,
@@ -126,7 +121,8 @@ impl<'a> Job<'a> {
     /// The store of the prefill process with this number.
     pub(super) fn store(&self, folder: Option<PathBuf>, prefill: u32) -> Option<StoreConfig> {
         let (asked, fillable) = (self.args.disk_bytes, self.fillable(prefill));
-        let store = StoreConfig::new(BLOCK_TOKENS).host(self.args.host_bytes.min(fillable));
+        let store =
+            StoreConfig::new(self.args.block_tokens).host(self.args.host_bytes.min(fillable));
         let store = self.args.write_behind.into_iter().fold(store, StoreConfig::write_behind);
         // A folder that is kept may hold other traces' blocks, now or later.
         let disk_bytes = if self.needs_scratch() { asked.min(fillable) } else { asked };
@@ -159,7 +155,8 @@ impl<'a> Job<'a> {
     /// Only prefill touches windows and state.
     pub(super) fn pool_spec(&self, is_prefill: bool) -> PoolSpec {
         let sets = if is_prefill { self.most_in_flight } else { 1 };
-        state::with_slots(PoolSpec::new(self.slots, BLOCK_TOKENS), &self.model, sets)
+        let block = self.args.block_tokens;
+        state::with_slots(PoolSpec::new(self.slots, block), (&self.model, block), sets)
     }
 
     /// What all the processes take together.
@@ -180,24 +177,26 @@ impl<'a> Job<'a> {
     }
 
     /// Stands in for prefill's computing.
-    pub(super) fn fill(&self, pool: &Pool, slot: u32, key: &Key) -> Result<(), Error> {
-        self.paged().try_for_each(|name| cache::fill(pool, name, slot, &contents(key)))
+    pub(super) fn fill(&self, pool: &Pool, slot: u32, block: (u32, &Key)) -> Result<(), Error> {
+        self.paged().try_for_each(|it| cache::fill(pool, it.name(), slot, &self.rows(it, block)))
     }
 
     pub(super) fn find_fault(
         &self,
         pool: &Pool,
         slot: u32,
-        key: &Key,
+        block: (u32, &Key),
     ) -> Result<Option<String>, Error> {
-        let check = |name| cache::find_fault(pool, name, slot, &contents(key)).transpose();
+        let check = |it: &Component| {
+            cache::find_fault(pool, it.name(), slot, &self.rows(it, block)).transpose()
+        };
         self.paged().find_map(check).transpose()
     }
 
     /// Prompts share blocks, so a slot's old contents could hide a missing write unless it is
     /// poisoned.
     pub(super) fn poison(&self, pool: &Pool, slot: u32) -> Result<(), Error> {
-        for name in self.paged() {
+        for name in self.paged().map(Component::name) {
             let mut guard = pool.write(name, slot)?;
             for plane in pool.planes().iter().filter(|plane| plane.component == name) {
                 guard.plane_mut(plane.layer, plane.part.name())?.fill(POISON);
@@ -206,9 +205,16 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn paged(&self) -> impl Iterator<Item = &str> {
-        let components = self.model.components().iter();
-        components.filter(|it| it.retention() == Retention::Paged).map(Component::name)
+    /// What a prompt's `nth` block holds. A compressed row lies in the block in which it ends.
+    fn rows(&self, component: &Component, (nth, key): (u32, &Key)) -> impl Fn(u32) -> Option<u64> {
+        let rows_before =
+            |block| block * self.args.block_tokens / component.retention().row_tokens();
+        let (rows, contents) = (rows_before(nth + 1) - rows_before(nth), contents(key));
+        move |row| contents(row).filter(|_| row < rows)
+    }
+
+    fn paged(&self) -> impl Iterator<Item = &Component> {
+        self.model.components().iter().filter(|it| it.retention().is_paged())
     }
 }
 
@@ -238,9 +244,16 @@ fn check_tiers(args: &Args, block_bytes: u64) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Configs of one family and shape differ only in their paths, and must not share a disk tier.
-fn revision(model: &str) -> String {
-    let place = fs::canonicalize(model).unwrap_or_else(|_| model.into());
+/// The model's revision, and the naming of blocks that it stands for in a kept folder. Configs of one
+/// family and shape differ only in their paths, and must not share a disk tier.
+fn naming(args: &Args) -> (String, Naming) {
+    let place = fs::canonicalize(&args.model).unwrap_or_else(|_| args.model.clone().into());
     let bytes = place.into_os_string().into_encoded_bytes();
-    format!("{:016x}", cache::hash(bytes.into_iter().map(u64::from)))
+    let unchained = format!("{:016x}", cache::hash(bytes.into_iter().map(u64::from)));
+    let manifest = args.disk_dir.as_ref().map(|folder| folder.join("kvferry.json"));
+    let manifest = manifest.filter(|it| it.is_file()).and_then(|it| fs::read_to_string(it).ok());
+    match manifest.is_some_and(|text| text.contains(&format!("\"{unchained}\""))) {
+        true => (unchained, Naming::Unchained(Default::default())),
+        false => (format!("{unchained} chained"), Naming::Chained),
+    }
 }

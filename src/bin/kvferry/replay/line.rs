@@ -1,24 +1,21 @@
-//! One line of a trace: a request's block keys, and when it came.
-
-use std::collections::HashSet;
+//! One line of a trace: a request's block ids, and when it came.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 
-/// 33 million tokens.
+use super::block::{Key, digest};
+use super::timestamps::Timestamp;
+
 const MAX_IDS: usize = 1 << 16;
 /// From here on, a float no longer tells neighbouring integers apart.
 const EXACT_FLOATS: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 const SHOWN_CHARS: usize = 40;
 
-/// A digest of a hash id. It depends on nothing else, so a disk tier serves any later replay.
-pub(super) type Key = [u8; 16];
-
 pub(super) struct Line {
-    pub(super) keys: Vec<Key>,
-    /// The timestamp. Only an open loop needs it, so only an open loop reports the error.
-    pub(super) milliseconds: Result<f64, LineError>,
+    /// The digest of each id.
+    pub(super) ids: Vec<Key>,
+    /// Only an open loop needs it, so only an open loop reports the error.
+    pub(super) timestamp: Result<Timestamp, LineError>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +30,7 @@ pub(super) enum LineError {
         "it is not a JSON object; a request looks like {{\"timestamp\": 0, \"hash_ids\": [0, 1]}}"
     )]
     NotAnObject,
-    #[error("it has no `hash_ids`; list an id for each 512 tokens of the prompt")]
+    #[error("it has no `hash_ids`; list an id for each block of the prompt")]
     NoIds,
     #[error("`hash_ids` is {0}; make it a list, such as [0, 1, 2]")]
     IdsNotAList(String),
@@ -41,11 +38,14 @@ pub(super) enum LineError {
     TooManyIds(usize),
     #[error("`hash_ids` holds {0}; write each id as a whole number in digits, or as a string")]
     BadId(String),
-    #[error("`hash_ids` holds {0} twice; an id names a whole prefix, so each must differ")]
-    RepeatedId(String),
-    #[error("it has no `timestamp`; add one in milliseconds, or leave out --speed")]
+    #[error(
+        "it has {ids} ids for an `input_length` of {tokens}, which is not one for each {block} \
+         tokens; give the trace's block size, as in `--block-tokens {likely}`"
+    )]
+    OtherBlockSize { ids: u64, tokens: u64, block: u64, likely: u64 },
+    #[error("it has no `timestamp`; add one, or leave out --speed")]
     NoTimestamp,
-    #[error("`timestamp` is {0}; make it a number of milliseconds, or leave out --speed")]
+    #[error("`timestamp` is {0}; make it a number, or leave out --speed")]
     BadTimestamp(String),
 }
 
@@ -56,11 +56,13 @@ struct Fields<'a> {
     hash_ids: Option<&'a RawValue>,
     #[serde(borrow)]
     timestamp: Option<&'a RawValue>,
+    #[serde(borrow)]
+    input_length: Option<&'a RawValue>,
 }
 
 impl Line {
     /// `text` has no white space around it.
-    pub(super) fn parse(text: &[u8]) -> Result<Self, LineError> {
+    pub(super) fn parse(text: &[u8], block_tokens: u32) -> Result<Self, LineError> {
         let fields: Fields<'_> = match text.first() {
             _ if text.windows(3).any(|bytes| bytes == b"}\r{") => {
                 return Err(LineError::CarriageReturns);
@@ -75,14 +77,24 @@ impl Line {
         if ids.len() > MAX_IDS {
             return Err(LineError::TooManyIds(ids.len()));
         }
-        let mut seen = HashSet::with_capacity(ids.len());
-        let keys = ids.into_iter().map(|id| {
-            let key = key(id).ok_or_else(|| LineError::BadId(shown(id)))?;
-            seen.insert(key).then_some(key).ok_or_else(|| LineError::RepeatedId(shown(id)))
-        });
-        let milliseconds = fields.timestamp.ok_or(LineError::NoTimestamp).and_then(milliseconds);
-        Ok(Self { keys: keys.collect::<Result<_, _>>()?, milliseconds })
+        if let Some(tokens) = fields.input_length.and_then(number) {
+            check_block_size(ids.len() as u64, tokens as u64, block_tokens.into())?;
+        }
+        let ids = ids.into_iter().map(|id| key(id).ok_or_else(|| LineError::BadId(shown(id))));
+        let timestamp = fields.timestamp.ok_or(LineError::NoTimestamp).and_then(timestamp);
+        Ok(Self { ids: ids.collect::<Result<_, _>>()?, timestamp })
     }
+}
+
+/// A prompt's partial last block may have an id or not.
+fn check_block_size(ids: u64, tokens: u64, block: u64) -> Result<(), LineError> {
+    let fits = |block: &u64| (tokens / block..=tokens.div_ceil(*block)).contains(&ids);
+    if fits(&block) {
+        return Ok(());
+    }
+    let likely = (0..15).map(|power| 1 << power).find(fits);
+    let likely = likely.unwrap_or(tokens.div_ceil(ids.max(1)).max(1));
+    Err(LineError::OtherBlockSize { ids, tokens, block, likely })
 }
 
 /// `7`, `7.0` and `"7"` are one id.
@@ -96,12 +108,16 @@ fn key(id: &RawValue) -> Option<Key> {
         let is_exact = |number: &f64| number.fract() == 0.0 && number.abs() < EXACT_FLOATS;
         (text.parse().ok().filter(is_exact)? as i64).to_string()
     };
-    Sha256::digest(name).first_chunk().copied()
+    Some(digest(name.as_bytes()))
 }
 
-fn milliseconds(timestamp: &RawValue) -> Result<f64, LineError> {
-    let number = timestamp.get().trim_matches('"').trim().parse::<f64>().ok();
-    number.filter(|it| it.is_finite()).ok_or_else(|| LineError::BadTimestamp(shown(timestamp)))
+fn timestamp(text: &RawValue) -> Result<Timestamp, LineError> {
+    let value = number(text).ok_or_else(|| LineError::BadTimestamp(shown(text)))?;
+    Ok(Timestamp { value, has_point: text.get().contains('.') })
+}
+
+fn number(text: &RawValue) -> Option<f64> {
+    text.get().trim_matches('"').trim().parse().ok().filter(|it: &f64| it.is_finite())
 }
 
 /// The parser sees one line at a time, so its own line number would mislead.

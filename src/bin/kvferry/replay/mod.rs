@@ -13,6 +13,7 @@ mod schedule;
 mod slots;
 mod state;
 mod table;
+mod timestamps;
 mod totals;
 
 use std::env;
@@ -27,15 +28,18 @@ use crate::launch::Ranks;
 use crate::memory::check_memory;
 use cluster::ROLE_VARIABLE;
 use job::{Job, SCRATCH_VARIABLE, make_scratch};
+use timestamps::TimeUnit;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-A trace has one JSON object a line, as Mooncake's do: `hash_ids` names the prompt's blocks of 512 \
-tokens, and `timestamp` is in milliseconds. Sizes look like 8GiB, 500MB, 1.5g or 1024.
+A trace has one JSON object a line, as Mooncake's do: `hash_ids` names the prompt's blocks, and \
+`timestamp` says when it came. Sizes look like 8GiB, 500MB, 1.5g or 1024. Ctrl-C prints the report \
+so far.
 
 Examples:
   kvferry replay conversation_trace.jsonl --requests 1000
   kvferry replay conversation_trace.jsonl --host-bytes 256MiB --disk-bytes 4GiB --speed 100 --json
+  kvferry replay other_trace.jsonl --block-tokens 16 --time-unit s --speed 10
   kvferry replay conversation_trace.jsonl --prefills 4 --directory redis://127.0.0.1
   kvferry replay conversation_trace.jsonl --disk-bytes 4GiB --restart-after 6000 --restart-by kill")]
 pub(crate) struct Args {
@@ -44,9 +48,16 @@ pub(crate) struct Args {
     /// A preset's name, or the path of a Hugging Face config.json or of its folder
     #[arg(long, value_name = "NAME|PATH", default_value = "tiny")]
     model: String,
-    /// The type of K and V, if not the model's own: fp32, fp16, bf16, fp8, fp8_e5m2 or int8
+    /// The type of K and V, if not the model's own: fp32, fp16, bf16, fp8, fp8_e5m2, int8,
+    /// fp8_ds_mla or nvfp4
     #[arg(long, value_name = "DTYPE")]
     kv_dtype: Option<Dtype>,
+    /// The tokens that each of the trace's ids stands for
+    #[arg(long, value_name = "N", default_value = "512", alias = "block-size", value_parser = value_parser!(u32).range(1..=16384))]
+    block_tokens: u32,
+    /// The unit of the trace's timestamps [default: ms]
+    #[arg(long, value_enum, value_name = "UNIT", ignore_case = true)]
+    time_unit: Option<TimeUnit>,
     /// Leave out the first N requests
     #[arg(long, value_name = "N", default_value = "0")]
     skip: u64,

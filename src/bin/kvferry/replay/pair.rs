@@ -7,20 +7,23 @@ use kvferry::Group;
 use super::decode::{Decode, Received};
 use super::job::{Job, make_scratch};
 use super::prefill::Prefill;
-use super::report::{DecodeReport, PrefillReport, Report};
+use super::report::{DecodeReport, Played, PrefillReport, Report};
+use super::schedule::Interruption;
 use super::slots::Slots;
 use super::totals::{PrefillTotals, StoreTotals};
 use super::{schedule, table};
 use crate::engine_options::fail_together;
+use crate::failure::say;
 use crate::progress::Progress;
 use crate::{Failure, notes};
 
 const PREFILL: u32 = 0;
 
 pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
-    let (args, mut group) = (job.args, Group::join()?);
+    let (args, interruption, mut group) = (job.args, Interruption::catch()?, Group::join()?);
     let is_prefill = group.rank() == PREFILL;
     let is_reporter = !is_prefill;
+    job.warning.filter(|_| is_reporter).inspect(|it| say(format_args!("warning: {it}")));
     // Under another launcher, no temporary folder has been made yet.
     let scratch = is_prefill && job.folder().is_none() && job.needs_scratch();
     let scratch = scratch.then(make_scratch).transpose()?;
@@ -37,17 +40,18 @@ pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let slots = Slots::new(job, &pool)?;
     let (origin, mut served, mut received) =
         (schedule::common_origin(&mut group)?, PrefillTotals::default(), Received::default());
-    // In a closed loop, a request arrives once both ranks have finished the previous one.
-    let before = |_| Ok(args.speed.map_or_else(|| group.barrier(), |_| Ok(()))?);
-    if is_prefill {
+    let (stage, stop, before) =
+        ((job, &slots, origin), (&interruption, Some(&mut group)), |_| Ok(()));
+    let played = if is_prefill {
         let prefill = Prefill { job, engine: &engine, pool: &pool, directory: None };
-        schedule::play((job, &slots, origin), before, |it| prefill.serve(it), |it| served.add(it))?;
+        schedule::play(stage, stop, before, |it| prefill.serve(it), |it| served.add(it))?
     } else {
         let (decode, source) =
             (Decode { job, engine: &engine, pool: &pool }, addresses[PREFILL as usize]);
         let mut progress = Progress::new(job.requests.len() as u32, true);
-        schedule::play(
-            (job, &slots, origin),
+        let played = schedule::play(
+            stage,
+            stop,
             before,
             |it| decode.receive(it, source),
             |delivered| {
@@ -56,7 +60,8 @@ pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
             },
         )?;
         progress.finish();
-    }
+        played
+    };
     let decode = is_reporter.then(|| DecodeReport::new(received, origin.elapsed()));
     group.barrier()?;
     let stats = engine.shutdown(if args.disk_dir.is_some() {
@@ -68,11 +73,19 @@ pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
         is_prefill.then(|| PrefillReport::new(job, served, StoreTotals::new(&stats.store)));
     let (prefill, decode) = (group.broadcast(prefill)?, group.broadcast(decode)?);
     let dropped_telemetry = group.all_gather(&stats.dropped_telemetry)?.into_iter().sum();
-    let report = Report { job, prefill, decode, restarts: 0, dropped_telemetry };
+    let report = Report {
+        job,
+        played: Played::new(job, played),
+        prefill,
+        decode,
+        restarts: 0,
+        dropped_telemetry,
+    };
 
     notes::finish(&mut group, dropped_telemetry)?;
     if is_reporter {
         table::print(&report)?;
     }
-    fail_together(&mut group, report.verdict(), is_reporter)
+    fail_together(&mut group, report.verdict(), is_reporter)?;
+    report.played.status()
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 use kvferry::{Cause, Directory, Engine, Outcome, Pool};
 use serde::{Deserialize, Serialize};
 
-use super::block::BLOCK_TOKENS;
 use super::job::Job;
 use super::slots::Admitted;
 use super::state::State;
@@ -68,7 +67,7 @@ impl Prefill<'_> {
                 "a prefill process has stalled; let it run, or kill it".into(),
             ));
         }
-        let usable_blocks = outcome.usable_tokens / BLOCK_TOKENS;
+        let usable_blocks = outcome.usable_tokens / self.job.args.block_tokens;
         let fault = state.filter(|_| usable_blocks > 0).map(|it| it.find_fault()).transpose()?;
         let from_peers: u32 = outcome.transmissions.iter().map(|it| it.blocks).sum();
         // A holder that has failed to deliver may not have had what the directory said.
@@ -88,12 +87,12 @@ impl Prefill<'_> {
     /// The longest prefix that is stored anywhere, and the longest that ends at a checkpoint.
     fn look_up(&self, request: &Admitted<'_>) -> Result<(u32, u32), Failure> {
         let keys = &request.request.keys;
-        let own = self.engine.lookup(keys, 0..request.len() * BLOCK_TOKENS)?;
+        let own = self.engine.lookup(keys, 0..request.len() * self.job.args.block_tokens)?;
         let holders = self.directory.iter().flat_map(|it| it.lookup(keys).unwrap_or_default());
         let longest = |(found, usable): (u32, u32), it: kvferry::Holder| {
             (found.max(it.blocks), usable.max(it.usable_blocks))
         };
-        Ok(holders.fold((own.blocks, own.usable_tokens / BLOCK_TOKENS), longest))
+        Ok(holders.fold((own.blocks, own.usable_tokens / self.job.args.block_tokens), longest))
     }
 
     /// The whole chain is deposited, so that the store evicts its tail before its head.

@@ -1,11 +1,12 @@
 //! What a replay found, in the shape of its JSON.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use signal_hook::consts::SIGINT;
 
-use super::block::BLOCK_TOKENS;
 use super::decode::Received;
 use super::job::Job;
 use super::totals::{Counts, Moved, PrefillTotals, StoreTotals, TierTotals};
@@ -13,10 +14,19 @@ use crate::Failure;
 
 pub(super) struct Report<'a> {
     pub(super) job: &'a Job<'a>,
+    pub(super) played: Played,
     pub(super) prefill: PrefillReport,
     pub(super) decode: DecodeReport,
     pub(super) restarts: u32,
     pub(super) dropped_telemetry: u64,
+}
+
+/// The part of the trace that was played.
+pub(super) struct Played {
+    pub(super) requests: u64,
+    pub(super) blocks: u64,
+    pub(super) distinct_blocks: u64,
+    pub(super) is_interrupted: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -98,7 +108,7 @@ impl Report<'_> {
     }
 
     pub(super) fn json(&self) -> Value {
-        let Self { job, prefill, decode, restarts, dropped_telemetry } = self;
+        let Self { job, played, prefill, decode, restarts, dropped_telemetry } = self;
         json!({
             "model": job.args.model,
             "transport": decode.transport,
@@ -106,17 +116,19 @@ impl Report<'_> {
             "route": decode.route,
             "speed": job.args.speed,
             "seconds": decode.seconds,
-            "requests": job.requests.len(),
-            "blocks": job.blocks,
-            "distinct_blocks": job.distinct_blocks,
+            "requests": played.requests,
+            "interrupted": played.is_interrupted,
+            "blocks": played.blocks,
+            "distinct_blocks": played.distinct_blocks,
+            "block_tokens": job.args.block_tokens,
             "block_bytes": job.block_bytes,
             "prefills": job.args.prefills,
             "restarts": restarts,
             "hit_blocks": prefill.counts.hit_blocks,
             "peer_blocks": prefill.counts.peer_blocks,
-            "usable_tokens": prefill.usable_tokens(),
+            "usable_tokens": self.usable_tokens(),
             "checkpoints": prefill.checkpoints,
-            "hit_rate": prefill.hit_rate(job),
+            "hit_rate": self.hit_rate(),
             "fully_cached_requests": prefill.counts.fully_cached_requests,
             "dropped_telemetry": dropped_telemetry,
             "verified": self.fault().is_none(),
@@ -126,6 +138,14 @@ impl Report<'_> {
         })
     }
 
+    pub(super) fn usable_tokens(&self) -> u64 {
+        self.prefill.counts.usable_blocks * u64::from(self.job.args.block_tokens)
+    }
+
+    pub(super) fn hit_rate(&self) -> f64 {
+        self.prefill.counts.hit_blocks as f64 / self.played.blocks.max(1) as f64
+    }
+
     pub(super) fn fault(&self) -> Option<&String> {
         self.decode.fault.as_ref().or(self.prefill.fault.as_ref())
     }
@@ -133,6 +153,23 @@ impl Report<'_> {
     pub(super) fn verdict(&self) -> Result<(), Failure> {
         let failure = |fault| Failure::Transfer(format!("verification failed for {fault}"));
         self.fault().map(failure).map_or(Ok(()), Err)
+    }
+}
+
+impl Played {
+    pub(super) fn new(job: &Job<'_>, requests: usize) -> Self {
+        let keys = || job.requests[..requests].iter().flat_map(|request| &request.keys);
+        Self {
+            requests: requests as u64,
+            blocks: keys().count() as u64,
+            distinct_blocks: keys().collect::<HashSet<_>>().len() as u64,
+            is_interrupted: requests < job.requests.len(),
+        }
+    }
+
+    /// After Ctrl-C, the status is the one that a shell expects.
+    pub(super) fn status(&self) -> Result<(), Failure> {
+        if self.is_interrupted { Err(Failure::Reported(128 + SIGINT as u8)) } else { Ok(()) }
     }
 }
 
@@ -156,14 +193,6 @@ impl PrefillReport {
             lookup: Percentiles::of(served.lookups),
             deposit: Percentiles::of(served.deposits),
         }
-    }
-
-    pub(super) fn usable_tokens(&self) -> u64 {
-        self.counts.usable_blocks * u64::from(BLOCK_TOKENS)
-    }
-
-    pub(super) fn hit_rate(&self, job: &Job<'_>) -> f64 {
-        self.counts.hit_blocks as f64 / job.blocks.max(1) as f64
     }
 }
 

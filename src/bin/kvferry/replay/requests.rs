@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::line::{Key, Line, LineError};
+use super::Args;
+use super::block::{Key, Naming};
+use super::line::{Line, LineError};
+use super::timestamps::{Timestamp, UnitError, units_a_second};
 
 const MAX_LINE_MIB: u64 = 16;
 /// The limit on requests and ids together, since each process holds them all in memory.
@@ -49,19 +52,22 @@ pub(super) enum TraceError {
     #[error("line {0}: over the limit of {MAX_ITEMS} requests and ids; play fewer with --requests")]
     TooLarge(u64),
     #[error(
-        "line {0}: it would arrive over a week after the first request; check that timestamps are \
-         in milliseconds, or raise --speed"
+        "line {0}: it would arrive over a week after the first request; check --time-unit, or \
+         raise --speed"
     )]
     TooLate(u64),
+    #[error(transparent)]
+    Unit(#[from] UnitError),
 }
 
-/// The `limit` requests after the first `skipped`: in the file's order, or with a `speed` in that of their timestamps.
+/// The requests to play: in the file's order, or with a speed in that of their timestamps. It may
+/// also have a warning.
 pub(super) fn read(
-    path: &Path,
-    (mut skipped, limit): (u64, Option<u64>),
-    speed: Option<f64>,
-) -> Result<Vec<TracedRequest>, TraceError> {
-    let (mut reader, skips) = (open(path)?, skipped > 0);
+    args: &Args,
+    mut naming: Naming,
+) -> Result<(Vec<TracedRequest>, Option<&'static str>), TraceError> {
+    let (mut skipped, limit) = (args.skip, args.requests);
+    let (mut reader, skips) = (open(&args.trace)?, skipped > 0);
     let (mut requests, mut timestamps) = (Vec::new(), Vec::new());
     let (mut bytes, mut line, mut items) = (Vec::new(), 0, 0);
     while limit != Some(requests.len() as u64) {
@@ -82,23 +88,26 @@ pub(super) fn read(
             continue;
         }
         let on_this_line = |error| TraceError::Line(line, error);
-        let Line { keys, milliseconds } = Line::parse(text).map_err(on_this_line)?;
-        if speed.is_some() {
-            timestamps.push(milliseconds.map_err(on_this_line)?);
+        let Line { ids: mut keys, timestamp } =
+            Line::parse(text, args.block_tokens).map_err(on_this_line)?;
+        if args.speed.is_some() {
+            timestamps.push(timestamp.map_err(on_this_line)?);
         }
         items += 1 + keys.len();
         if items > MAX_ITEMS {
             return Err(TraceError::TooLarge(line));
         }
+        naming.name(&mut keys);
         requests.push(TracedRequest { line, keys, arrival: Duration::ZERO });
     }
-    if let Some(speed) = speed {
-        time(&mut requests, &timestamps, speed)?;
+    let (units, warning) = units_a_second(&timestamps, args.time_unit)?;
+    if let Some(speed) = args.speed {
+        time(&mut requests, &timestamps, units * speed)?;
     }
     match requests.is_empty() {
         true if skips => Err(TraceError::AllSkipped),
         true => Err(TraceError::Empty),
-        false => Ok(requests),
+        false => Ok((requests, warning)),
     }
 }
 
@@ -120,10 +129,15 @@ fn open(path: &Path) -> Result<impl BufRead, TraceError> {
     }
 }
 
-fn time(requests: &mut [TracedRequest], timestamps: &[f64], speed: f64) -> Result<(), TraceError> {
-    let first = timestamps.iter().copied().fold(f64::INFINITY, f64::min);
+/// `pace` is how many of the timestamps' units are played in a second.
+fn time(
+    requests: &mut [TracedRequest],
+    timestamps: &[Timestamp],
+    pace: f64,
+) -> Result<(), TraceError> {
+    let first = timestamps.iter().map(|it| it.value).fold(f64::INFINITY, f64::min);
     for (request, timestamp) in requests.iter_mut().zip(timestamps) {
-        let arrival = Duration::try_from_secs_f64((timestamp - first) / 1e3 / speed).ok();
+        let arrival = Duration::try_from_secs_f64((timestamp.value - first) / pace).ok();
         let arrival = arrival.filter(|arrival| *arrival <= MAX_SPAN);
         request.arrival = arrival.ok_or(TraceError::TooLate(request.line))?;
     }

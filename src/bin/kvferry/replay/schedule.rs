@@ -3,15 +3,39 @@
 //! Every rank admits requests in the same order, so the oldest unfinished one always has slots at
 //! both ends, and neither can wait for the other for ever.
 
-use std::sync::mpsc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry::Group;
+use signal_hook::consts::SIGINT;
+use signal_hook::flag;
 
 use super::job::Job;
 use super::slots::{Admitted, Slots};
 use crate::Failure;
+
+/// How soon an open loop that is waiting notices Ctrl-C.
+const POLL: Duration = Duration::from_millis(50);
+
+/// Whether Ctrl-C has been pressed. A second one ends the process.
+pub(super) struct Interruption(Arc<AtomicBool>);
+
+impl Interruption {
+    pub(super) fn catch() -> Result<Self, Failure> {
+        let pressed = Arc::default();
+        flag::register_conditional_default(SIGINT, Arc::clone(&pressed))
+            .and_then(|_| flag::register(SIGINT, Arc::clone(&pressed)))
+            .map_err(kvferry::Error::System)?;
+        Ok(Self(pressed))
+    }
+
+    fn has_come(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
 
 /// The same moment on every rank.
 pub(super) fn common_origin(group: &mut Group) -> Result<Instant, Failure> {
@@ -22,44 +46,63 @@ pub(super) fn common_origin(group: &mut Group) -> Result<Instant, Failure> {
 }
 
 /// Calls `before` and `work` for each request, and gives each result to `take`. In an open loop, the
-/// work of each has a thread of its own.
+/// work of each has a thread of its own. After Ctrl-C, the ranks of `group` stop at the same request.
+/// Returns how many were played.
 pub(super) fn play<T: Send>(
     (job, slots, origin): (&Job<'_>, &Slots<'_>, Instant),
+    (interruption, mut group): (&Interruption, Option<&mut Group>),
     mut before: impl FnMut(usize) -> Result<(), Failure>,
     work: impl Fn(&Admitted<'_>) -> Result<T, Failure> + Sync,
     mut take: impl FnMut(T),
-) -> Result<(), Failure> {
+) -> Result<usize, Failure> {
+    let mut highest = |own: usize| -> Result<usize, Failure> {
+        let all = group.as_mut().map(|group| group.all_gather(&own)).transpose()?;
+        Ok(all.into_iter().flatten().fold(own, usize::max))
+    };
     let work = |request: Admitted<'_>| {
         let result = work(&request)?;
         slots.release(request).map(|()| result)
     };
     let admit = |index, arrival| slots.admit(index, arrival).expect("only this thread takes slots");
     if job.args.speed.is_none() {
-        return (0..job.requests.len()).try_for_each(|index| {
-            before(index).and_then(|()| work(admit(index, Instant::now())).map(&mut take))
-        });
+        for index in 0..job.requests.len() {
+            // A request arrives once every rank has finished the previous one.
+            if highest(interruption.has_come().into())? > 0 {
+                return Ok(index);
+            }
+            before(index)?;
+            take(work(admit(index, Instant::now()))?);
+        }
+        return Ok(job.requests.len());
     }
     thread::scope(|scope| {
         let (finish, finished) = mpsc::channel::<Result<T, Failure>>();
-        for (index, request) in job.requests.iter().enumerate() {
-            let due = origin + request.arrival;
-            loop {
-                let has_room = slots.has_room_for(index);
-                let left = if has_room {
-                    due.saturating_duration_since(Instant::now())
-                } else {
-                    Duration::MAX
-                };
-                let Ok(result) = finished.recv_timeout(left) else { break };
-                take(result?);
+        // Each rank says once how far it has come, and those that are behind then catch up.
+        let (mut index, mut agreed) = (0, None);
+        loop {
+            if agreed.is_none() && (index == job.requests.len() || interruption.has_come()) {
+                agreed = Some(highest(index)?);
             }
-            before(index)?;
-            let (request, finish, work) = (admit(index, due), finish.clone(), &work);
-            let thread =
-                thread::Builder::new().spawn_scoped(scope, move || finish.send(work(request)));
-            thread.map_err(kvferry::Error::System)?;
+            if agreed == Some(index) {
+                drop(finish);
+                finished.into_iter().try_for_each(|result| result.map(&mut take))?;
+                return Ok(index);
+            }
+            let due = origin + job.requests[index].arrival;
+            let left = match slots.has_room_for(index) {
+                true => due.saturating_duration_since(Instant::now()),
+                false => POLL,
+            };
+            if let Ok(result) = finished.recv_timeout(left.min(POLL)) {
+                take(result?);
+            } else if left.is_zero() {
+                before(index)?;
+                let (request, finish, work) = (admit(index, due), finish.clone(), &work);
+                let thread =
+                    thread::Builder::new().spawn_scoped(scope, move || finish.send(work(request)));
+                thread.map_err(kvferry::Error::System)?;
+                index += 1;
+            }
         }
-        drop(finish);
-        finished.into_iter().try_for_each(|result| result.map(&mut take))
     })
 }

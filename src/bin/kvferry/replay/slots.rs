@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use kvferry::{Blocks, Cause, Outcome, Pool};
 
+use super::block::Key;
 use super::job::Job;
-use super::line::Key;
 use super::requests::TracedRequest;
 use crate::Failure;
 
@@ -74,8 +74,9 @@ impl Admitted<'_> {
         Blocks::new(pool, keys, slots.iter().copied())
     }
 
-    pub(super) fn placed_keys(&self) -> impl Iterator<Item = (u32, &Key)> {
-        self.slots.iter().copied().zip(&self.request.keys)
+    /// Each block's slot, with its place in the prompt and its key.
+    pub(super) fn placed_keys(&self) -> impl Iterator<Item = (u32, (u32, &Key))> {
+        self.slots.iter().copied().zip((0..).zip(&self.request.keys))
     }
 
     pub(super) fn poison(&self, job: &Job<'_>, pool: &Pool) -> Result<(), Failure> {

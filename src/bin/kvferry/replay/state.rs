@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use kvferry::{Blocks, Error, Model, Pool, PoolSpec, Retention};
 
-use super::block::{BLOCK_TOKENS, contents};
-use super::line::Key;
+use super::block::{Key, contents};
 use crate::cache;
 
 /// One request's slots for them, as they are after the last of `keys`.
@@ -16,19 +15,21 @@ pub(super) struct State<'a> {
     pub(super) keys: &'a [Key],
 }
 
-/// Each window and state, with the slots that one request needs for it.
-fn components(model: &Model) -> impl Iterator<Item = (&str, Retention, u32)> {
-    model.components().iter().filter_map(|it| match it.retention() {
-        Retention::Window { tokens } => {
-            Some((it.name(), it.retention(), tokens.div_ceil(BLOCK_TOKENS)))
-        }
-        Retention::State { .. } => Some((it.name(), it.retention(), 1)),
-        _ => None,
+/// Each window, chunk and state, with the most slots of `block` tokens that one request needs for it.
+fn components(model: &Model, block: u32) -> impl Iterator<Item = (&str, Retention, u32)> {
+    model.components().iter().filter_map(move |it| {
+        let slots = match it.retention() {
+            Retention::Window { tokens } | Retention::Chunk { tokens } => tokens.div_ceil(block),
+            Retention::State { .. } => 1,
+            _ => return None,
+        };
+        Some((it.name(), it.retention(), slots))
     })
 }
 
-pub(super) fn with_slots(spec: PoolSpec, model: &Model, sets: u32) -> PoolSpec {
-    components(model).fold(spec, |spec, (name, _, slots)| spec.component_slots(name, sets * slots))
+pub(super) fn with_slots(spec: PoolSpec, (model, block): (&Model, u32), sets: u32) -> PoolSpec {
+    let components = components(model, block);
+    components.fold(spec, |spec, (name, _, slots)| spec.component_slots(name, sets * slots))
 }
 
 impl State<'_> {
@@ -36,7 +37,7 @@ impl State<'_> {
         let add = |blocks: Blocks, (name, retention, slots)| {
             blocks.component(name, (self.set * slots..).take(self.blocks(retention).len()))
         };
-        components(self.model).fold(blocks, add)
+        components(self.model, self.pool.block_tokens()).fold(blocks, add)
     }
 
     pub(super) fn fill(&self) -> Result<(), Error> {
@@ -53,15 +54,19 @@ impl State<'_> {
         self.visit(|name, slot, rows| cache::find_fault(self.pool, name, slot, rows))
     }
 
+    /// The first token that a component keeps. Recurrent state is made from the last block.
+    fn first_token(&self, retention: Retention) -> u32 {
+        let end = self.keys.len() as u32 * self.pool.block_tokens();
+        match retention {
+            Retention::Window { tokens } => end.saturating_sub(tokens),
+            Retention::Chunk { tokens } => (end - 1) / tokens * tokens,
+            _ => end - self.pool.block_tokens(),
+        }
+    }
+
     /// The blocks from whose keys a component's slots are made.
     fn blocks(&self, retention: Retention) -> Range<u32> {
-        let blocks = self.keys.len() as u32;
-        match retention {
-            Retention::Window { tokens } => {
-                blocks.saturating_sub(tokens.div_ceil(BLOCK_TOKENS))..blocks
-            }
-            _ => blocks - 1..blocks,
-        }
+        self.first_token(retention) / self.pool.block_tokens()..self.keys.len() as u32
     }
 
     /// Stops at the first slot for which `visit` gives a text.
@@ -69,17 +74,13 @@ impl State<'_> {
         &self,
         visit: impl Fn(&str, u32, cache::Rows<'_>) -> Result<Option<String>, Error>,
     ) -> Result<Option<String>, Error> {
-        let end = self.keys.len() as u32 * BLOCK_TOKENS;
-        for (name, retention, slots) in components(self.model) {
-            let first_token = if let Retention::Window { tokens } = retention {
-                end.saturating_sub(tokens)
-            } else {
-                0
-            };
+        let block_tokens = self.pool.block_tokens();
+        for (name, retention, slots) in components(self.model, block_tokens) {
+            let first_token = self.first_token(retention);
             for (slot, block) in (self.set * slots..).zip(self.blocks(retention)) {
                 let contents = contents(&self.keys[block as usize]);
                 let rows =
-                    |row| contents(row).filter(|_| block * BLOCK_TOKENS + row >= first_token);
+                    |row| contents(row).filter(|_| block * block_tokens + row >= first_token);
                 if let Some(text) = visit(name, slot, &rows)? {
                     return Ok(Some(text));
                 }

@@ -3,6 +3,7 @@
 use indicatif::{HumanBytes, HumanCount};
 
 use super::report::{CheckpointReport, Percentiles, Report};
+use crate::spec::kv_dtype;
 use crate::{Failure, failure};
 
 pub(super) fn print(report: &Report<'_>) -> Result<(), Failure> {
@@ -19,29 +20,35 @@ fn render(report: &Report<'_>) -> String {
     sections.map(|lines| lines.join("\n") + "\n\n").collect::<String>() + verdict
 }
 
-fn summary(Report { job, prefill, decode, restarts, .. }: &Report<'_>) -> Vec<String> {
+fn summary(report: &Report<'_>) -> Vec<String> {
+    let Report { job, played, prefill, decode, restarts, .. } = report;
     let [requests, cached, blocks, distinct, hits] = [
-        job.requests.len() as u64,
+        played.requests,
         prefill.counts.fully_cached_requests,
-        job.blocks,
-        job.distinct_blocks,
+        played.blocks,
+        played.distinct_blocks,
         prefill.counts.hit_blocks,
     ]
     .map(HumanCount);
     let pace = job.args.speed.map(|speed| format!("at {speed} times the trace's pace"));
     let pace = pace.unwrap_or("one after another".into());
-    let percent = 100.0 * prefill.hit_rate(job);
+    let percent = 100.0 * report.hit_rate();
     let mut lines = vec![
         format!("model    {}, {} a block", job.args.model, HumanBytes(job.block_bytes)),
+        format!("dtype    {}", kv_dtype(&job.model)),
         format!("requests {requests} in {:.2} s, {pace}; {cached} fully cached", decode.seconds),
         format!("hits     {hits} of {blocks} blocks ({percent:.1}%); {distinct} distinct"),
     ];
+    if played.is_interrupted {
+        let left = HumanCount(job.requests.len() as u64 - played.requests);
+        lines.push(format!("stopped  by Ctrl-C, with {left} requests left"));
+    }
     if job.has_state() {
         let CheckpointReport { stored, dropped, bytes_written, bytes_held, .. } =
             prefill.checkpoints;
-        let [tokens, stored, dropped] = [prefill.usable_tokens(), stored, dropped].map(HumanCount);
+        let [tokens, stored, dropped] = [report.usable_tokens(), stored, dropped].map(HumanCount);
         let [written, held] = [bytes_written, bytes_held].map(HumanBytes);
-        let percent = 100.0 * prefill.counts.usable_blocks as f64 / job.blocks.max(1) as f64;
+        let percent = 100.0 * prefill.counts.usable_blocks as f64 / played.blocks.max(1) as f64;
         lines.push(format!("usable   {tokens} tokens ({percent:.1}%), which end at a checkpoint"));
         lines.push(format!("state    {stored} checkpoints, {written} written and {held} held; {dropped} did not fit"));
     }

@@ -9,19 +9,23 @@ use kvferry::{Config, Directory};
 use super::process::{Answer, Ended, Order};
 use crate::Failure;
 use crate::failure::print;
-use crate::replay::block::BLOCK_TOKENS;
 use crate::replay::job::Job;
 use crate::replay::prefill::Prefill;
+use crate::replay::schedule::Interruption;
 use crate::replay::slots::Slots;
 use crate::replay::totals::StoreTotals;
 
 pub(crate) fn serve(job: &Job<'_>, number: u32) -> Result<(), Failure> {
+    // Ctrl-C reaches this process too, which must go on until decode tells it to stop.
+    Interruption::catch()?;
     let config = job.args.engine.config_alone(&job.model, job.shard.clone()).timeout(job.timeout());
     let config = job.store(job.folder(), number).into_iter().fold(config, Config::store);
     let config = job.directory().into_iter().fold(config, Config::directory);
     let (engine, pool) = job.args.engine.start_alone(config, &job.pool_spec(true))?;
-    let directory =
-        job.directory().map(|it| Directory::new(&it, &job.model, BLOCK_TOKENS)).transpose()?;
+    let directory = job
+        .directory()
+        .map(|it| Directory::new(&it, &job.model, job.args.block_tokens))
+        .transpose()?;
     let (prefill, slots) =
         (Prefill { job, engine: &engine, pool: &pool, directory }, Slots::new(job, &pool)?);
     answer(&Answer::Listening(engine.address()))?;

@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use super::decode::{Decode, Delivered, Received};
 use super::job::Job;
 use super::prefill::Served;
-use super::report::{DecodeReport, PrefillReport, Report};
+use super::report::{DecodeReport, Played, PrefillReport, Report};
+use super::schedule::Interruption;
 use super::slots::{Admitted, Slots};
 use super::totals::{PrefillTotals, StoreTotals};
 use super::{RestartBy, schedule, table};
+use crate::failure::say;
 use crate::progress::Progress;
 use crate::{Failure, notes};
 pub(super) use child::serve as serve_as_prefill;
@@ -32,7 +34,8 @@ struct Cluster<'a> {
 }
 
 pub(super) fn run(job: &Job<'_>) -> Result<(), Failure> {
-    let args = job.args;
+    let (args, interruption) = (job.args, Interruption::catch()?);
+    job.warning.inspect(|it| say(format_args!("warning: {it}")));
     let config = args.engine.config_alone(&job.model, job.shard.clone()).timeout(job.timeout());
     let (engine, pool) = args.engine.start_alone(config, &job.pool_spec(false))?;
     let prefills = (0..args.prefills).map(|number| Process::start(number).map(Mutex::new));
@@ -48,8 +51,9 @@ pub(super) fn run(job: &Job<'_>) -> Result<(), Failure> {
         true => cluster.restart(index, args.restart_by).map(|totals| store.add_earlier(totals)),
         false => Ok(()),
     };
-    schedule::play(
+    let played = schedule::play(
         (job, &slots, origin),
+        (&interruption, None),
         before,
         |it| cluster.play(it),
         |(at_prefill, delivered)| {
@@ -75,13 +79,14 @@ pub(super) fn run(job: &Job<'_>) -> Result<(), Failure> {
     notes::add_dropped(dropped_telemetry);
     let report = Report {
         job,
+        played: Played::new(job, played),
         prefill: PrefillReport::new(job, served, store),
         decode,
         restarts,
         dropped_telemetry,
     };
     table::print(&report)?;
-    report.verdict()
+    report.verdict().and(report.played.status())
 }
 
 impl Cluster<'_> {
