@@ -22,7 +22,9 @@ class Part:
 
 @final
 class Component:
-    """One kind of cached state. It keeps every token, a `window` of them, or `state_rows`."""
+    """One kind of cached state. It keeps every token, a `window` of them, their last `chunk`, one
+    row for each `tokens_per_row`, or `state_rows`.
+    """
 
     def __new__(
         cls,
@@ -31,6 +33,8 @@ class Component:
         parts: Sequence[Part],
         *,
         window: int | None = None,
+        chunk: int | None = None,
+        tokens_per_row: int | None = None,
         state_rows: int | None = None,
         packing: Literal["attention", "row", "block"] = "row",
     ) -> Self: ...
@@ -58,6 +62,9 @@ class Model:
     def layers(self) -> int: ...
     @property
     def components(self) -> list[Component]: ...
+    @property
+    def kv_dtype(self) -> tuple[str, str] | None:
+        """For a loaded model, the dtype of K and V and where it came from."""
     @property
     def bytes_per_token(self) -> int: ...
 
@@ -174,6 +181,9 @@ class Pool:
     @property
     def block_tokens(self) -> int: ...
     @property
+    def key_tokens(self) -> int:
+        """The prompt's tokens that a block spans: `block_tokens` times the engine's `cp`."""
+    @property
     def device(self) -> int | None: ...
     @property
     def planes(self) -> list[tuple[str, int, str]]:
@@ -273,6 +283,8 @@ class Engine:
         tp: int = 1,
         pp: int = 1,
         dp: int = 1,
+        cp: int = 1,
+        interleave: int = 1,
         stage_layers: Sequence[int] | None = None,
         rank: int = 0,
         listen: str | None = None,

@@ -34,7 +34,7 @@ class Cache:
     ) -> Blocks:
         """`key_rows` is the source's block size. On a GPU, the blocks wait for the work so far."""
         row_tokens = self._description.row_tokens
-        key_rows = key_rows or self._description.block_rows
+        key_rows = key_rows or self._description.key_rows
         rows = range(extent.tokens.start // row_tokens, cdiv(extent.tokens.stop, row_tokens))
         keys, numbers = extent.keys, range(rows.start // key_rows, cdiv(rows.stop, key_rows))
         groups = {it for it in self._description.groups.values() if it.is_paged or not paged_only}
@@ -83,11 +83,12 @@ class Cache:
         if group.draft_blocks is not None:
             slots = blocks = [table[max(0, len(table) - 1 - group.draft_blocks)]]
         else:
-            first, ratio = group.first_token(tokens), group.block_size // self._slot_tokens
+            span = self._slot_tokens * group.cp
+            first, ratio = group.first_token(tokens), group.block_size // span
             blocks = list(table[first // group.block_size : cdiv(tokens.stop, group.block_size)])
             slots = blocks
             if ratio > 1:
-                wanted = range(first // self._slot_tokens, cdiv(tokens.stop, self._slot_tokens))
+                wanted = range(first // span, cdiv(tokens.stop, span))
                 slots = [table[slot // ratio] * ratio + slot % ratio for slot in wanted]
         if _NULL_BLOCK in blocks:
             raise BlocksError(f"vLLM has no block for some of {tokens} in group {group.index}")

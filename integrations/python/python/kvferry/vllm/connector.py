@@ -38,9 +38,11 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.read(self._kv_transfer_config.kv_connector_extra_config)
         self._has_worker = False
-        parallel = vllm_config.parallel_config
-        if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
-            raise ConfigError("kvferry does not support context parallelism; use TP or PP")
+        if vllm_config.parallel_config.prefill_context_parallel_size > 1:
+            raise ConfigError(
+                "kvferry does not support prefill context parallelism; use TP, PP or "
+                "--decode-context-parallel-size"
+            )
         if self._settings.store is not None:
             self._check_store(vllm_config)
 

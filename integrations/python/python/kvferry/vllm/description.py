@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from vllm.config import VllmConfig
@@ -18,10 +18,20 @@ from .model_spec import ComponentSpec, ModelSpec
 from .pages import PartShape, Planes, attention_planes, state_planes, whole_pages
 
 
+class Split(TypedDict):
+    """How the server's ranks divide its cache, as the arguments of `Engine`."""
+
+    tp: int
+    pp: int
+    cp: int
+    interleave: int
+    stage_layers: list[int]
+
+
 @dataclass(frozen=True)
 class Description:
     model: ModelSpec
-    stage_layers: list[int]
+    split: Split
     tensors: dict[tuple[str, int, str], torch.Tensor]
     groups: dict[str, Group]
     """The group of each component that this worker holds."""
@@ -30,6 +40,11 @@ class Description:
     block_rows: int
     row_tokens: int
     """A row is one token, or a whole page where the order within pages is unknown."""
+
+    @property
+    def key_rows(self) -> int:
+        """The rows that a block spans, over all the context ranks."""
+        return self.block_rows * self.split["cp"]
 
     def store_layout(self) -> str:
         """The order of heads and tokens that the pages have, in which copies are fastest."""
@@ -65,8 +80,26 @@ def describe(
     name = served.encode()[-200:].decode(errors="ignore")
     model = ModelSpec(name, len(names), components, revision)
     layers = {name: number for number, name in enumerate(names) if name in groups}
-    counts = [len(stage) for stage in stages]
-    return Description(model, counts, tensors, held, layers, block_rows, row_tokens)
+    split = _split(vllm_config, [len(stage) for stage in stages], row_tokens)
+    return Description(model, split, tensors, held, layers, block_rows, row_tokens)
+
+
+def _split(vllm_config: VllmConfig, stage_layers: list[int], row_tokens: int) -> Split:
+    """vLLM's context ranks are neighbours among its tensor ranks, so ranks keep their numbers."""
+    parallel = vllm_config.parallel_config
+    cp, tokens = parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
+    if cp > 1 and tokens % row_tokens:
+        raise ModelError(
+            "with this attention back end, kvferry moves only whole pages; pass "
+            f"--cp-kv-cache-interleave-size {row_tokens}"
+        )
+    return Split(
+        tp=parallel.tensor_parallel_size // cp,
+        pp=parallel.pipeline_parallel_size,
+        cp=cp,
+        interleave=max(1, tokens // row_tokens),
+        stage_layers=stage_layers,
+    )
 
 
 def _groups_by_layer(vllm_config: VllmConfig, config: KVCacheConfig) -> dict[str, Group]:
@@ -74,7 +107,7 @@ def _groups_by_layer(vllm_config: VllmConfig, config: KVCacheConfig) -> dict[str
     with_pages = {name for tensor in config.kv_cache_tensors for name in tensor.layers}
     groups = {
         name: group
-        for group in transferred_groups(config)
+        for group in transferred_groups(vllm_config, config)
         for name in config.kv_cache_groups[group.index].layer_names
         if name in with_pages
     }
@@ -90,13 +123,15 @@ def _find_planes(
 ) -> tuple[dict[str, Planes], int, int, str]:
     """Also returns the rows in a slot, the tokens in a row, and what a peer's pages must match."""
     modules = vllm_config.compilation_config.static_forward_context
-    planes, attention = {}, {}
+    planes, attention, shards = {}, {}, {}
+    paging = [group for group in transferred_groups(vllm_config, config) if not group.is_state]
     for name, group in groups.items():
         spec = config.kv_cache_groups[group.index].kv_cache_specs[name]
         if group.is_state:
             planes[name] = state_planes(caches[name], spec, vllm_config)
         else:
-            heads = _heads_of_all_ranks(spec, vllm_config, config)
+            shards[name] = _distinct_shards(spec, group, vllm_config, len(paging) == 1)
+            heads = int(spec.num_kv_heads) * shards[name]
             attention[name] = attention_planes(caches[name], spec, modules[name], heads)
     own = [
         (known is not None, caches[name].shape[2], modules[name].get_attn_backend().get_name())
@@ -111,19 +146,18 @@ def _find_planes(
             planes[name] = {part: _cut(name, view, rows) for part, view in (known or {}).items()}
         return planes, rows, 1, ""
 
-    paging = [group for group in transferred_groups(config) if not group.is_state]
-    if len({it.block_size for it in paging}) > 1 or len({it.window for it in paging} - {None}) > 1:
+    page_tokens = {it.block_size // it.cp for it in paging}
+    if len(page_tokens) > 1 or len({it.window for it in paging} - {None}) > 1:
         raise ModelError(
             "with this attention back end, kvferry moves only whole pages, and needs one block "
             "size and one window for all layers; choose another with --attention-backend"
         )
-    tp = vllm_config.parallel_config.tensor_parallel_size
     for name in attention:
-        planes[name] = whole_pages(name, caches[name], config.num_blocks, tp)
+        planes[name] = whole_pages(name, caches[name], config.num_blocks, shards[name])
     backends = "+".join(sorted({f"{backend}/{tokens}" for _, tokens, backend in layers}))
     orders = "".join({getattr(modules[name], "isa", "") for name in attention})
     pages = f"whole pages of {backends} {config.kv_cache_layout} {orders}"
-    return planes, 1, paging[0].block_size, pages
+    return planes, 1, page_tokens.pop(), pages
 
 
 def _cut(name: str, view: torch.Tensor, rows: int) -> torch.Tensor:
@@ -137,16 +171,17 @@ def _cut(name: str, view: torch.Tensor, rows: int) -> torch.Tensor:
     return view.transpose(1, 2).view(-1, rows, view.shape[1], view.shape[3]).transpose(1, 2)
 
 
-def _heads_of_all_ranks(spec: AttentionSpec, vllm_config: VllmConfig, config: KVCacheConfig) -> int:
+def _distinct_shards(
+    spec: AttentionSpec, group: Group, vllm_config: VllmConfig, is_only_kind: bool
+) -> int:
     """Copies of a head that are not known to be copies count as heads, which needs an equal TP."""
-    shards: int = vllm_config.parallel_config.tensor_parallel_size
-    attention = [group for group in transferred_groups(config) if not group.is_state]
+    shards: int = vllm_config.parallel_config.tensor_parallel_size // group.cp
     if spec.max_tp_shards is not None:
         shards = min(shards, spec.max_tp_shards)
-    elif spec.num_kv_heads == 1 and len(attention) == 1 and vllm_config.speculative_config is None:
+    elif spec.num_kv_heads == 1 and is_only_kind and vllm_config.speculative_config is None:
         # The config's count is that of every layer only if they are all of one kind.
         shards = min(shards, vllm_config.model_config.get_total_num_kv_heads())
-    return int(spec.num_kv_heads) * shards
+    return shards
 
 
 def _window_rows(group: Group, row_tokens: int) -> int | None:

@@ -5,14 +5,13 @@ import time
 from dataclasses import dataclass, field
 
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from .._native import Engine, Request, SlotRelease
 from ..errors import KvferryError
 from ..results import Outcome
 from ..transfer_set import TransferSet
 from .cache import Cache
-from .groups import transferred_groups
+from .groups import Group
 from .orders import Load, Remote, Report
 from .settings import Settings
 from .stats import TransferStats
@@ -38,12 +37,11 @@ class Loader:
         cache: Cache,
         stats: TransferStats,
         settings: Settings,
-        config: KVCacheConfig,
+        only_group: Group | None,
     ) -> None:
         self._engine, self._cache, self._stats, self._settings = engine, cache, stats, settings
         # vLLM takes a partial load only where there is one group.
-        group = transferred_groups(config)[0]
-        self._only_group = group if len(config.kv_cache_groups) == 1 and group.is_paged else None
+        self._only_group = only_group if only_group and only_group.is_paged else None
         self._loads: TransferSet[tuple[Load, SlotRelease]] = TransferSet()
         self._refused: list[Load] = []
         self._quarantines: dict[str, SlotRelease] = {}

@@ -65,7 +65,7 @@ def attention_planes(
     return None
 
 
-def whole_pages(name: str, cache: torch.Tensor, blocks: int, tp: int) -> Planes:
+def whole_pages(name: str, cache: torch.Tensor, blocks: int, shards: int) -> Planes:
     """Describes each page as one row of bytes, which only a peer with the same pages can take."""
     rows, ratio = cache.view(torch.uint8), cache.shape[0] // blocks
     extent = 1 + sum(
@@ -77,7 +77,7 @@ def whole_pages(name: str, cache: torch.Tensor, blocks: int, tp: int) -> Planes:
         )
     length = (ratio - 1) * rows.stride(0) + extent
     pages = rows.as_strided((blocks, 1, 1, length), (ratio * rows.stride(0), length, length, 1))
-    return {PartShape(f"page of {cache.dtype}", tp, length): pages}
+    return {PartShape(f"page of {cache.dtype}", shards, length): pages}
 
 
 def state_planes(cache: torch.Tensor, spec: MambaSpec, vllm_config: VllmConfig) -> Planes:

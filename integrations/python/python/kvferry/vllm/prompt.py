@@ -21,7 +21,8 @@ class Prompt:
 
 class PromptRules:
     def __init__(self, vllm_config: VllmConfig, cache_config: KVCacheConfig) -> None:
-        self.has_state = not all(group.is_paged for group in transferred_groups(cache_config))
+        groups = transferred_groups(vllm_config, cache_config)
+        self.has_state = not all(group.is_paged for group in groups)
         # Decode computes the last token again. State cannot be rewound for that, and a window
         # would have dropped its oldest token, so prefill stops before it.
         self._left_out: int = max(int(self.has_state), vllm_config.num_reprefillable_tokens)

@@ -31,7 +31,7 @@ class Scheduler:
         self._config, self._cache, self._pool, self._settings = vllm_config, cache, pool, settings
         self._orders: list[Order] = []
         self._server: dict[str, Any] = {}
-        rules, groups = PromptRules(vllm_config, cache), transferred_groups(cache)
+        rules, groups = PromptRules(vllm_config, cache), transferred_groups(vllm_config, cache)
         workers = vllm_config.parallel_config.world_size
         self._prefill = PrefillScheduler(rules, groups, pool, workers, self._orders)
         self._loads = Loads(groups, pool, self._orders)

@@ -5,6 +5,7 @@ import json
 import math
 
 from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
@@ -39,7 +40,9 @@ class StoreKeys:
         self.lookahead_tokens: int = config.num_hash_lookahead_tokens
         self.block_tokens = block_tokens
         self.hash_tokens: int = cache.hash_block_size
-        self.unit = math.lcm(self.hash_tokens, *(it.block_size for it in cache.kv_cache_groups))
+        cp = config.parallel_config.decode_context_parallel_size
+        sizes = (resolve_dcp_kv_block_size(group, cp) for group in cache.kv_cache_groups)
+        self.unit = math.lcm(self.hash_tokens, *sizes)
         """Every load and every save ends at a multiple of this many tokens."""
 
     def last_boundary(self, request: Request, tokens: int) -> int:

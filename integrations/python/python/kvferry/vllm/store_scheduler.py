@@ -45,7 +45,8 @@ class StoreScheduler:
         loads: Loads,
         orders: list[Order],
     ) -> None:
-        first, groups, events = workers[0, 0], transferred_groups(cache), config.kv_events_config
+        first, events = workers[0, 0], config.kv_events_config
+        groups = transferred_groups(config, cache)
         assert first.store is not None
         self._keys = StoreKeys(config, cache, settings.weights, first.store.block_tokens)
         paged_group = next((group.index for group in groups if group.is_paged), None)

@@ -15,6 +15,7 @@ from .._native import DirectoryConfig, Engine, Store
 from ..errors import ModelError
 from .cache import Cache
 from .description import Description, describe
+from .groups import transferred_groups
 from .loader import Loader
 from .orders import (
     Abort,
@@ -61,9 +62,7 @@ class Worker:
         start = functools.partial(
             Engine,
             description.model.build(),
-            tp=tp,
-            pp=parallel.pipeline_parallel_size,
-            stage_layers=description.stage_layers,
+            **description.split,
             rank=rank,
             listen=settings.address(settings.port, number),
             advertise=None if settings.advertise is None else str(settings.advertise),
@@ -86,12 +85,14 @@ class Worker:
         )
         self._engine = start_traced(start, vllm_config.observability_config.otlp_traces_endpoint)
         cache = Cache(self._engine, description, config, caches)
-        self.address = WorkerAddress(self._engine.advertised, description.block_rows)
+        self.address = WorkerAddress(self._engine.advertised, description.key_rows)
         # With microbatches, a layer's hook runs before the layer is written for every token.
         self._layers = {} if parallel.use_ubatching else description.layers
         self._stats = TransferStats()
         self._sender = Sender(self._engine, cache, self._stats)
-        self._loader = Loader(self._engine, cache, self._stats, settings, config)
+        is_alone = len(config.kv_cache_groups) == 1
+        only_group = transferred_groups(vllm_config, config)[0] if is_alone else None
+        self._loader = Loader(self._engine, cache, self._stats, settings, only_group)
         self._report = Report()
         self._invalid_blocks: set[int] = set()
         self._is_idle = False
@@ -102,7 +103,7 @@ class Worker:
             self.address.store = WorkerStore(
                 self._engine.address,
                 description.model,
-                description.block_rows * description.row_tokens,
+                description.key_rows * description.row_tokens,
                 not all(group.is_paged for group in description.groups.values()),
                 self._saver.take_changes(),
             )
