@@ -136,6 +136,15 @@ fn a_config_without_a_dtype_asks_for_the_flag() {
 }
 
 #[test]
+fn mlas_parts_share_their_runs() {
+    for (decode, run) in [("", 16 * 1152), ("cp=2", 1152), ("cp=2,interleave=4", 4 * 1152)] {
+        let found = plan(&format!("--model deepseek-v3 --decode={decode}"));
+        let parts = found["transfers"][0]["parts"].as_array().unwrap();
+        assert!(parts.iter().all(|part| part["longest_run_bytes"] == run), "{found}");
+    }
+}
+
+#[test]
 fn bad_input_exits_with_2_and_a_remedy() {
     for (args, words) in [
         ("--model gpt-9", "qwen3-0.6b"),

@@ -209,11 +209,15 @@ impl PlanePlan<2> {
             let strides = ends[end].0.strides;
             let [head, token, group] =
                 [strides.head, strides.token, strides.group].map(|s| s as usize);
-            if groups[end] == long {
+            let steps = if groups[end] == long {
                 [head, token, group, short * element]
             } else {
                 [head, token, group * (long / short), group]
-            }
+            };
+            // An axis that is never stepped along must not keep two parts from being fused.
+            std::array::from_fn::<_, AXES, _>(|axis| {
+                if axis == TOKEN || counts[axis] > 1 { steps[axis] } else { 0 }
+            })
         });
         let mut order: [usize; AXES] = std::array::from_fn(|axis| axis);
         order.sort_by_key(|&axis| Reverse(strides[1][axis]));
