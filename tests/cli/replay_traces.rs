@@ -26,6 +26,9 @@ fn the_block_size_comes_from_a_flag_and_must_fit_the_trace() {
     let trace = line(32) + &line(31);
     replay(&trace, "").assert_error(2, "line 1: it has 32 ids for an `input_length` of 502");
     replay(&trace, "--block-tokens 8").assert_error(2, "`--block-tokens 16`");
+    replay(r#"{"input_length": 300, "hash_ids": [1, 2]}"#, "")
+        .assert_error(2, "`--block-tokens 256`");
+    replay(r#"{"input_length": 0, "hash_ids": [1, 2]}"#, "").assert_error(0, "");
     let expected = json!({"block_bytes": 16 * 32, "hit_blocks": 31, "usable_tokens": 31 * 16});
     replay(&trace, "--json --block-tokens 16").assert_json(0, &expected);
 }
@@ -47,7 +50,7 @@ fn the_unit_of_time_comes_from_a_flag_and_must_fit_the_trace() {
         "{in_seconds:?}"
     );
     assert_eq!(in_seconds.stderr, "");
-    let doubtful = replay(timed(&["0", "4"]), "--speed 1");
+    let doubtful = replay(timed(&["0", "30"]), "--speed 1");
     assert_eq!((doubtful.status, doubtful.stderr.matches("--time-unit s").count()), (0, 1));
 }
 

@@ -118,7 +118,7 @@ impl Handle {
         self.check(&options, pool)?;
         if [pool.block_tokens(), table.key_tokens] != [store.block_tokens; 2] {
             return Err(Error::Blocks(format!(
-                "the store's blocks have {} tokens, so those of a deposit must too",
+                "the store's keys name {} tokens each, so those of a deposit must too",
                 store.block_tokens
             )));
         }

@@ -21,7 +21,7 @@ pub struct StoreConfig {
 }
 
 impl StoreConfig {
-    /// A store whose keys name `block_tokens` tokens each, as those of the pools that deposit do.
+    /// A store whose slots hold `block_tokens` tokens each, as those of the pools that deposit do.
     pub fn new(block_tokens: u32) -> Self {
         Self {
             block_tokens,

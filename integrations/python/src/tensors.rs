@@ -46,7 +46,12 @@ fn describe(
 ) -> PyResult<(PoolSpec, Places)> {
     let (shard, device) = (engine.shard(), views.values().next().and_then(|view| view.device));
     let (mut places, mut slots) = (Places::new(), BTreeMap::new());
-    for component in engine.model().components() {
+    let no_block =
+        || PoolError::new_err("no tensor shows the tokens in a block; give `block_tokens`");
+    // A compressed tensor does not show them, so the others come first.
+    let mut components: Vec<_> = engine.model().components().iter().collect();
+    components.sort_by_key(|component| component.retention().row_tokens());
+    for component in components {
         let layers = component.layers().iter().filter(|layer| shard.layers().contains(layer));
         for (&layer, part) in
             layers.flat_map(|layer| component.parts().iter().map(move |it| (layer, it)))
@@ -60,7 +65,7 @@ fn describe(
             let rows = match component.retention() {
                 Retention::State { rows } => rows,
                 Retention::Compressed { tokens } => {
-                    block_tokens.get_or_insert(tokens.saturating_mul(length(2))).div_ceil(tokens)
+                    block_tokens.ok_or_else(no_block)?.div_ceil(tokens)
                 }
                 _ => *block_tokens.get_or_insert(length(2)),
             };
@@ -81,8 +86,6 @@ fn describe(
             "this rank holds no plane {name:?}; leave its tensor out"
         )));
     }
-    let no_block =
-        || PoolError::new_err("no tensor shows the tokens in a block; give `block_tokens`");
     let most = slots.values().copied().max().unwrap_or(1);
     let mut spec = PoolSpec::new(most, block_tokens.ok_or_else(no_block)?);
     for name in engine.model().components().iter().map(|component| component.name()) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use kvferry::{Error, Layout, Model, Plan, PlanSide, PlannedPart, PlannedTransfer};
+use kvferry::{Dtype, Error, Layout, Model, Plan, PlanSide, PlannedPart, PlannedTransfer};
 use serde_json::{Value, json};
 
 use crate::Failure;
@@ -107,20 +107,30 @@ impl Report<'_> {
         let mut lines = vec![
             format!("model    {name}, {layers} layers, {cache}"),
             format!("dtype    {}", kv_dtype(model)),
-            format!("prefill  {}", shape.prefill),
-            format!("decode   {}", shape.decode),
+            format!("prefill  {}", shape.prefill.described()),
+            format!("decode   {}", shape.decode.described()),
             format!("tokens   {tokens}"),
             format!("total    {} bytes ({})", commas(total), size(total)),
             String::new(),
         ];
-        lines.extend(table(plan));
+        lines.extend(table(model, plan));
         lines.extend(self.notes().iter().map(|note| format!("\nnote: {note}")));
         lines.join("\n") + "\n"
     }
 
     fn notes(&self) -> Vec<String> {
         let notes = [self.attention_dp(), self.short_runs(), self.copies(), self.busiest_source()];
-        notes.into_iter().flatten().chain(self.idle_sources()).collect()
+        notes.into_iter().flatten().chain(self.idle_sources()).chain(self.sparse_fp8()).collect()
+    }
+
+    fn sparse_fp8(&self) -> Option<String> {
+        let has = |name| self.model.components().iter().any(|it| it.name() == name);
+        let is_fp8 = self.model.kv_dtype().is_some_and(|(dtype, _)| dtype == Dtype::Fp8E4m3);
+        (is_fp8 && has("mla") && has("indexer")).then(|| {
+            "With FlashMLA's sparse kernels, vLLM keeps an fp8 cache in packed rows. For those, pass \
+             --kv-dtype fp8_ds_mla."
+                .into()
+        })
     }
 
     fn attention_dp(&self) -> Option<String> {
@@ -200,8 +210,8 @@ impl Report<'_> {
         let group = self.shape.prefill.parallelism().dp_groups()[0].len();
         (sending.len() < group).then(|| {
             format!(
-                "Only {} of the {group} sources send. The others hold no cache, or copies of the \
-                 same heads; copies take turns from one request to the next.",
+                "Only {} of the {group} sources send. The others hold none of the request, or \
+                 copies of the same heads; copies take turns from one request to the next.",
                 sending.len()
             )
         })
@@ -213,7 +223,7 @@ fn runs(plan: &Plan) -> u64 {
 }
 
 /// A header, and a line for each component of each transfer.
-fn table(plan: &Plan) -> Vec<String> {
+fn table(model: &Model, plan: &Plan) -> Vec<String> {
     let header = ["source", "target", "component", "layers", "heads", "bytes", "runs", "mean run"];
     let mut rows = vec![header.map(String::from)];
     for transfer in &plan.transfers {
@@ -226,7 +236,7 @@ fn table(plan: &Plan) -> Vec<String> {
                 transfer.source.to_string(),
                 transfer.target.to_string(),
                 parts[0].component.clone(),
-                inclusive(&transfer.layers),
+                layers(model, &parts[0].component, &transfer.layers),
                 heads.join(","),
                 commas(bytes),
                 commas(runs),
@@ -241,6 +251,15 @@ fn table(plan: &Plan) -> Vec<String> {
         cells.collect::<Vec<_>>().join("  ")
     };
     rows.iter().map(line).collect()
+}
+
+/// A range if the component has all of those layers, and otherwise how many of them it has.
+fn layers(model: &Model, component: &str, range: &Range<u32>) -> String {
+    let named = model.components().iter().filter(|it| it.name() == component);
+    match named.flat_map(|it| it.layers()).filter(|layer| range.contains(layer)).count() {
+        count if count == range.len() => inclusive(range),
+        count => format!("{count} of {}", inclusive(range)),
+    }
 }
 
 fn inclusive(range: &Range<u32>) -> String {

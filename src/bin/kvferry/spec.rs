@@ -24,8 +24,9 @@ pub(crate) struct Shape {
     #[arg(long, value_name = "N", default_value_t = 448, value_parser = count)]
     pub(crate) tokens: u32,
     /// The source group, such as tp=2,pp=2,block=16,layout=nhd; also dp=2 (attention DP),
-    /// cp=2 (context parallelism) with interleave=1 or interleave=block (tokens dealt at a time),
-    /// layers=10+22 (layers a stage), and memory=cuda or memory=cuda:0+1 (GPUs, dealt in turn)
+    /// cp=2 (context parallelism, which multiplies the ranks) with interleave=1 or interleave=block
+    /// (tokens dealt at a time), layers=10+22 (layers a stage), and memory=cuda or
+    /// memory=cuda:0+1 (GPUs, dealt in turn)
     #[arg(long, value_name = "SPEC", default_value_t)]
     pub(crate) prefill: Spec,
     /// The target group, written like --prefill
@@ -86,6 +87,15 @@ impl Spec {
         self.block.saturating_mul(self.cp)
     }
 
+    /// For a report. Context ranks are counted, since vLLM's are among its tensor ranks.
+    pub(crate) fn described(&self) -> String {
+        let (ranks, tokens) = (self.parallelism().ranks(), self.key_tokens());
+        match self.cp {
+            1 => self.to_string(),
+            _ => format!("{self} ({ranks} ranks; a block spans {tokens} tokens)"),
+        }
+    }
+
     pub(crate) fn cp(&self) -> u32 {
         self.cp
     }
@@ -110,7 +120,8 @@ impl Spec {
             "dp" => self.dp = count(value)?,
             "cp" => self.cp = count(value)?,
             "interleave" => {
-                self.interleave = (value != "block").then(|| count(value)).transpose()?
+                let tokens = (value != "block").then(|| count(value)).transpose();
+                self.interleave = tokens.map_err(|_| "give a number of tokens, or `block`")?;
             }
             "block" => self.block = count(value)?,
             "layout" => {
@@ -196,7 +207,7 @@ impl FromStr for Spec {
         }
         if tp % dp != 0 {
             return Err(format!(
-                "dp={dp} must divide tp={tp}, which counts all of a stage's ranks"
+                "dp={dp} must divide tp={tp}, which counts the tensor ranks of all the groups"
             ));
         }
         Ok(spec)

@@ -90,7 +90,9 @@ impl SharedKv {
         let Self { dim, rope_dim, dtype } = self;
         let part = |name, dim| Part::new(name, 1, dim, dtype);
         let (packing, parts) = match dtype {
-            Dtype::Nvfp4 => return Err(unsuited(dtype, "no stack caches this architecture so")),
+            Dtype::Nvfp4 => {
+                return Err(unsuited(dtype, "DeepSeek-V4 is cached in bf16, fp8 or fp8_ds_mla"));
+            }
             // The rope stays in bf16. The other values have a byte of scale for each 64, padded to 8.
             Dtype::Fp8DsMla => {
                 let scales = dim.saturating_sub(rope_dim).div_ceil(64).next_multiple_of(8);

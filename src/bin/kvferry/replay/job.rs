@@ -27,6 +27,8 @@ const TENANT: &str = "kvferry replay";
 const OPEN_LOOP_POOL_BYTES: u64 = 256 << 20;
 /// A request may wait for a whole pool to be made, stored and sent at this pace.
 const SLOWEST_BYTES_PER_SECOND: u64 = 4 << 20;
+const OLD_FOLDER: &str = "the folder is from a version that kept blocks by their ids alone; if the \
+                          trace's ids do not each name a whole prefix, use a new one";
 const POISON: u8 = 0xA5;
 
 pub(super) struct Job<'a> {
@@ -34,8 +36,8 @@ pub(super) struct Job<'a> {
     pub(super) model: Model,
     pub(super) shard: Shard,
     pub(super) requests: Vec<TracedRequest>,
-    /// What is doubtful about the trace.
-    pub(super) warning: Option<&'static str>,
+    /// What may make the figures wrong.
+    pub(super) warnings: Vec<&'static str>,
     /// The bytes that a block takes in a tier.
     pub(super) block_bytes: u64,
     /// The slots in each rank's pool.
@@ -49,7 +51,7 @@ impl<'a> Job<'a> {
     pub(super) fn new(args: &'a Args) -> Result<Self, Failure> {
         let model = Model::load(&args.model, args.kv_dtype).map_err(Error::from)?;
         let (revision, naming) = naming(args);
-        let model = model.with_revision(revision);
+        let (model, is_old) = (model.with_revision(revision), !matches!(naming, Naming::Chained));
         if model.bytes_per_token() == 0 {
             let reason = "keeps nothing that grows with the prompt; choose another --model";
             return Err(Failure::Input(format!("`{}` {reason}", args.model)));
@@ -81,7 +83,7 @@ impl<'a> Job<'a> {
             model,
             shard,
             requests,
-            warning,
+            warnings: warning.into_iter().chain(is_old.then_some(OLD_FOLDER)).collect(),
             block_bytes,
             slots,
             most_in_flight,

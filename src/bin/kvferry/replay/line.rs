@@ -7,6 +7,8 @@ use super::block::{Key, digest};
 use super::timestamps::Timestamp;
 
 const MAX_IDS: usize = 1 << 16;
+/// With this, the most ids come to the most tokens that a prompt may have.
+pub(super) const MAX_BLOCK_TOKENS: u32 = 1 << 14;
 /// From here on, a float no longer tells neighbouring integers apart.
 const EXACT_FLOATS: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
 const SHOWN_CHARS: usize = 40;
@@ -42,7 +44,7 @@ pub(super) enum LineError {
         "it has {ids} ids for an `input_length` of {tokens}, which is not one for each {block} \
          tokens; give the trace's block size, as in `--block-tokens {likely}`"
     )]
-    OtherBlockSize { ids: u64, tokens: u64, block: u64, likely: u64 },
+    OtherBlockSize { ids: u64, tokens: u64, block: u64, likely: String },
     #[error("it has no `timestamp`; add one, or leave out --speed")]
     NoTimestamp,
     #[error("`timestamp` is {0}; make it a number, or leave out --speed")]
@@ -86,14 +88,15 @@ impl Line {
     }
 }
 
-/// A prompt's partial last block may have an id or not.
+/// A prompt's partial last block may have an id or not. A length of 0, or no id, says nothing.
 fn check_block_size(ids: u64, tokens: u64, block: u64) -> Result<(), LineError> {
     let fits = |block: &u64| (tokens / block..=tokens.div_ceil(*block)).contains(&ids);
-    if fits(&block) {
+    if ids == 0 || tokens == 0 || fits(&block) {
         return Ok(());
     }
-    let likely = (0..15).map(|power| 1 << power).find(fits);
-    let likely = likely.unwrap_or(tokens.div_ceil(ids.max(1)).max(1));
+    let usual = || (0..=MAX_BLOCK_TOKENS.ilog2()).map(|power| 1 << power);
+    let likely = usual().find(|&it| tokens.div_ceil(it) == ids).or_else(|| usual().find(fits));
+    let likely = likely.map_or("N".into(), |tokens| tokens.to_string());
     Err(LineError::OtherBlockSize { ids, tokens, block, likely })
 }
 

@@ -53,7 +53,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DTYPE")]
     kv_dtype: Option<Dtype>,
     /// The tokens that each of the trace's ids stands for
-    #[arg(long, value_name = "N", default_value = "512", alias = "block-size", value_parser = value_parser!(u32).range(1..=16384))]
+    #[arg(long, value_name = "N", default_value = "512", alias = "block-size", value_parser = value_parser!(u32).range(1..=i64::from(line::MAX_BLOCK_TOKENS)))]
     block_tokens: u32,
     /// The unit of the trace's timestamps [default: ms]
     #[arg(long, value_enum, value_name = "UNIT", ignore_case = true)]
@@ -111,10 +111,15 @@ enum RestartBy {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     args.engine.check()?;
+    let role = env::var(ROLE_VARIABLE).map(|role| role.parse());
+    if let Ok(Ok(_)) = role {
+        // Ctrl-C reaches a prefill process too, which must go on until decode tells it to stop.
+        schedule::Interruption::catch()?;
+    }
     let job = Job::new(args)?;
     let is_cluster =
         args.prefills > 1 || args.directory.is_some() || !args.restart_after.is_empty();
-    match env::var(ROLE_VARIABLE).map(|role| role.parse()) {
+    match role {
         Ok(Ok(number)) => return cluster::serve_as_prefill(&job, number),
         Ok(Err(_)) => return cluster::run(&job),
         Err(_) if is_cluster && Group::launched_size()?.is_some_and(|size| size > 1) => {

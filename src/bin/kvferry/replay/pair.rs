@@ -23,7 +23,7 @@ pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let (args, interruption, mut group) = (job.args, Interruption::catch()?, Group::join()?);
     let is_prefill = group.rank() == PREFILL;
     let is_reporter = !is_prefill;
-    job.warning.filter(|_| is_reporter).inspect(|it| say(format_args!("warning: {it}")));
+    job.warnings.iter().filter(|_| is_reporter).for_each(|it| say(format_args!("warning: {it}")));
     // Under another launcher, no temporary folder has been made yet.
     let scratch = is_prefill && job.folder().is_none() && job.needs_scratch();
     let scratch = scratch.then(make_scratch).transpose()?;

@@ -16,6 +16,7 @@ use signal_hook::flag;
 use super::job::Job;
 use super::slots::{Admitted, Slots};
 use crate::Failure;
+use crate::failure::say;
 
 /// How soon an open loop that is waiting notices Ctrl-C.
 const POLL: Duration = Duration::from_millis(50);
@@ -55,6 +56,7 @@ pub(super) fn play<T: Send>(
     work: impl Fn(&Admitted<'_>) -> Result<T, Failure> + Sync,
     mut take: impl FnMut(T),
 ) -> Result<usize, Failure> {
+    let speaks = group.as_ref().is_none_or(|group| group.rank() == 0);
     let mut highest = |own: usize| -> Result<usize, Failure> {
         let all = group.as_mut().map(|group| group.all_gather(&own)).transpose()?;
         Ok(all.into_iter().flatten().fold(own, usize::max))
@@ -81,6 +83,9 @@ pub(super) fn play<T: Send>(
         let (mut index, mut agreed) = (0, None);
         loop {
             if agreed.is_none() && (index == job.requests.len() || interruption.has_come()) {
+                if speaks && interruption.has_come() {
+                    say("finishing the requests that are under way; press Ctrl-C again to quit");
+                }
                 agreed = Some(highest(index)?);
             }
             if agreed == Some(index) {

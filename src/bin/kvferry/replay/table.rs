@@ -30,11 +30,19 @@ fn summary(report: &Report<'_>) -> Vec<String> {
         prefill.counts.hit_blocks,
     ]
     .map(HumanCount);
-    let pace = job.args.speed.map(|speed| format!("at {speed} times the trace's pace"));
+    let pace = job.args.speed.zip(job.requests.last()).map(|(speed, last)| {
+        let span = last.arrival.as_secs_f64() * speed;
+        format!("at {speed} times the pace of the trace's {span:.3} s")
+    });
     let pace = pace.unwrap_or("one after another".into());
     let percent = 100.0 * report.hit_rate();
     let mut lines = vec![
-        format!("model    {}, {} a block", job.args.model, HumanBytes(job.block_bytes)),
+        format!(
+            "model    {}, {} a block of {} tokens",
+            job.args.model,
+            HumanBytes(job.block_bytes),
+            job.args.block_tokens
+        ),
         format!("dtype    {}", kv_dtype(&job.model)),
         format!("requests {requests} in {:.2} s, {pace}; {cached} fully cached", decode.seconds),
         format!("hits     {hits} of {blocks} blocks ({percent:.1}%); {distinct} distinct"),

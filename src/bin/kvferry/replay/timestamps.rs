@@ -8,6 +8,8 @@ const UNIX_SECONDS: std::ops::Range<f64> = 1e9..1e10;
 const MOST_SECONDS: f64 = 1e11;
 /// Few services see requests so close together, on average over a whole trace.
 const SHORTEST_GAP_MS: f64 = 10.0;
+/// Gaps below this are plausible in seconds too.
+const DOUBTFUL_GAP_MS: f64 = 100.0;
 
 #[derive(ValueEnum, Debug, Clone, Copy)]
 pub(super) enum TimeUnit {
@@ -30,7 +32,9 @@ pub(super) enum UnitError {
         "its timestamps count seconds since 1970; pass `--time-unit s`, or `ms` if they do not"
     )]
     UnixSeconds,
-    #[error("its timestamps start at {0}, which is too late a date; pass a smaller --time-unit")]
+    #[error(
+        "its timestamps start at {0}, which is too late a date; pass a smaller --time-unit, such as `us` or `ns`"
+    )]
     TooLarge(f64),
     #[error(
         "its timestamps have decimals and lie {0:.3} apart on average, so they look like seconds; \
@@ -68,7 +72,7 @@ pub(super) fn units_a_second(
         "the timestamps are read as milliseconds; if they are seconds, pass `--time-unit s`";
     match (timestamps.iter().any(|it| it.has_point), gap < SHORTEST_GAP_MS) {
         (true, true) => Err(UnitError::LooksLikeSeconds(gap)),
-        (false, false) => Ok((units, None)),
+        (false, _) if gap >= DOUBTFUL_GAP_MS => Ok((units, None)),
         _ => Ok((units, Some(warning))),
     }
 }

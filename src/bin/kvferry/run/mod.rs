@@ -38,7 +38,7 @@ pub(crate) struct Args {
     /// How many requests run at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=4096))]
     in_flight: u32,
-    /// Let prefill hold only the first N of its own blocks
+    /// Let prefill hold only the first N of its own blocks, each of `block` times `cp` tokens
     #[arg(long, value_name = "N")]
     source_blocks: Option<u32>,
     /// The first request's id. Later ones add their number to it [default: the number alone]

@@ -14,8 +14,8 @@ pub(super) fn render(job: &Job<'_>, report: &Report) -> String {
             shape.model, report.requests, shape.tokens
         ),
         format!("dtype    {}", crate::spec::kv_dtype(&job.model)),
-        format!("prefill  {}", shape.prefill),
-        format!("decode   {}", shape.decode),
+        format!("prefill  {}", shape.prefill.described()),
+        format!("decode   {}", shape.decode.described()),
     ];
     if let [Some(transport), Some(lane), Some(route)] = report.ways() {
         let version = report.ucx_version.as_ref().filter(|_| transport.contains("ucx"));
@@ -43,6 +43,11 @@ pub(super) fn render(job: &Job<'_>, report: &Report) -> String {
     let (status, rate) = (report.status(), report.gigabytes_per_second());
     lines.push(format!("\n{status:<9}{committed} of {requested} blocks, {usable} usable tokens"));
     lines.extend(report.cause.as_ref().map(|(_, cause)| format!("cause    {cause}")));
+    if report.committed_blocks > 0 && report.usable_tokens == 0 {
+        lines.push(
+            "         a prefix is of no use without its windows and state, which come last".into(),
+        );
+    }
     lines.push(format!("bytes    {sent} sent, {received} committed, {rate:.2} GB/s"));
     lines.push(match (&report.fault, report.poisoned_blocks) {
         (Some(_), _) => "verified NO: the bytes are not those that prefill should have made".into(),

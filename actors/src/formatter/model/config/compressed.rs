@@ -20,7 +20,8 @@ pub(super) fn components(
     let count = text.number("num_hidden_layers", 1, MAX_LAYERS)?;
     let count = count.ok_or_else(|| text.missing("num_hidden_layers"))?;
     let (ratios, index_dim) = (ratios(text, count)?, indexers::key_dim(text)?);
-    let tokens = text.number("sliding_window", 1, MAX_WINDOW)?;
+    let tokens =
+        text.agreed(&["sliding_window", "window_size"], |it| text.number(it, 1, MAX_WINDOW))?;
     let window =
         Retention::Window { tokens: tokens.ok_or_else(|| text.missing("sliding_window"))? };
     if text.size(&["num_key_value_heads"])?.is_some_and(|heads| heads != 1) {

@@ -14,5 +14,5 @@ pub(super) const DEEPSEEK_V4: &[&str] = &["deepseek_v4", "deepseek_ref"];
 /// These types' `linear_attention` is a gated delta net. Others use the name for other state.
 pub(super) const GATED_DELTA_NETS: &[&str] = &["qwen3_next", "qwen3_5*"];
 /// Kimi's delta attention keeps the state of a gated delta net with as many keys as values.
-pub(super) const KIMI_LINEAR: &[&str] = &["kimi_linear"];
-pub(super) const MAMBA2: &[&str] = &["nemotron_h"];
+pub(super) const KIMI_LINEAR: &[&str] = &["kimi_linear", "kimi_k3"];
+pub(super) const MAMBA2: &[&str] = &["nemotron_h", "nemotron_h_puzzle"];

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::super::ModelError;
+use super::families::MINIMAX_M3;
 
 pub(super) type Object = Map<String, Value>;
 
@@ -29,7 +30,8 @@ impl<'a> Fields<'a> {
         let mut text = self.clone();
         for name in ["text_config", "llm_config", "language_config"] {
             if let Some(inner) = self.child(name)? {
-                text = inner.with_own_type()?;
+                // MiniMax-M3 may nest its decoder under its predecessor's type.
+                text = if self.is(MINIMAX_M3) { inner } else { inner.with_own_type()? };
                 break;
             }
         }
@@ -43,11 +45,15 @@ impl<'a> Fields<'a> {
         self.get(name).map(|value| self.nested(name, value)).transpose()
     }
 
-    /// The `attention` of a layer's entry in `block_configs`.
-    pub(super) fn attention_block(&self, layer: u32) -> Result<Self, ModelError> {
+    /// A layer's entry in `block_configs`.
+    pub(super) fn block(&self, layer: u32) -> Result<Self, ModelError> {
         let name = format!("block_configs.{layer}");
         let block = self.get("block_configs").and_then(|blocks| blocks.get(layer as usize));
-        let block = self.nested(&name, block.ok_or_else(|| self.missing(&name))?)?;
+        self.nested(&name, block.ok_or_else(|| self.missing(&name))?)
+    }
+
+    pub(super) fn attention_block(&self, layer: u32) -> Result<Self, ModelError> {
+        let block = self.block(layer)?;
         block.child("attention")?.ok_or_else(|| block.missing("attention"))
     }
 

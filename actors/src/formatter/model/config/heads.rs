@@ -49,10 +49,9 @@ pub(super) fn of_layer(text: &Fields, layer: u32, slides: bool) -> Result<Heads,
     }
     // Transformers' own config leaves the window's shape out, and doubles its heads.
     let count = text.size(&["swa_num_key_value_heads"])?.unwrap_or(2 * count);
-    let (key_dim, value_dim) = match text.size(&["swa_head_dim"])? {
-        Some(dim) => (dim, text.size(&["swa_v_head_dim"])?),
-        None => (key_dim, value_dim),
-    };
+    let own_dim = text.size(&["swa_head_dim"])?;
+    let value_dim = text.size(&["swa_v_head_dim"])?.or(own_dim).or(value_dim);
+    let key_dim = own_dim.unwrap_or(key_dim);
     Ok(Heads { count, key_dim, value_dim: value_dim.unwrap_or(key_dim) })
 }
 

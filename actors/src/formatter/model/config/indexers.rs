@@ -17,6 +17,11 @@ pub(super) fn components(
     if text.is(MINIMAX_M3) {
         return minimax(outer, text, layers);
     }
+    if outer.is_set("sparse_attention_config") {
+        return Err(
+            outer.unsupported("sparse_attention_config", "kvferry knows it only in MiniMax-M3")
+        );
+    }
     let is_sparse = ["index_head_dim", "index_topk"].iter().any(|name| text.is_set(name));
     if !is_sparse && !text.is(&["deepseek_v32", "glm_moe_dsa"]) {
         return Ok(Vec::new());
@@ -31,6 +36,14 @@ pub(super) fn components(
 
 /// The width of DeepSeek's indexer keys.
 pub(super) fn key_dim(text: &Fields) -> Result<u32, ModelError> {
+    for (name, what) in [("index_kpool", "pools its keys"), ("cli_factor", "skips layers")] {
+        if text.number(name, 0, u32::MAX)? > Some(1) {
+            return Err(text.unsupported(
+                name,
+                format!("the indexer {what} in a way that kvferry does not know"),
+            ));
+        }
+    }
     let dim = text.required_size(&["index_head_dim"])?;
     if !dim.is_multiple_of(FP8_GROUP) {
         let reason = format!("its keys do not fall into scaled groups of {FP8_GROUP}");
@@ -59,7 +72,8 @@ fn layers_that_index(text: &Fields, count: u32) -> Result<Vec<bool>, ModelError>
 /// All index heads share one key, in the model's own dtype.
 fn minimax(outer: &Fields, text: &Fields, layers: &Layers) -> Result<Vec<Component>, ModelError> {
     let (count, flag) = (layers.count(), |entry: &Value| Some(is_set(entry)));
-    let (dim, is_sparse, lacks_values) = match text.child("sparse_attention_config")? {
+    let name = "sparse_attention_config";
+    let (dim, is_sparse, lacks_values) = match text.child(name)?.or(outer.child(name)?) {
         Some(config) if config.flag("use_sparse_attention")? == Some(false) => {
             return Ok(Vec::new());
         }
@@ -73,7 +87,7 @@ fn minimax(outer: &Fields, text: &Fields, layers: &Layers) -> Result<Vec<Compone
         None => {
             let read = |entry: &Value| Some(entry == "minimax_m3_sparse");
             let is_sparse = text.by_layer("layer_types", count, "a string", read)?;
-            let is_sparse = is_sparse.ok_or_else(|| text.missing("sparse_attention_config"))?;
+            let is_sparse = is_sparse.ok_or_else(|| text.missing(name))?;
             (text.required_size(&["index_head_dim"])?, is_sparse.clone(), is_sparse)
         }
     };

@@ -61,7 +61,9 @@ fn collect(config: &Object, prefix: &str, found: &mut Vec<Stated>) -> Result<(),
         let is_read = ["kv_cache_quant_algo", "kv_cache_scheme"].contains(&name.as_str());
         match scheme(value).filter(|_| is_read) {
             Some(dtype) => found.extend(dtype.map(|dtype| (dtype, field))),
-            None if is_read => return Err(invalid(&field, format!("FP8 or NVFP4, {GIVE_ONE}"))),
+            None if is_read => {
+                return Err(invalid(&field, format!("static FP8 or NVFP4, {GIVE_ONE}")));
+            }
             None => return Err(invalid(&field, format!("unset {GIVE_ONE}"))),
         }
     }
@@ -71,7 +73,9 @@ fn collect(config: &Object, prefix: &str, found: &mut Vec<Stated>) -> Result<(),
 /// `Some(None)` is a scheme that says that the cache is not quantised.
 fn scheme(value: &Value) -> Option<Option<Dtype>> {
     let name = value.as_str().map(str::to_ascii_lowercase);
-    let bits = value["num_bits"].as_f64().filter(|_| value["type"] == "float");
+    // The stacks differ on whether they apply an 8-bit scheme that is dynamic or asymmetric.
+    let is_plain = |bits| bits != 8.0 || (value["dynamic"] != true && value["symmetric"] != false);
+    let bits = value["num_bits"].as_f64().filter(|&it| value["type"] == "float" && is_plain(it));
     match (name.as_deref(), bits) {
         (Some("fp8"), _) | (_, Some(8.0)) => Some(Some(Dtype::Fp8E4m3)),
         (Some("nvfp4"), _) | (_, Some(4.0)) => Some(Some(Dtype::Nvfp4)),

@@ -33,6 +33,16 @@ const PERIODIC: &[(&[&str], u32)] = &[
     (GEMMA_4, 6),
 ];
 
+/// What a pruned Nemotron-H may set for one layer without changing its cache.
+const BLOCK_FIELDS_OF_EXPERTS: &[&str] = &[
+    "block_type",
+    "moe_intermediate_size",
+    "moe_latent_size",
+    "moe_shared_expert_intermediate_size",
+    "n_routed_experts",
+    "num_experts_per_tok",
+];
+
 /// What each of a model's layers keeps.
 pub(super) struct Layers(Vec<Kind>);
 
@@ -57,6 +67,13 @@ impl Layers {
         if listed.is_some_and(|kinds| kinds.contains(&Kind::Recurrent)) {
             let reason = "a 0 is lightning attention, whose recurrent state kvferry does not know";
             return Err(text.unsupported("attn_type_list", reason));
+        }
+        for (layer, kind) in (0..).zip(&mut kinds) {
+            if text.is(NEMOTRON_NAS) && !attends(&text.attention_block(layer)?)? {
+                *kind = Kind::Stateless;
+            } else if text.is(MAMBA2) && text.is_set("block_configs") {
+                text.block(layer)?.refuse_others(BLOCK_FIELDS_OF_EXPERTS)?;
+            }
         }
         if text.is(GEMMA_4) {
             // Transformers makes the last layer a global one, whatever the list says.
@@ -107,7 +124,8 @@ fn listed(text: &Fields, name: &str, count: Option<u32>) -> Result<Option<Vec<Ki
     let entries = entries.ok_or_else(|| text.invalid(name, "a list of strings"))?;
     let lengths = count.map_or(1..=MAX_LAYERS as usize, |count| count as usize..=count as usize);
     if !lengths.contains(&entries.len()) {
-        return Err(text.invalid(name, "one entry for each of `num_hidden_layers`"));
+        let found = entries.len();
+        return Err(text.invalid(name, format!("as long as `num_hidden_layers` says, not {found}")));
     }
     let mamba2 = text.is(MAMBA2);
     let kind = |entry| match entry {
@@ -168,11 +186,11 @@ fn chunked(text: &Fields) -> Kind {
     if is_off { Kind::Full } else { Kind::Chunked }
 }
 
-fn of_block(attention: &Fields) -> Result<Kind, ModelError> {
+fn attends(attention: &Fields) -> Result<bool, ModelError> {
     if attention.is_set("no_op") || attention.is_set("replace_with_linear") {
-        return Ok(Kind::Stateless);
+        return Ok(false);
     }
-    attention.refuse_others(&["n_heads_in_group", "sparsify"]).map(|()| Kind::Full)
+    attention.refuse_others(&["n_heads_in_group", "sparsify"]).map(|()| true)
 }
 
 /// The kinds of a config that does not list them, by its model type's rule.
@@ -187,9 +205,6 @@ fn implied(text: &Fields, count: u32) -> Result<Vec<Kind>, ModelError> {
     }
     if text.is(KIMI_LINEAR) {
         return Err(text.missing("linear_attn_config.kda_layers"));
-    }
-    if text.is(NEMOTRON_NAS) {
-        return (0..count).map(|layer| of_block(&text.attention_block(layer)?)).collect();
     }
     if text.is(LLAMA_4) {
         // Only the layers with rotary embeddings attend in chunks.

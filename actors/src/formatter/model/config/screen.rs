@@ -45,7 +45,7 @@ const UNDERSTOOD: &str = "head_dim attention_head_dim v_head_dim kv_channels num
     num_key_value_heads_per_layer num_kv_heads multi_query multi_query_attention \
     multi_query_group_num kv_cache_dtype layer_types sliding_window sliding_window_pattern \
     _sliding_window_pattern use_sliding_window max_window_layers mlp_layer_types activation_* \
-    layernorm_*";
+    layernorm_* swa_rope_theta";
 const UNDERSTOOD_WITH_MLA: &str = "kv_lora_rank qk_* mla_scale_kv_lora index_head_dim \
     index_n_heads index_topk index_topk_freq index_topk_pattern indexer_types indexer_rope_interleave";
 /// The same for the fields of one family.
@@ -55,7 +55,7 @@ const UNDERSTOOD_BY_FAMILY: &[(&[&str], &str)] = &[
     (
         MAMBA2,
         "mamba_* use_mamba_kernels ssm_state_size conv_kernel use_conv_bias hybrid_override_pattern \
-         layers_block_type mtp_*",
+         layers_block_type mtp_* block_configs",
     ),
     (GEMMA_3N, "num_kv_shared_layers"),
     (GEMMA_4, "num_kv_shared_layers global_head_dim num_global_key_value_heads per_layer_config"),
@@ -70,7 +70,7 @@ const UNDERSTOOD_BY_FAMILY: &[(&[&str], &str)] = &[
     (NEMOTRON_NAS, "block_configs"),
     (
         DEEPSEEK_V4,
-        "compress_ratios compress_rates compress_rope_theta qk_rope_head_dim index_head_dim \
+        "compress_ratios compress_rates compress_rope_theta qk_* window_size index_head_dim \
          index_n_heads index_topk",
     ),
     (&["mistral_large_4"], "fp8_kv_cache"),

@@ -11,13 +11,10 @@ use crate::Failure;
 use crate::failure::print;
 use crate::replay::job::Job;
 use crate::replay::prefill::Prefill;
-use crate::replay::schedule::Interruption;
 use crate::replay::slots::Slots;
 use crate::replay::totals::StoreTotals;
 
 pub(crate) fn serve(job: &Job<'_>, number: u32) -> Result<(), Failure> {
-    // Ctrl-C reaches this process too, which must go on until decode tells it to stop.
-    Interruption::catch()?;
     let config = job.args.engine.config_alone(&job.model, job.shard.clone()).timeout(job.timeout());
     let config = job.store(job.folder(), number).into_iter().fold(config, Config::store);
     let config = job.directory().into_iter().fold(config, Config::directory);

@@ -35,7 +35,7 @@ struct Cluster<'a> {
 
 pub(super) fn run(job: &Job<'_>) -> Result<(), Failure> {
     let (args, interruption) = (job.args, Interruption::catch()?);
-    job.warning.inspect(|it| say(format_args!("warning: {it}")));
+    job.warnings.iter().for_each(|it| say(format_args!("warning: {it}")));
     let config = args.engine.config_alone(&job.model, job.shard.clone()).timeout(job.timeout());
     let (engine, pool) = args.engine.start_alone(config, &job.pool_spec(false))?;
     let prefills = (0..args.prefills).map(|number| Process::start(number).map(Mutex::new));

@@ -122,6 +122,8 @@ fn kimi_has_linear_layers_beside_mla() {
         "conv[0, 1, 2] q:2x3:bf16 k:2x3:bf16 v:2x3:bf16",
     ];
     assert_cache(kimi(), &expected);
+    let untyped = with(kimi(), json!({"model_type": null}));
+    assert_cache(json!({"model_type": "kimi_k3", "text_config": untyped}), &expected);
     let linear = "linear_attention";
     let saved = json!({
         "linear_attn_config": null, "layer_types": [linear, linear, linear, FULL],
@@ -150,6 +152,8 @@ fn each_shape_of_heads_is_a_component() {
         nemotron_nas(),
         &["attention[0] k:2x8:bf16 v:2x8:bf16", "attention_2[2] k:1x8:bf16 v:1x8:bf16"],
     );
+    let listed = with(nemotron_nas(), json!({"layer_types": vec![FULL; 4]}));
+    assert_eq!(derive(&listed, None).unwrap(), derive(&nemotron_nas(), None).unwrap());
     let mut windowed = nemotron_nas();
     windowed["block_configs"][2]["attention"]["window_length"] = json!(128);
     assert_refused(windowed, "block_configs.2.attention.window_length");
@@ -176,6 +180,7 @@ fn only_the_layers_that_index_keep_keys() {
     assert_eq!(indexing(json!({"indexer_types": null, "index_topk_pattern": "FSSF"})), [0, 3]);
     assert_eq!(indexing(json!({"indexer_types": vec!["full"; 4]})), [0, 1, 2, 3]);
     assert_refused(with(glm(), json!({"indexer_types": vec!["half"; 4]})), "indexer_types");
+    assert_refused(with(glm(), json!({"index_kpool": 4})), "index_kpool");
 }
 
 fn minimax_m3() -> Value {
@@ -196,6 +201,12 @@ fn minimax_lists_ordinary_layers_and_sparse_ones() {
         "sparse_attention_config": null, "layer_types": [FULL, sparse, sparse, sparse], "index_head_dim": 6,
     });
     assert_cache(with(minimax_m3(), saved), &[full, keys]);
+    let mut nested = minimax_m3();
+    nested["model_type"] = json!("minimax_m2");
+    let outside = nested["sparse_attention_config"].take();
+    let outer = json!({"model_type": "minimax_m3_vl", "text_config": nested, "sparse_attention_config": outside});
+    assert_cache(outer.clone(), &[full, keys]);
+    assert_refused(with(outer, json!({"model_type": "novel_vl"})), "sparse_attention_config");
     let mut with_values = minimax_m3();
     with_values["sparse_attention_config"]["sparse_disable_index_value"][2] = json!(0);
     assert_cache(with_values, &[full, keys, "indexer_values[2] values:1x6:bf16"]);
@@ -225,6 +236,10 @@ fn deepseek_v4_keeps_one_row_for_many_tokens() {
         "compressor_128[2] kv:1x512:fp32 score:1x512:fp32",
     ];
     assert_cache(deepseek_v4(), &expected);
+    assert_cache(
+        with(deepseek_v4(), json!({"window_size": 128, "qk_nope_head_dim": 448})),
+        &expected,
+    );
     let (sparse, heavy) = ("compressed_sparse_attention", "heavily_compressed_attention");
     let saved = json!({
         "compress_ratios": null, "layer_types": [SLIDES, sparse, heavy, sparse],

@@ -175,6 +175,10 @@ fn a_checkpoints_scheme_sets_the_kv_dtype() {
 fn a_scheme_that_the_stacks_do_not_apply_asks_for_a_kv_dtype() {
     for (scheme, field) in [
         (json!({"kv_cache_scheme": {"num_bits": 8, "type": "int"}}), "kv_cache_scheme"),
+        (
+            json!({"kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": true}}),
+            "kv_cache_scheme",
+        ),
         (json!({"kv_cache_quant_algo": "INT8"}), "kv_cache_quant_algo"),
         (json!({"export": {"kv_cache_group": ["*k_proj"]}}), "export.kv_cache_group"),
         (json!({"kv_cache_quant_algo": "NVFP4", "kv_cache_scheme": "FP8"}), "kv_cache_scheme"),
@@ -295,6 +299,11 @@ fn mamba2_layers_come_from_a_pattern_or_a_list() {
         "layers_block_type": ["mamba", "moe", "attention", "mlp", "mamba"],
     });
     assert_cache(with(mamba2(), list), &expected);
+    let pruned = |block: Value| {
+        with(mamba2(), json!({"model_type": "nemotron_h_puzzle", "block_configs": vec![block; 5]}))
+    };
+    assert_cache(pruned(json!({"block_type": "moe", "num_experts_per_tok": 4})), &expected);
+    assert_refused(pruned(json!({"mamba_num_heads": 2})), "block_configs.0.mamba_num_heads");
     assert_eq!(derive(&mamba2(), None).unwrap().state_bytes(), 2 * (210 * 4 + 2 * 58 * 2));
     for pattern in [json!("ME*"), json!("ME*-é"), json!(null)] {
         let changes = json!({"hybrid_override_pattern": pattern});
