@@ -1,7 +1,7 @@
 """Decode context parallelism, between the connector's own caches.
 
-vLLM cannot start with it on a CPU, so its configs are made here, and only its rule for dealing tokens
-is real.
+vLLM cannot start with it on a CPU, so its configs are made here, and only its rule for dealing
+tokens is real.
 """
 
 from types import SimpleNamespace
