@@ -43,6 +43,20 @@ def test_the_engines_memory_is_seen_as_tensors_that_keep_it_alive(source, target
     assert (arrays[0] == 7).all()
 
 
+def test_a_compressed_tensor_has_a_row_for_each_group():
+    parts = [kvferry.Part("x", 1, 2, "float32")]
+    rows = kvferry.Component("rows", [0], parts, tokens_per_row=16)
+    model = kvferry.Model("m", 1, [rows, kvferry.Component("every", [0], parts)])
+    ends = []
+    for fill in (1.0, 0.0):
+        engine = kvferry.Engine(model)
+        tensors = {("rows", 0, "x"): torch.full((3, 1, 1, 2), fill)}
+        tensors["every", 0, "x"] = torch.full((3, 1, 8, 2), fill)
+        ends += [engine, engine.register(tensors)]
+    assert move(*ends).bytes == (16 + 1) * 8
+    assert tensors["rows", 0, "x"][:, 0, 0, 0].tolist() == [0, 1, 0]
+
+
 def test_tensors_in_a_shared_buffer_are_mapped_and_keep_it_alive(source, target):
     cache = torch.from_dlpack(target.engine.allocate_shared(target.cache.nbytes))
     cache = cache.view(torch.float32).view(target.cache.shape)

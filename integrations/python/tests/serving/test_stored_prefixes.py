@@ -107,6 +107,7 @@ def test_keys_differ_with_whatever_changes_the_values():
             ),
             load_config=SimpleNamespace(load_format=load_format),
             speculative_config=draft and SimpleNamespace(model=draft),
+            parallel_config=SimpleNamespace(decode_context_parallel_size=1),
             num_reprefillable_tokens=0,
             num_hash_lookahead_tokens=0,
         )
