@@ -122,6 +122,10 @@ pub fn plan_groups(
 
 /// By their length, one of the pieces that have it and their number.
 fn pieces(component: &ComponentPlan<2>, extent: &Extent) -> BTreeMap<u32, (Piece, u64)> {
+    let mut pieces = BTreeMap::new();
+    if component.planes.is_empty() {
+        return pieces;
+    }
     let (selection, blocks) = (component.selection, component.blocks(extent));
     let Range { start, end } = extent.live(component.retention);
     // The pieces repeat wherever both ends start a block and a row, so one such period is walked.
@@ -131,10 +135,7 @@ fn pieces(component: &ComponentPlan<2>, extent: &Extent) -> BTreeMap<u32, (Piece
     let periods = u64::from(end - first) / period;
     let after = |periods: u64| edge(u64::from(first) + periods * period);
     let parts = [(start..first, 1), (first..after(1), periods), (after(periods)..end, 1)];
-    let mut pieces = BTreeMap::new();
-    for (tokens, times) in
-        parts.into_iter().filter(|part| part.1 > 0 && !component.planes.is_empty())
-    {
+    for (tokens, times) in parts.into_iter().filter(|part| part.1 > 0) {
         for piece in selection.pieces(selection.rows_of(tokens), blocks) {
             pieces.entry(piece.count).or_insert((piece, 0)).1 += times;
         }

@@ -21,12 +21,12 @@ pub(crate) struct Share {
 
 impl Share {
     pub(crate) fn new(model: &Model, source: &Shard, target: &Shard, turn: u32) -> Self {
+        let [for_paged, for_state] = near(target, source.parallelism());
         let heads_of = |retention: Retention, part: &Part| {
             let (column, width) = source.column(retention.is_paged());
-            let (wanted, wanted_of) = target.column(retention.is_paged());
             let common =
                 intersect(source.heads_in(retention, part), target.heads_in(retention, part));
-            let near = overlapping(wanted, wanted_of, width);
+            let near = if retention.is_paged() { &for_paged } else { &for_state }.clone();
             let holders = intersect(overlapping(common.start, part.heads(), width), near);
             let chosen = holders.clone().nth(turn as usize % holders.len().max(1));
             if chosen == Some(column) && !common.is_empty() { common } else { 0..0 }

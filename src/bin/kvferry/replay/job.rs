@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use super::block::{Key, Naming, contents};
 use super::requests::{self, TracedRequest};
 use super::{Args, state};
+use crate::failure::say;
 use crate::{Failure, cache};
 
 /// Names the temporary folder that the launching process made, and removes however the ranks end.
@@ -37,7 +38,7 @@ pub(super) struct Job<'a> {
     pub(super) shard: Shard,
     pub(super) requests: Vec<TracedRequest>,
     /// What may make the figures wrong.
-    pub(super) warnings: Vec<&'static str>,
+    warnings: Vec<&'static str>,
     /// The bytes that a block takes in a tier.
     pub(super) block_bytes: u64,
     /// The slots in each rank's pool.
@@ -89,6 +90,10 @@ impl<'a> Job<'a> {
             most_in_flight,
             checkpoint_bytes,
         })
+    }
+
+    pub(super) fn warn(&self) {
+        self.warnings.iter().for_each(|it| say(format_args!("warning: {it}")));
     }
 
     pub(super) fn has_state(&self) -> bool {

@@ -13,7 +13,6 @@ use super::slots::Slots;
 use super::totals::{PrefillTotals, StoreTotals};
 use super::{schedule, table};
 use crate::engine_options::fail_together;
-use crate::failure::say;
 use crate::progress::Progress;
 use crate::{Failure, notes};
 
@@ -23,7 +22,9 @@ pub(super) fn take_part(job: &Job<'_>) -> Result<(), Failure> {
     let (args, interruption, mut group) = (job.args, Interruption::catch()?, Group::join()?);
     let is_prefill = group.rank() == PREFILL;
     let is_reporter = !is_prefill;
-    job.warnings.iter().filter(|_| is_reporter).for_each(|it| say(format_args!("warning: {it}")));
+    if is_reporter {
+        job.warn();
+    }
     // Under another launcher, no temporary folder has been made yet.
     let scratch = is_prefill && job.folder().is_none() && job.needs_scratch();
     let scratch = scratch.then(make_scratch).transpose()?;

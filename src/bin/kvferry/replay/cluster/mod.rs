@@ -17,7 +17,6 @@ use super::schedule::Interruption;
 use super::slots::{Admitted, Slots};
 use super::totals::{PrefillTotals, StoreTotals};
 use super::{RestartBy, schedule, table};
-use crate::failure::say;
 use crate::progress::Progress;
 use crate::{Failure, notes};
 pub(super) use child::serve as serve_as_prefill;
@@ -35,7 +34,7 @@ struct Cluster<'a> {
 
 pub(super) fn run(job: &Job<'_>) -> Result<(), Failure> {
     let (args, interruption) = (job.args, Interruption::catch()?);
-    job.warnings.iter().for_each(|it| say(format_args!("warning: {it}")));
+    job.warn();
     let config = args.engine.config_alone(&job.model, job.shard.clone()).timeout(job.timeout());
     let (engine, pool) = args.engine.start_alone(config, &job.pool_spec(false))?;
     let prefills = (0..args.prefills).map(|number| Process::start(number).map(Mutex::new));
